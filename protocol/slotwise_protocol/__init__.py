@@ -1,0 +1,1 @@
+"""The wire between a supervisor and a runner. docs/wire.md is its specification."""

@@ -1,0 +1,65 @@
+"""Why a request or a runner failed."""
+
+from enum import StrEnum
+
+import msgspec
+
+
+class ErrorCode(StrEnum):
+    INVALID_REQUEST = "invalid_request"
+    CONTEXT_LENGTH_EXCEEDED = "context_length_exceeded"
+    TEMPLATE_ERROR = "template_error"
+    QUEUE_FULL = "queue_full"
+    CANCELLED = "cancelled"
+    DECODE_FAILED = "decode_failed"
+    MODEL_NOT_FOUND = "model_not_found"
+    BAD_MODEL = "bad_model"
+    LOAD_FAILED = "load_failed"
+    PROTOCOL_ERROR = "protocol_error"
+    INTERNAL_ERROR = "internal_error"
+    # Only a supervisor raises these.
+    RUNNER_DIED = "runner_died"
+    SLOW_READER = "slow_reader"
+    UNAVAILABLE = "unavailable"
+
+
+class Problem(msgspec.Struct, frozen=True, omit_defaults=True):
+    code: ErrorCode
+    message: str
+    field: str | None = None
+    retry_after_s: float | None = None
+
+
+class SlotwiseError(Exception):
+    """A failure that a user can act on. Its message is fit to show as it is."""
+
+    def __init__(
+        self,
+        code: ErrorCode,
+        message: str,
+        field: str | None = None,
+        retry_after_s: float | None = None,
+    ) -> None:
+        super().__init__(code, message, field, retry_after_s)
+        self.code = code
+        self.message = message
+        self.field = field
+        self.retry_after_s = retry_after_s
+
+    def __str__(self) -> str:
+        return self.message
+
+    @classmethod
+    def of(cls, problem: Problem) -> "SlotwiseError":
+        return cls(*msgspec.structs.astuple(problem))
+
+    @classmethod
+    def invalid(cls, error: msgspec.ValidationError) -> "SlotwiseError":
+        """Turns a validation failure into a refusal that names the field."""
+        cause, _, path = str(error).partition(" - at ")
+        field = path.rpartition("`$")[2].strip(".`") or None
+        return cls(ErrorCode.INVALID_REQUEST, f"{field}: {cause}" if field else cause, field)
+
+    @property
+    def problem(self) -> Problem:
+        return Problem(self.code, self.message, self.field, self.retry_after_s)

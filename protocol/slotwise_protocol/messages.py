@@ -1,0 +1,139 @@
+"""Commands go to the runner, one to a frame. Events come back, a list to a frame."""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct
+
+from slotwise_protocol.errors import Problem
+from slotwise_protocol.request import Count, Options, Prompt
+
+VERSION = 1
+
+RequestId = Annotated[int, Meta(ge=0, le=2**63 - 1)]
+FinishReason = Literal["stop", "length"]
+
+
+class _Message(Struct, frozen=True, omit_defaults=True, tag=str.lower):
+    pass
+
+
+class Hello(_Message, frozen=True):
+    """The first message in each direction."""
+
+    version: int
+
+
+class Submit(_Message, frozen=True):
+    id: RequestId
+    prompt: Prompt
+    options: Options = Options()
+    resume: list[list[Count]] = []
+
+
+class Cancel(_Message, frozen=True):
+    id: RequestId
+
+
+class Tokenize(_Message, frozen=True):
+    id: RequestId
+    prompt: Prompt
+    add_special: bool = True
+
+
+class Detokenize(_Message, frozen=True):
+    id: RequestId
+    ids: list[Count]
+
+
+class Ready(_Message, frozen=True):
+    architecture: str
+    vocabulary: int
+    bos_token: str | None
+    eos_token: str | None
+    chat_template: str | None
+    window: int
+    pool: int
+    slots: int
+    threads: int
+    gpu_layers: int
+    shares_prefixes: bool
+    weights_bytes: int
+    pool_bytes: int
+    compute_bytes: int
+    gpu_bytes: int
+    slowest_step_s: float
+
+
+class Accepted(_Message, frozen=True):
+    """All that was resolved at intake, which is all that a replay needs."""
+
+    id: int
+    prompt: list[int]
+    seed: int
+    window: int
+    keep: int
+    truncated_tokens: int = 0
+
+
+class Started(_Message, frozen=True):
+    """Sent before the first step that computes anything for the request."""
+
+    id: int
+    cached_tokens: int
+
+
+class Delta(_Message, frozen=True):
+    id: int
+    choice: int
+    text: str
+    tokens: list[int]
+    finish_reason: FinishReason | None = None
+    shifts: int = 0
+
+
+class Finished(_Message, frozen=True):
+    id: int
+
+
+class Failed(_Message, frozen=True):
+    id: int
+    problem: Problem
+
+
+class Tokenized(_Message, frozen=True):
+    id: int
+    ids: list[int]
+
+
+class Detokenized(_Message, frozen=True):
+    id: int
+    text: str
+
+
+class Stats(_Message, frozen=True):
+    """The heartbeat. The fields from `steps` on are totals since the runner began."""
+
+    running: int = 0
+    waiting: int = 0
+    cached_slots: int = 0
+    running_cells: int = 0
+    cached_cells: int = 0
+    call_s: float = 0.0
+    steps: int = 0
+    computed_tokens: int = 0
+    cached_tokens: int = 0
+    generated_tokens: int = 0
+    preemptions: int = 0
+    decode_s: float = 0.0
+
+
+class Fatal(_Message, frozen=True):
+    """The runner's last message."""
+
+    problem: Problem
+
+
+Question = Submit | Tokenize | Detokenize
+Command = Hello | Cancel | Question
+Reply = Accepted | Started | Delta | Finished | Failed | Tokenized | Detokenized
+Event = Hello | Ready | Stats | Fatal | Reply

@@ -1,0 +1,76 @@
+"""What a request is made of: a prompt and its options."""
+
+from typing import Annotated, Any
+
+import msgspec
+from msgspec import Meta, Struct
+
+from slotwise_protocol.errors import SlotwiseError
+
+MAX_PROMPT_BYTES = 8 << 20
+
+Count = Annotated[int, Meta(ge=0, lt=2**31)]
+PositiveCount = Annotated[int, Meta(ge=1, lt=2**31)]
+Fraction = Annotated[float, Meta(ge=0, le=1)]
+Penalty = Annotated[float, Meta(ge=-2, le=2)]
+StopString = Annotated[str, Meta(min_length=1, max_length=1024)]
+
+
+class Message(Struct, frozen=True):
+    role: Annotated[str, Meta(pattern=r"^[a-z_]{1,32}\Z")]
+    content: str
+
+
+class Chat(Struct, frozen=True, tag="chat"):
+    """Rendered with the model's template. A final assistant message is continued."""
+
+    messages: Annotated[list[Message], Meta(min_length=1, max_length=10_000)]
+
+
+class Text(Struct, frozen=True, tag="text"):
+    """Tokenized as it is, control tokens included."""
+
+    text: str
+
+
+class Tokens(Struct, frozen=True, tag="tokens"):
+    ids: list[Count]
+
+
+Prompt = Chat | Text | Tokens
+
+
+class Options(Struct, frozen=True, kw_only=True, omit_defaults=True, forbid_unknown_fields=True):
+    max_tokens: PositiveCount | None = None
+    n: Annotated[int, Meta(ge=1, le=1024)] = 1
+    stop: Annotated[tuple[StopString, ...], Meta(max_length=256)] = ()
+    ignore_eos: bool = False
+
+    seed: Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)] | None = None
+    temperature: Annotated[float, Meta(ge=0, le=100)] = 0.8
+    top_k: Count = 40
+    top_p: Fraction = 0.95
+    min_p: Fraction = 0.05
+    repeat_penalty: Annotated[float, Meta(ge=0.01, le=100)] = 1.0
+    repeat_last_n: Annotated[int, Meta(ge=-1, lt=2**31)] = 64
+    frequency_penalty: Penalty = 0.0
+    presence_penalty: Penalty = 0.0
+    logit_bias: Annotated[
+        dict[Count, Annotated[float, Meta(ge=-100, le=100)]], Meta(max_length=4096)
+    ] = {}
+
+    window: Annotated[int, Meta(ge=2, lt=2**31)] | None = None
+    truncate: bool = False
+    shift: bool = False
+    keep: Annotated[int, Meta(ge=-1, lt=2**31)] | None = None
+
+    priority: Annotated[int, Meta(ge=-1000, le=1000)] = 0
+    cache_salt: Annotated[str, Meta(max_length=256)] = ""
+
+    @classmethod
+    def checked(cls, **fields: Any) -> "Options":
+        """Builds options from untrusted values. The plain constructor checks nothing."""
+        try:
+            return msgspec.convert(fields, cls)
+        except msgspec.ValidationError as error:
+            raise SlotwiseError.invalid(error) from None

@@ -1,0 +1,1 @@
+"""Run GGUF models for hundreds of requests at once."""

@@ -1,0 +1,1 @@
+"""Scheduling. Synchronous, with no clock, randomness or native code."""

@@ -1,0 +1,1 @@
+"""Batch jobs: rows in, rows out."""

@@ -1,0 +1,1 @@
+"""The only native code. It is loaded in the runner process alone."""

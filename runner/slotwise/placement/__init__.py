@@ -1,0 +1,1 @@
+"""What the machine has, and how much of it a model gets."""

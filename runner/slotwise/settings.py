@@ -1,0 +1,31 @@
+"""How a model is loaded and run. None means that slotwise decides."""
+
+from typing import Annotated, Any, Literal
+
+import msgspec
+from msgspec import Meta
+
+from slotwise_protocol.errors import SlotwiseError
+
+KvType = Literal["f16", "bf16", "f32", "q8_0", "q4_0"]
+Share = Annotated[float, Meta(ge=0, le=1e9)]
+
+
+class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    kv_tokens: Annotated[int, Meta(ge=1, le=2**24)] | None = None
+    ctx: Annotated[int, Meta(ge=2, le=2**24)] | None = None
+    slots: Annotated[int, Meta(ge=1, le=256)] | None = None
+    threads: Annotated[int, Meta(ge=1, le=512)] | None = None
+    gpu_layers: Annotated[int, Meta(ge=-1, le=10_000)] | None = None
+    tensor_split: Annotated[tuple[Share, ...], Meta(max_length=16)] = ()
+    kv_type: KvType = "f16"
+    stall_timeout_s: Annotated[float, Meta(gt=0, le=86_400)] | None = None
+    max_queue: Annotated[int, Meta(ge=1, le=1_000_000)] = 8192
+
+    @classmethod
+    def checked(cls, **fields: Any) -> "Settings":
+        """Builds settings from untrusted values. The plain constructor checks nothing."""
+        try:
+            return msgspec.convert(fields, cls)
+        except msgspec.ValidationError as error:
+            raise SlotwiseError.invalid(error) from None

@@ -1,0 +1,1 @@
+"""Starts runners and hides their crashes."""
