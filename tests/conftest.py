@@ -1,0 +1,34 @@
+from functools import cache
+
+import pytest
+from hypothesis import settings
+
+from tests.tiny_models import write_tiny_model
+
+settings.register_profile("repeatable", derandomize=True, deadline=None, database=None)
+settings.load_profile("repeatable")
+
+
+@pytest.fixture(scope="session")
+def anyio_backend():
+    return "asyncio"
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    """`tiny_model(family, **kwargs)` gives a file that tests share: copy it to change it."""
+
+    @cache
+    def build(family="llama", **kwargs):
+        path = tmp_path_factory.mktemp("model") / f"tiny-{family}.gguf"
+        return write_tiny_model(path, family, **kwargs)
+
+    return build
+
+
+@pytest.fixture(scope="session")
+def smollm():
+    """A real model, downloaded and converted once, then read from the user's cache."""
+    from slotwise.models.resolve import resolve
+
+    return resolve("HuggingFaceTB/SmolLM2-135M-Instruct")
