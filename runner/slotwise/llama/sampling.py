@@ -1,0 +1,186 @@
+"""Picks the next token for every row of a step.
+
+The order is llama.cpp's: logit bias, penalties, top-k, top-p, min-p, temperature, draw.
+A row's token depends only on that row, and no generator state is kept, so a replay draws the same.
+A score is a logit less its row's best: it is at most 0, so its exponential cannot overflow.
+"""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from hashlib import blake2b
+from math import isfinite, isqrt
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from slotwise_protocol.request import Options
+
+Logits = NDArray[np.float32]
+Indexes = NDArray[np.intp]
+
+# Rows are taken in chunks of about this many candidates, which bounds the temporaries.
+_CHUNK_CANDIDATES = 1 << 16
+# As good as any colder temperature, and still above zero in float32.
+_COLDEST = 1e-30
+
+
+class Row(NamedTuple):
+    options: Options
+    seed: int
+    choice: int
+    prompt: Sequence[int]
+    output: Sequence[int]
+
+
+class Sampler:
+    def __init__(
+        self, vocabulary: int, end_tokens: Sequence[int], suppressed: Sequence[int] = ()
+    ) -> None:
+        self._vocabulary = vocabulary
+        self._end_tokens = np.array(end_tokens, np.intp)
+        self._suppressed = np.array(suppressed, np.intp)
+
+    @np.errstate(all="ignore")
+    def sample(self, logits: Logits, rows: Sequence[Row]) -> list[int | None]:
+        """May overwrite `logits`. A row with a NaN, or whose best logit is infinite, gets None."""
+        assert logits.shape == (len(rows), self._vocabulary)
+        logits = np.ascontiguousarray(logits)
+        logits[:, self._suppressed] = -np.inf
+        tokens: list[int | None] = [None] * len(rows)
+        by_top_k: defaultdict[int, list[int]] = defaultdict(list)
+        for index, (line, row) in enumerate(zip(logits, rows, strict=True)):
+            options = row.options
+            _bias(line, options.logit_bias)
+            _penalize(line, row)
+            if options.ignore_eos:
+                line[self._end_tokens] = -np.inf
+            if options.temperature == 0 or options.top_k == 1:
+                best = int(line.argmax())
+                tokens[index] = best if isfinite(line[best]) else None
+            elif 0 < options.top_k < self._vocabulary:
+                by_top_k[options.top_k].append(index)
+            else:
+                tokens[index] = _draw_from_all(line, row)
+
+        for k, indexes in by_top_k.items():
+            size = max(1, _CHUNK_CANDIDATES // isqrt(self._vocabulary * k))
+            for start in range(0, len(indexes), size):
+                chunk = indexes[start : start + size]
+                drawn = _draw_from_top(*_top_k(logits, chunk, k), [rows[i] for i in chunk])
+                for index, token in zip(chunk, drawn, strict=True):
+                    tokens[index] = token
+        return tokens
+
+
+def _bias(logits: Logits, bias: dict[int, float]) -> None:
+    if bias:
+        tokens = np.fromiter(bias, np.intp)
+        known = tokens < len(logits)
+        logits[tokens[known]] += np.fromiter(bias.values(), np.float32)[known]
+
+
+def _penalize(logits: Logits, row: Row) -> None:
+    options = row.options
+    if options.repeat_penalty != 1 and options.repeat_last_n != 0:
+        start = 0 if options.repeat_last_n < 0 else -options.repeat_last_n
+        tails = [np.asarray(part[start:], np.int32) for part in (row.prompt, row.output)]
+        recent = np.concatenate(tails)[start:]
+        seen, penalty = logits[recent], options.repeat_penalty
+        logits[recent] = np.where(seen > 0, seen / penalty, seen * penalty)
+    if (options.frequency_penalty or options.presence_penalty) and row.output:
+        tokens, counts = np.unique(row.output, return_counts=True)
+        logits[tokens] -= counts * options.frequency_penalty + options.presence_penalty
+
+
+def _top_k(logits: Logits, indexes: list[int], k: int) -> tuple[Logits, Indexes]:
+    """The k best logits of each of these rows, best first, and their tokens. NaN counts as best.
+
+    They lie in the k blocks with the highest maxima, so one pass rules out nearly all the rest.
+    A block is a column of the row folded into a table, as maxima down columns vectorise well.
+    """
+    vocabulary = logits.shape[1]
+    depth = isqrt(vocabulary // k)
+    blocks, spare = divmod(vocabulary, depth)
+    folded = depth * blocks
+    maxima = np.empty((len(indexes), blocks), np.float32)
+    for index, out in zip(indexes, maxima, strict=True):
+        logits[index, :folded].reshape(depth, blocks).max(axis=0, out=out)
+    best_blocks = maxima.argpartition(-k)[:, None, -k:]
+
+    tokens = np.empty((len(indexes), depth * k + spare), np.intp)
+    tokens[:, :spare] = np.arange(folded, vocabulary)
+    tokens[:, spare:] = (np.arange(0, folded, blocks)[:, None] + best_blocks).reshape(-1, depth * k)
+    values = logits.take(tokens + np.array(indexes)[:, None] * vocabulary)
+
+    each = np.arange(len(indexes))[:, None]
+    best = values.argpartition(-k)[:, -k:]
+    best = best[each, values[each, best].argsort()[:, ::-1]]
+    return values[each, best], tokens[each, best]
+
+
+def _draw_from_top(logits: Logits, tokens: Indexes, rows: Sequence[Row]) -> list[int | None]:
+    """Draws for many rows at once, from candidates that are sorted best first."""
+    settings = [
+        (row.options.top_p, row.options.min_p, row.options.temperature, _uniform(row))
+        for row in rows
+    ]
+    top_p, min_p, temperature, uniform = np.array(settings).T[:, :, None]
+    scores = (logits - logits[:, :1]).astype(np.float64)
+    mass = np.exp(scores).cumsum(axis=1)
+    cut = scores < np.log(min_p)
+    cut[:, 1:] |= (mass[:, :-1] >= top_p * mass[:, -1:]) & (top_p < 1)
+    scores[cut] = -np.inf
+    mass = np.exp(scores / temperature).cumsum(axis=1)
+    picks = (mass > uniform * mass[:, -1:]).argmax(axis=1)
+    drawn = tokens[np.arange(len(rows)), picks].tolist()
+    return [t if isfinite(best) else None for t, best in zip(drawn, logits[:, 0], strict=True)]
+
+
+def _draw_from_all(logits: Logits, row: Row) -> int | None:
+    """Draws for a row with no top-k. Only top-p sorts, and only the tokens that it might keep."""
+    options = row.options
+    best = logits.max()
+    if not isfinite(best):
+        return None
+    scores = np.subtract(logits, best, out=logits)
+    floor = float(np.log(options.min_p))
+    if options.top_p < 1:
+        total = float(np.exp(scores).sum())
+        # All the tokens under this weight together hold less than the mass that top-p drops.
+        negligible = (1 - options.top_p) * total / len(scores)
+        tokens = np.flatnonzero(scores >= max(floor, min(0, float(np.log(negligible)))))
+        tokens = tokens[scores[tokens].argsort()[::-1]]
+        mass = np.exp(scores[tokens]).cumsum(dtype=np.float64)
+        tokens = tokens[: mass.searchsorted(options.top_p * total) + 1]
+    elif options.min_p > 0:
+        tokens = np.flatnonzero(scores >= floor)
+    else:
+        return _draw(scores, row)
+    return int(tokens[_draw(scores[tokens], row)])
+
+
+def _draw(scores: Logits, row: Row) -> int:
+    """Picks a run of scores, then an index in it: plain sums are far quicker than a running one."""
+    scores /= max(row.options.temperature, _COLDEST)
+    weights = np.exp(scores, out=scores)
+    size = isqrt(len(weights))
+    run, uniform = _locate(
+        np.add.reduceat(weights, np.arange(0, len(weights), size)), _uniform(row)
+    )
+    return run * size + _locate(weights[run * size : (run + 1) * size], uniform)[0]
+
+
+def _locate(weights: NDArray[np.float32], fraction: float) -> tuple[int, float]:
+    """The weight in which this fraction of the total falls, and how far into it."""
+    mass = weights.cumsum(dtype=np.float64)
+    # Rounding must not carry the point past the last weight that is not zero.
+    point = min(fraction, 1 - 2**-53) * mass[-1]
+    index = int(mass.searchsorted(point, "right"))
+    return index, float((point - (mass[index - 1] if index else 0)) / weights[index])
+
+
+def _uniform(row: Row) -> float:
+    """A number in [0, 1). Changing it changes every seeded answer."""
+    digest = blake2b(b"%d %d %d" % (row.seed, row.choice, len(row.output)), digest_size=8).digest()
+    return (int.from_bytes(digest) >> 11) * 2.0**-53
