@@ -19,8 +19,8 @@ from slotwise_protocol.request import Options
 Logits = NDArray[np.float32]
 Indexes = NDArray[np.intp]
 
-# Rows are taken in chunks of about this many candidates, which bounds the temporaries.
-_CHUNK_CANDIDATES = 1 << 16
+# Rows are taken in chunks of about this many blocks, which bounds the temporaries.
+_CHUNK_BLOCKS = 1 << 17
 # As good as any colder temperature, and still above zero in float32.
 _COLDEST = 1e-30
 
@@ -64,7 +64,7 @@ class Sampler:
                 tokens[index] = _draw_from_all(line, row)
 
         for k, indexes in by_top_k.items():
-            size = max(1, _CHUNK_CANDIDATES // isqrt(self._vocabulary * k))
+            size = max(1, _CHUNK_BLOCKS * _depth(self._vocabulary, k) // self._vocabulary)
             for start in range(0, len(indexes), size):
                 chunk = indexes[start : start + size]
                 drawn = _draw_from_top(*_top_k(logits, chunk, k), [rows[i] for i in chunk])
@@ -93,6 +93,11 @@ def _penalize(logits: Logits, row: Row) -> None:
         logits[tokens] -= counts * options.frequency_penalty + options.presence_penalty
 
 
+def _depth(vocabulary: int, k: int) -> int:
+    """The block size that balances choosing k blocks against reading them, which costs more."""
+    return max(1, isqrt(vocabulary // k) // 2)
+
+
 def _top_k(logits: Logits, indexes: list[int], k: int) -> tuple[Logits, Indexes]:
     """The k best logits of each of these rows, best first, and their tokens. NaN counts as best.
 
@@ -100,7 +105,7 @@ def _top_k(logits: Logits, indexes: list[int], k: int) -> tuple[Logits, Indexes]
     A block is a column of the row folded into a table, as maxima down columns vectorise well.
     """
     vocabulary = logits.shape[1]
-    depth = isqrt(vocabulary // k)
+    depth = _depth(vocabulary, k)
     blocks, spare = divmod(vocabulary, depth)
     folded = depth * blocks
     maxima = np.empty((len(indexes), blocks), np.float32)
