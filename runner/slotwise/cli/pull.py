@@ -1,0 +1,73 @@
+"""`slotwise pull`, and the progress display of every command that may download."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from slotwise.models.progress import Progress
+
+
+def pull(
+    model: Annotated[
+        str, typer.Argument(help="A Hugging Face repo, as org/repo or org/repo:quant.")
+    ],
+) -> None:
+    """Download a model, or update it, and print the path of its GGUF file."""
+    print(fetch(model, refresh=True))
+
+
+def fetch(model: str, refresh: bool = False) -> Path:
+    """Resolves a model, showing any download or conversion on stderr."""
+    from slotwise.models.resolve import resolve
+
+    with _bar() if sys.stderr.isatty() else _lines() as progress:
+        return resolve(model, progress, refresh=refresh)
+
+
+@contextmanager
+def _lines() -> Iterator[Progress]:
+    shown: set[tuple[str, int]] = set()
+
+    def show(what: str, done_bytes: int, total_bytes: int) -> None:
+        percent = done_bytes * 5 // total_bytes * 20 if total_bytes else 0
+        if (what, percent) not in shown:
+            shown.add((what, percent))
+            amount = f": {percent}% of {total_bytes / 1e6:,.0f} MB" if total_bytes else ""
+            print(what + amount, file=sys.stderr)
+
+    yield show
+
+
+@contextmanager
+def _bar() -> Iterator[Progress]:
+    from rich import progress as bars
+    from rich.console import Console
+
+    display = bars.Progress(
+        bars.TextColumn("{task.description}", markup=False),
+        bars.BarColumn(),
+        bars.DownloadColumn(),
+        bars.TransferSpeedColumn(),
+        bars.TimeRemainingColumn(),
+        console=Console(stderr=True),
+        transient=True,
+        redirect_stdout=False,
+    )
+
+    def show(what: str, done_bytes: int, total_bytes: int) -> None:
+        if not display.tasks or display.tasks[0].description != what:
+            for task in display.task_ids:
+                display.remove_task(task)
+            display.add_task(what, total=None)
+            display.start()
+        display.update(display.task_ids[0], completed=done_bytes, total=total_bytes or None)
+
+    try:
+        yield show
+    finally:
+        if display.live.is_started:
+            display.stop()

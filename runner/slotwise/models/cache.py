@@ -1,0 +1,109 @@
+"""What slotwise keeps on disk: converted models, and a record of each repo pulled.
+
+Later releases open this layout. They may add fields that have defaults; any other change goes
+in a new folder beside `v1`.
+"""
+
+import hashlib
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import msgspec
+
+from slotwise.models.progress import Progress
+from slotwise.models.shards import shard_paths
+
+# Raise this when the same source would convert to a different file.
+CONVERTER_VERSION = 1
+CONVERTED_QUANT = "Q8_0"
+
+
+class Entry(msgspec.Struct, frozen=True):
+    revision: str
+    file: str  # Relative if it is inside the cache, so that the cache can be moved.
+    converter_version: int | None = None
+
+    @property
+    def path(self) -> Path:
+        return cache_root() / self.file
+
+    @property
+    def on_disk(self) -> bool:
+        return all(shard.is_file() for shard in shard_paths(self.path))
+
+
+class Record(msgspec.Struct):
+    repo: str
+    entries: dict[str, Entry] = {}  # By label.
+    labels: dict[str, str] = {}  # By each tag that has been asked for.
+
+
+def cache_root() -> Path:
+    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "slotwise"
+    return Path(os.environ.get("SLOTWISE_CACHE") or default).expanduser().absolute() / "v1"
+
+
+def record_path(repo: str) -> Path:
+    return cache_root() / "repos" / f"{repo.lower().replace('/', '--')}.json"
+
+
+def read_record(repo: str) -> Record:
+    return _read(record_path(repo)) or Record(repo)
+
+
+def all_records() -> list[Record]:
+    return [record for path in cache_root().glob("repos/*.json") if (record := _read(path))]
+
+
+def _read(path: Path) -> Record | None:
+    try:
+        return msgspec.json.decode(path.read_bytes(), type=Record)
+    except (OSError, ValueError):
+        return None  # The next pull writes it again.
+
+
+def write_record(record: Record) -> None:
+    with replacing(record_path(record.repo)) as partial:
+        partial.write_bytes(msgspec.json.encode(record))
+
+
+def converted_path(folder: Path, name: str) -> Path:
+    """Named after the source's files, so that a change to any of them converts it afresh."""
+    digest = hashlib.sha256(str(CONVERTER_VERSION).encode())
+    for file in sorted(folder.iterdir()):
+        if file.suffix in (".json", ".jinja", ".safetensors") and file.is_file():
+            stat = file.stat()
+            facts = (file.name, str(file.resolve()), stat.st_size, stat.st_mtime_ns)
+            digest.update(repr(facts).encode())
+    return cache_root() / "converted" / digest.hexdigest()[:16] / f"{name}-{CONVERTED_QUANT}.gguf"
+
+
+@contextmanager
+def locked(path: Path, progress: Progress) -> Iterator[None]:
+    from filelock import FileLock, Timeout  # It imports asyncio, which a cache hit can do without.
+
+    path.parent.mkdir(parents=True, exist_ok=True)
+    lock = FileLock(path.with_suffix(".lock"))
+    try:
+        held = lock.acquire(blocking=False)
+    except Timeout:
+        progress("Waiting for another slotwise that is fetching this model", 0, 0)
+        held = lock.acquire()
+    with held:
+        yield
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yields the file to write, which becomes `path` only when whole. Hold the lock on `path`."""
+    # A fixed name, so that the next attempt reclaims what a killed one left.
+    partial = path.with_suffix(".partial")
+    try:
+        yield partial
+        with partial.open("rb") as file:
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)

@@ -1,0 +1,150 @@
+"""Downloads and conversions run in a child process.
+
+The caller never holds their imports or their memory, and can stop them at any point, even inside
+Xet's native threads. The child sends JSON lines. The end of its input tells it to stop, so it
+does not outlive its caller.
+"""
+
+import os
+import select
+import signal
+import subprocess
+import sys
+import threading
+import time
+from pathlib import Path
+
+import msgspec
+
+from slotwise.models.cache import cache_root
+from slotwise.models.names import HubName
+from slotwise.models.progress import Progress
+from slotwise_protocol.errors import ErrorCode, Problem, SlotwiseError
+
+REPEAT_S = 0.25
+CLEAN_UP_S = 1.0
+
+
+class Download(msgspec.Struct, tag=True):
+    name: HubName
+
+
+class Convert(msgspec.Struct, tag=True):
+    folder: str
+    target: str
+
+
+class _Report(msgspec.Struct, tag=True):
+    what: str
+    done_bytes: int
+    total_bytes: int
+
+
+class _Done(msgspec.Struct, tag=True):
+    path: str
+
+
+class _Failed(msgspec.Struct, tag=True):
+    problem: Problem
+
+
+_REPLIES: msgspec.json.Decoder[_Report | _Done | _Failed]
+_REPLIES = msgspec.json.Decoder(_Report | _Done | _Failed)
+
+
+def run_in_child(task: Download | Convert, progress: Progress) -> Path:
+    command = [sys.executable, "-P", "-m", __name__, msgspec.json.encode(task).decode()]
+    # A session of its own: Ctrl-C reaches only us, and the child is interrupted once.
+    with subprocess.Popen(
+        command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True
+    ) as child:
+        assert child.stdout
+        try:
+            for line in child.stdout:
+                match _REPLIES.decode(line):
+                    case _Report(what, done_bytes, total_bytes):
+                        progress(what, done_bytes, total_bytes)
+                    case _Done(path):
+                        return Path(path)
+                    case _Failed(problem):
+                        raise SlotwiseError.of(problem)
+        finally:
+            child.communicate()
+    raise SlotwiseError(
+        ErrorCode.LOAD_FAILED,
+        f"The process that fetches the model ended with status {child.returncode}. "
+        "Check that memory is free, and try again.",
+    )
+
+
+class _Caller:
+    """The child's side of the pipes."""
+
+    def __init__(self) -> None:
+        self.pipe = os.dup(1)
+        os.dup2(2, 1)
+        self.lock = threading.Lock()
+        self.last: _Report | None = None
+
+    def progress(self, what: str, done_bytes: int, total_bytes: int) -> None:
+        with self.lock:
+            self.last = _Report(what, done_bytes, total_bytes)
+            self.send(self.last)
+
+    def send(self, reply: _Report | _Done | _Failed) -> None:
+        try:
+            os.write(self.pipe, msgspec.json.encode(reply) + b"\n")
+        except BrokenPipeError:
+            return  # The caller is gone, which `watch` is about to see.
+
+    def watch(self) -> None:
+        # Repeats give the caller's callback its chance to stop a stalled download.
+        while not select.select([0], [], [], REPEAT_S)[0]:
+            with self.lock:
+                if self.last:
+                    self.send(self.last)
+        signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGINT)
+        time.sleep(CLEAN_UP_S)
+        os._exit(1)
+
+
+def _perform(task: Download | Convert, progress: Progress) -> Path:
+    if isinstance(task, Download):
+        from slotwise.models.download import download
+
+        return download(task.name, progress)
+
+    from slotwise.models.convert.source import Source
+    from slotwise.models.convert.write import Conversion
+
+    Conversion.of(Source(Path(task.folder), task.folder)).write(Path(task.target), progress)
+    return Path(task.target)
+
+
+def _main() -> None:
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # Background jobs inherit "ignore".
+    os.environ["OPENBLAS_NUM_THREADS"] = "1"  # Nothing here multiplies matrices.
+    caller = _Caller()
+    try:
+        threading.Thread(target=caller.watch, daemon=True).start()
+        task = msgspec.json.decode(sys.argv[1], type=Download | Convert)
+        reply: _Done | _Failed
+        try:
+            reply = _Done(str(_perform(task, caller.progress)))
+        except SlotwiseError as error:
+            reply = _Failed(error.problem)
+        except OSError as error:
+            message = (
+                f"The model could not be stored: {error}. Free some space, or set SLOTWISE_CACHE "
+                f"(now {cache_root().parent}) and HF_HOME to folders that you can write."
+            )
+            reply = _Failed(Problem(ErrorCode.LOAD_FAILED, message))
+        with caller.lock:
+            caller.send(reply)
+            os._exit(0)
+    except KeyboardInterrupt:
+        os._exit(1)
+
+
+if __name__ == "__main__":
+    _main()

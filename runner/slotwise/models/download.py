@@ -1,0 +1,110 @@
+"""Brings a repo's model onto the disk, converting it if need be, and records it."""
+
+from pathlib import Path
+
+from slotwise.models import cache
+from slotwise.models.cache import CONVERTED_QUANT, CONVERTER_VERSION, Entry
+from slotwise.models.check import check_model
+from slotwise.models.hub import Repo
+from slotwise.models.names import LATEST, HubName
+from slotwise.models.progress import Progress
+from slotwise.models.quants import Offer, choose, offers_in
+from slotwise_protocol.errors import ErrorCode, SlotwiseError
+
+_SMALL_FILES = (
+    "config.json",
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "chat_template.jinja",
+    "model.safetensors.index.json",
+)
+
+
+def download(name: HubName, progress: Progress) -> Path:
+    progress(f"Looking up {name.repo}", 0, 0)
+    repo = Repo.look_up(name.repo)
+    offers = offers_in(repo.files)
+    offer = choose(name, offers) if offers else None
+    if not offer:
+        _check_convertible(name, repo)
+    label = offer.label if offer else CONVERTED_QUANT
+    with cache.locked(cache.record_path(repo.name), progress):
+        record = cache.read_record(repo.name)
+        old = record.entries.get(label)
+        if offer:
+            entry = _download_gguf(repo, offer, old, progress)
+        else:
+            entry = _download_and_convert(repo, old, progress)
+        check_model(entry.path)
+        record.entries[label] = entry
+        record.labels |= dict.fromkeys([name.tag, label.lower()], label)
+        if len(offers) <= 1:
+            record.labels[LATEST] = label
+        cache.write_record(record)
+    return entry.path
+
+
+def _check_convertible(name: HubName, repo: Repo) -> None:
+    if "adapter_config.json" in repo.files and "config.json" not in repo.files:
+        cause = "is an adapter, not a model. Use a repo that has it merged into its base"
+    elif not repo.files & {"model.safetensors", "model.safetensors.index.json"}:
+        cause = "has neither a GGUF model nor safetensors. Look for a repo whose name ends in -GGUF"
+    elif name.tag not in (LATEST, CONVERTED_QUANT.lower()):
+        cause = (
+            f"has no GGUF files, and slotwise converts only to {CONVERTED_QUANT}. Leave out "
+            f":{name.tag.upper()}, or look for a repo whose name ends in -GGUF"
+        )
+    else:
+        return
+    raise SlotwiseError(ErrorCode.MODEL_NOT_FOUND, f"{repo.name} {cause}.")
+
+
+def _download_gguf(repo: Repo, offer: Offer, old: Entry | None, progress: Progress) -> Entry:
+    _require(repo, offer.files)
+    force = old is not None and old.on_disk and not _is_sound(old.path)
+    paths = [repo.download(file, progress, force) for file in offer.files]
+    return Entry(repo.revision, str(paths[0]))
+
+
+def _download_and_convert(repo: Repo, old: Entry | None, progress: Progress) -> Entry:
+    if (
+        old
+        and (old.revision, old.converter_version) == (repo.revision, CONVERTER_VERSION)
+        and _is_sound(old.path)
+    ):
+        return old
+
+    from slotwise.models.convert.source import Source
+    from slotwise.models.convert.weights import weight_files
+    from slotwise.models.convert.write import Conversion
+
+    _require(repo, ("config.json",))
+    small = [repo.download(file) for file in _SMALL_FILES if file in repo.files]
+    source = Source(small[0].parent, repo.name)
+    conversion = Conversion.of(source)
+    weights = tuple(weight_files(source))
+    _require(repo, weights)
+    for file in weights:
+        repo.download(file, progress)
+    target = cache.converted_path(source.folder, repo.name.partition("/")[2])
+    if not _is_sound(target):
+        target.unlink(missing_ok=True)
+    conversion.write(target, progress)
+    return Entry(repo.revision, str(target.relative_to(cache.cache_root())), CONVERTER_VERSION)
+
+
+def _require(repo: Repo, files: tuple[str, ...]) -> None:
+    if missing := [file for file in files if file not in repo.files]:
+        raise SlotwiseError(
+            ErrorCode.BAD_MODEL,
+            f"{repo.name} is incomplete: it lacks {missing[0]}. Choose another quant or repo.",
+        )
+
+
+def _is_sound(path: Path) -> bool:
+    try:
+        check_model(path)
+    except SlotwiseError:
+        return False
+    return True
