@@ -1,0 +1,46 @@
+"""Turns token bytes into text that is safe to stream."""
+
+import codecs
+from bisect import bisect_left
+from collections.abc import Sequence
+
+_Utf8Decoder = codecs.getincrementaldecoder("utf-8")
+
+
+class Holdback:
+    """Holds back an unfinished character, and any text that may yet become a stop string."""
+
+    def __init__(self, stop: Sequence[str]) -> None:
+        self.stopped = False
+        self._stops = sorted(stop)
+        self._initials = {string[0] for string in stop}
+        self._decoder = _Utf8Decoder(errors="replace")
+        self._held = ""
+
+    def push(self, piece: bytes) -> str:
+        """Returns the text that is now safe. Nothing follows a stop string."""
+        if self.stopped:
+            return ""
+        new = self._decoder.decode(piece)
+        if not new or (not self._held and self._initials.isdisjoint(new)):
+            return new
+        text = self._held + new
+        # A match that ends before the new text would have been found by an earlier push.
+        starts = [text.find(stop, 1 - len(stop) - len(new)) for stop in self._stops]
+        if max(starts) >= 0:
+            self.stopped = True
+            self._held = ""
+            return text[: min(start for start in starts if start >= 0)]
+        safe = next((at for at in range(len(text)) if self._begins_stop(text[at:])), len(text))
+        self._held = text[safe:]
+        return text[:safe]
+
+    def flush(self) -> str:
+        """Ends the answer: releases what was no stop after all, and drops a cut character."""
+        text, self._held = self._held, ""
+        self._decoder.reset()
+        return text
+
+    def _begins_stop(self, text: str) -> bool:
+        index = bisect_left(self._stops, text)
+        return index < len(self._stops) and self._stops[index].startswith(text)

@@ -1,0 +1,200 @@
+"""Turns a request's prompt into token ids that fit its window, or refuses it."""
+
+import secrets
+from bisect import bisect_left
+from collections.abc import Sequence
+
+from slotwise.llama.tokenizer import Tokenizer, TooManyTokens
+from slotwise.text.template import ChatTemplate
+from slotwise_protocol.errors import ErrorCode, SlotwiseError
+from slotwise_protocol.messages import Accepted, Submit
+from slotwise_protocol.request import (
+    MAX_PROMPT_BYTES,
+    Chat,
+    Message,
+    Options,
+    Prompt,
+    Text,
+    Tokens,
+)
+
+_SYSTEM_ROLES = ("system", "developer")
+
+
+class Prompts:
+    def __init__(self, tokenizer: Tokenizer, chat_template: str | None, window: int) -> None:
+        self._tokenizer = tokenizer
+        self._template = ChatTemplate(chat_template, tokenizer.bos_token, tokenizer.eos_token)
+        self._window = window
+
+    def accept(self, submit: Submit) -> Accepted:
+        options = submit.options
+        self._check(submit)
+        window = min(self._window, options.window or self._window)
+        prompt = self._prepared(submit.prompt)
+        try:
+            ids = self._encode(prompt, limit=None if options.truncate else window)
+        except TooManyTokens as error:
+            raise self._too_long(window, f"at least {error.at_least}") from None
+        if not ids or prompt == Text(""):
+            raise _refusal("prompt", "it is empty")
+
+        count = len(ids)
+        if count >= window:
+            if not options.truncate:
+                raise self._too_long(window, str(count))
+            prompt, ids = self._truncated(prompt, ids, options, window)
+        keep = self._keep(prompt, ids, options) if options.shift or len(ids) < count else 0
+        if isinstance(prompt, Tokens) and options.keep is not None:
+            keep = _asked_to_keep(ids, options)
+        seed = secrets.randbits(63) if options.seed is None else options.seed
+        return Accepted(submit.id, ids, seed, window, keep, truncated_tokens=count - len(ids))
+
+    def tokenize(self, prompt: Prompt, add_special: bool) -> list[int]:
+        return self._encode(self._prepared(prompt), add_bos=add_special)
+
+    def _check(self, submit: Submit) -> None:
+        n = submit.options.n
+        if len(submit.resume) not in (0, n):
+            raise _refusal("resume", f"it has {len(submit.resume)} choices, but n is {n}")
+        for ids in submit.resume:
+            self._tokenizer.check(ids, "resume")
+        self._tokenizer.check(list(submit.options.logit_bias), "logit_bias")
+
+    def _prepared(self, prompt: Prompt) -> Prompt:
+        """Checks a prompt, and escapes the control tokens typed into a chat."""
+        if isinstance(prompt, Tokens):
+            self._tokenizer.check(prompt.ids, "prompt")
+            return prompt
+        if isinstance(prompt, Text):
+            _check_size([prompt.text])
+            return prompt
+        _check_size([message.content for message in prompt.messages])
+        escape = self._tokenizer.escape
+        return Chat([Message(each.role, escape(each.content)) for each in prompt.messages])
+
+    def _encode(self, prompt: Prompt, add_bos: bool = True, limit: int | None = None) -> list[int]:
+        if isinstance(prompt, Tokens):
+            return prompt.ids
+        text = prompt.text if isinstance(prompt, Text) else self._template.render(prompt.messages)
+        return self._tokenizer.encode(text, add_bos, limit)
+
+    def _truncated(
+        self, prompt: Prompt, ids: list[int], options: Options, window: int
+    ) -> tuple[Prompt, list[int]]:
+        answer = min(options.max_tokens, window // 2) if options.max_tokens else window // 4
+        budget = window - max(1, answer)
+        head, tail = self._leading_bos(ids), 0
+        if isinstance(prompt, Chat):
+            prompt = self._recent_turns(prompt, budget)
+            ids = self._encode(prompt)
+            if len(ids) <= budget:
+                return prompt, ids
+            head, tail = self._frame(prompt, ids)
+        # keep=-1 means whatever is left of the prompt after the cut.
+        head = max(head, options.keep or 0)
+        if head + tail < budget:
+            return prompt, ids[:head] + ids[head - budget :]
+        # With a long system prompt, a shorter answer is better than no question.
+        if len(ids) < window:
+            return prompt, ids
+        raise _overflow(
+            window,
+            f"the {head + tail} tokens that truncation must keep leave no room for the rest and "
+            f"an answer of {answer}. Shorten the system prompt, or lower keep or max_tokens.",
+        )
+
+    def _recent_turns(self, chat: Chat, budget: int) -> Chat:
+        """Drops the fewest old turns that make it fit, or else all but the last."""
+        messages = chat.messages
+
+        def since(start: int) -> Chat:
+            systems = [each for each in messages[:start] if each.role in _SYSTEM_ROLES]
+            return Chat(systems + messages[start:])
+
+        def fits(start: int) -> bool:
+            try:
+                return len(self._encode(since(start), limit=budget)) <= budget
+            except TooManyTokens:
+                return False
+
+        # A turn starts with a user's message, so what is left alternates as before.
+        starts = [at for at, message in enumerate(messages) if message.role == "user"] or [0]
+        return since(starts[bisect_left(starts, True, hi=len(starts) - 1, key=fits)])
+
+    def _keep(self, prompt: Prompt, ids: list[int], options: Options) -> int:
+        system = self._system_tokens(prompt, ids) if isinstance(prompt, Chat) else 0
+        return max(system, self._leading_bos(ids), _asked_to_keep(ids, options))
+
+    def _system_tokens(self, chat: Chat, ids: list[int]) -> int:
+        """Counts the system prompt as rendered, even one that the template supplies itself."""
+        opening = ids[: self._frame(chat, ids)[0]]
+        ends = [at + 1 for at, token in enumerate(opening) if token in self._tokenizer.end_tokens]
+        end = max(ends, default=0)
+        while 0 < end < len(opening) and self._tokenizer.piece(opening[end]).isspace():
+            end += 1
+        # What follows the last closed turn is the user's header, unless the template gives the
+        # system prompt no turn of its own.
+        systems = _leading_systems(chat.messages)
+        header = self._tokenizer.decode(opening[end:])
+        if systems and (not end or any(each.content.strip() in header for each in systems)):
+            return len(opening)
+        return end
+
+    def _frame(self, chat: Chat, ids: list[int]) -> tuple[int, int]:
+        """Counts the tokens before the first user's words, and those that open the answer.
+
+        Many templates refuse a system prompt alone, so it is rendered with a blank question.
+        """
+        systems = _leading_systems(chat.messages)
+        try:
+            before, after = self._template.split([*systems, Message("user", "")], len(systems))
+        except SlotwiseError:
+            return self._leading_bos(ids), 0
+        opening = self._tokenizer.encode(before, add_bos=True)
+        closing = self._tokenizer.encode(after.removeprefix(" "))
+        return _alike(opening, ids), _alike(closing[::-1], ids[::-1])
+
+    def _leading_bos(self, ids: list[int]) -> int:
+        return int(ids[0] == self._tokenizer.bos)
+
+    def _too_long(self, window: int, count: str) -> SlotwiseError:
+        widen = "a larger window for the request" if window < self._window else "a larger --ctx"
+        return _overflow(
+            window,
+            f"the prompt has {count} tokens and the answer needs at least one. "
+            f"Shorten the prompt, set truncate, or use {widen}.",
+        )
+
+
+def _asked_to_keep(ids: list[int], options: Options) -> int:
+    return len(ids) if options.keep == -1 else min(options.keep or 0, len(ids))
+
+
+def _leading_systems(messages: list[Message]) -> list[Message]:
+    others = (at for at, message in enumerate(messages) if message.role not in _SYSTEM_ROLES)
+    return messages[: next(others, len(messages))]
+
+
+def _alike(left: list[int], right: list[int]) -> int:
+    """The length of the common prefix."""
+    differing = (at for at, (a, b) in enumerate(zip(left, right, strict=False)) if a != b)
+    return next(differing, min(len(left), len(right)))
+
+
+def _check_size(texts: Sequence[str]) -> None:
+    try:
+        size = sum(len(text.encode()) for text in texts)
+    except UnicodeEncodeError:
+        raise _refusal("prompt", "it is not valid Unicode: it holds a lone surrogate") from None
+    if size > MAX_PROMPT_BYTES:
+        raise _refusal("prompt", f"its {size:,} bytes are over the limit of {MAX_PROMPT_BYTES:,}")
+
+
+def _refusal(field: str, cause: str) -> SlotwiseError:
+    return SlotwiseError(ErrorCode.INVALID_REQUEST, f"{field}: {cause}", field)
+
+
+def _overflow(window: int, cause: str) -> SlotwiseError:
+    message = f"This model's maximum context length is {window} tokens, but {cause}"
+    return SlotwiseError(ErrorCode.CONTEXT_LENGTH_EXCEEDED, message, "prompt")
