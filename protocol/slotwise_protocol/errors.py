@@ -60,6 +60,11 @@ class SlotwiseError(Exception):
         field = path.rpartition("`$")[2].strip(".`") or None
         return cls(ErrorCode.INVALID_REQUEST, f"{field}: {cause}" if field else cause, field)
 
+    @classmethod
+    def queue_full(cls, retry_after_s: float = 1.0) -> "SlotwiseError":
+        message = f"the queue is full: try again in {retry_after_s:.0f} s"
+        return cls(ErrorCode.QUEUE_FULL, message, retry_after_s=retry_after_s)
+
     @property
     def problem(self) -> Problem:
         return Problem(self.code, self.message, self.field, self.retry_after_s)

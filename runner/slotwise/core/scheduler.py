@@ -1,0 +1,152 @@
+"""Turns the queue into steps.
+
+Invariants:
+- One order, by rank, decides admission and preemption. A sequence keeps its rank for life.
+- The first runnable sequence is never preempted and always fits, as no window exceeds the pool.
+- A plan's runs fit in the cells that are free after its operations.
+- Each plan with runs is followed by one `commit` or `recover`, with no other call in between.
+"""
+
+from bisect import bisect_left, insort
+from collections.abc import Iterable
+from itertools import count
+from operator import attrgetter
+
+from slotwise.core.admission import Admission
+from slotwise.core.limits import Limits
+from slotwise.core.pool import Pool
+from slotwise.core.sequence import Rank, Sequence
+from slotwise.core.shaping import Shaper
+from slotwise.core.step import Plan, Sample
+from slotwise_protocol.errors import SlotwiseError
+
+# A sequence fails after this many failed decodes in a row with the pool to itself.
+MAX_FAILURES = 3
+
+_by_rank = attrgetter("rank")
+
+
+class Scheduler:
+    def __init__(self, limits: Limits) -> None:
+        self.limits = limits
+        self.pool = Pool(limits)
+        self.waiting: list[Sequence] = []
+        self.preemptions = 0
+        self._admission = Admission(limits, self.pool)
+        self._shaper = Shaper(limits, self.pool)
+        self._arrivals = count()
+        self._queued_tokens = 0
+        # How many may run at once. Below the slot count only after a failed decode.
+        self._width = limits.slots
+
+    def __len__(self) -> int:
+        return len(self.waiting) + len(self.pool.running)
+
+    def submit(self, sequences: list[Sequence]) -> None:
+        """Queues all the choices of one request, or none."""
+        request = sequences[0].request
+        assert request.window <= self.limits.cells
+        tokens = len(request.prompt) * len(sequences)
+        if len(self) and (
+            len(self) + len(sequences) > self.limits.queue_sequences
+            or self._queued_tokens + tokens > self.limits.queue_tokens
+        ):
+            raise SlotwiseError.queue_full()
+        self._queued_tokens += tokens
+        arrival = next(self._arrivals)
+        aged = arrival + request.priority * self.limits.aging_arrivals
+        for sequence in sequences:
+            sequence.rank = (aged, arrival, sequence.choice)
+            insort(self.waiting, sequence, key=_by_rank)
+
+    def remove(self, sequence: Sequence) -> None:
+        """Takes a sequence out, whether it waits or runs."""
+        if sequence in self.pool.running:
+            self.pool.release(sequence)
+            self._width = min(2 * self._width, self.limits.slots)
+        else:
+            del self.waiting[bisect_left(self.waiting, sequence.rank, key=_by_rank)]
+        self._queued_tokens -= len(sequence.request.prompt)
+
+    def plan(self) -> Plan:
+        ranks = {sequence: sequence.rank for sequence in self.pool.running}
+        self._admit(ranks)
+        self.pool.evict(self.limits.cells - self.limits.cache_cells)
+        order = sorted(ranks, key=ranks.__getitem__)
+        runs = self._shaper.shape(order)
+        while not self.pool.evict(sum(len(run.tokens) for run in runs)):
+            assert len(order) > 1
+            self._preempt(order.pop())
+            runs = self._shaper.shape(order)
+        runs.sort(key=attrgetter("slot"))
+        return Plan(self.pool.ledger.take_operations(), tuple(runs))
+
+    def commit(self, plan: Plan, samples: Iterable[Sample]) -> None:
+        self._shaper.charge(plan.runs)
+        for run in plan.runs:
+            self.pool.ledger.extend(run.slot, run.tokens)
+        for sequence, token, stops in samples:
+            shifts = sequence.shifts
+            sequence.append(token, stops)
+            if sequence.finish_reason:
+                self._admission.learn(sequence)
+                self.remove(sequence)
+            elif sequence.shifts > shifts:
+                # The tail is computed again: moving cells in place corrupts some models.
+                self.pool.rewind(sequence, sequence.request.keep)
+
+    def recover(self, plan: Plan, damaged: bool) -> Sequence | None:
+        """Makes room after a failed decode. Returns a sequence that cannot run even alone.
+
+        Halving the width until something ends also isolates a sequence that causes the failures.
+        """
+        if damaged:
+            for run in plan.runs:
+                self.pool.rewind(run.sequence, 0)
+        order = sorted(self.pool.running, key=_by_rank)
+        self._width = (len(order) + 1) // 2
+        for sequence in order[self._width :]:
+            self._preempt(sequence)
+        self.pool.evict(self.limits.cells)
+        if len(order) == 1:
+            order[0].failures += 1
+        return order[0] if order[0].failures >= MAX_FAILURES else None
+
+    def _admit(self, ranks: dict[Sequence, Rank]) -> None:
+        """Starts waiting sequences in order, and keeps `ranks` as those of the running ones."""
+        # Those who wait for a prefix hold nothing, but no later one may crowd them out.
+        passed = reserved = 0
+        while passed < len(self.waiting):
+            sequence = self.waiting[passed]
+            ahead = [other for other, rank in ranks.items() if rank < sequence.rank]
+            if self._backlog(ahead) >= self.limits.batch_tokens:
+                return
+            if len(ahead) + passed >= self._width:
+                return
+            match = self.pool.match(sequence)
+            if computing := self._admission.computing_prefix(sequence, match):
+                owner, length = computing
+                ranks[owner] = min(ranks[owner], sequence.rank)
+                passed += 1
+                reserved += self._admission.demand(sequence, length)
+                continue
+            if not self._admission.fits(sequence, match, ahead, reserved):
+                return
+            while len(ranks) > len(ahead) and (
+                len(ranks) + passed >= self._width
+                or not self._admission.fits(sequence, match, ranks, reserved)
+            ):
+                last = max(ranks, key=ranks.__getitem__)
+                del ranks[last]
+                self._preempt(last)
+            self.pool.acquire(self.waiting.pop(passed), match)
+            ranks[sequence] = sequence.rank
+
+    def _backlog(self, sequences: list[Sequence]) -> int:
+        """Prompt tokens still to compute. Starting more than a batch's worth only pins cells."""
+        return sum(self.pool.pending(sequence) - 1 for sequence in sequences)
+
+    def _preempt(self, sequence: Sequence) -> None:
+        self.pool.release(sequence)
+        insort(self.waiting, sequence, key=_by_rank)
+        self.preemptions += 1

@@ -1,0 +1,59 @@
+"""A step is plan, execute, commit. These are the plan and what comes back from executing it."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from slotwise.core.sequence import Sequence, TokenArray
+
+
+class Fork(NamedTuple):
+    """The empty slot `target` comes to share the first `length` cells of `source`."""
+
+    source: int
+    target: int
+    length: int
+
+
+class Trim(NamedTuple):
+    """`slot` lets go of all but its first `length` cells."""
+
+    slot: int
+    length: int
+
+
+Operation = Fork | Trim
+
+
+class Run(NamedTuple):
+    """Consecutive tokens for one slot. If it `samples`, its last token yields a row of logits."""
+
+    sequence: Sequence
+    slot: int
+    position: int
+    tokens: TokenArray
+    samples: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Plan:
+    """The operations apply in order. Then the runs, sorted by slot, decode as one batch."""
+
+    operations: tuple[Operation, ...]
+    runs: tuple[Run, ...]
+
+
+class Sample(NamedTuple):
+    sequence: Sequence
+    token: int
+    stops: bool
+
+
+class DecodeError(Exception):
+    """The operations were applied, and the runs were not.
+
+    If `damaged`, a part of the runs may have been, so their slots cannot be trusted.
+    """
+
+    def __init__(self, message: str, damaged: bool) -> None:
+        super().__init__(message)
+        self.damaged = damaged

@@ -1,0 +1,28 @@
+"""What a request comes to."""
+
+from msgspec import Struct
+
+from slotwise_protocol.messages import FinishReason
+
+
+class Choice(Struct, frozen=True):
+    text: str
+    tokens: list[int]
+    finish_reason: FinishReason
+    shifts: int
+
+
+class Answer(Struct, frozen=True):
+    choices: list[Choice]
+    prompt_tokens: int
+    cached_tokens: int
+    truncated_tokens: int
+    seed: int
+
+    @property
+    def text(self) -> str:
+        return self.choices[0].text
+
+    @property
+    def completion_tokens(self) -> int:
+        return sum(len(choice.tokens) for choice in self.choices)

@@ -1,0 +1,52 @@
+"""The bound on a model's live calls, and how fast they end."""
+
+import time
+from collections import deque
+
+from slotwise.supervisor.call import Call
+from slotwise_protocol.errors import SlotwiseError
+
+MAX_QUEUE_BYTES = 128 << 20
+# OpenAI's client does not retry when it is told to wait for over two minutes.
+MAX_RETRY_AFTER_S = 60.0
+_RECENT_CALLS = 256
+
+
+class Backlog:
+    def __init__(self, max_choices: int) -> None:
+        # In order of arrival.
+        self.calls: dict[Call, None] = {}
+        self.choices = 0
+        self.size_bytes = 0
+        self._max_choices = max_choices
+        # The busy time between one answer and the next.
+        self._gaps_s: deque[float] = deque(maxlen=_RECENT_CALLS)
+        self._last_answer_at = 0.0
+
+    @property
+    def answers_per_s(self) -> float | None:
+        busy_s = sum(self._gaps_s)
+        return len(self._gaps_s) / busy_s if busy_s else None
+
+    def add(self, call: Call) -> None:
+        if not self.calls:
+            self._last_answer_at = call.submitted_at
+        elif (
+            self.choices + call.weight > self._max_choices
+            or self.size_bytes + call.size_bytes > MAX_QUEUE_BYTES
+        ):
+            # Long enough for a tenth of the queue to go, so that retries do not come as a storm.
+            wait_s = len(self.calls) / 10 / (self.answers_per_s or 10)
+            raise SlotwiseError.queue_full(min(max(wait_s, 1.0), MAX_RETRY_AFTER_S))
+        self.calls[call] = None
+        self.choices += call.weight
+        self.size_bytes += call.size_bytes
+
+    def remove(self, call: Call) -> None:
+        del self.calls[call]
+        self.choices -= call.weight
+        self.size_bytes -= call.size_bytes
+        if call.error is None:
+            now = time.monotonic()
+            self._gaps_s.append(now - self._last_answer_at)
+            self._last_answer_at = now

@@ -1,0 +1,146 @@
+"""One life of a runner process: start it, carry the wire, notice a stall, reap it."""
+
+import math
+import signal
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+import anyio
+import msgspec
+from anyio.abc import Process
+
+from slotwise.settings import Settings
+from slotwise_protocol import framing
+from slotwise_protocol.errors import ErrorCode, SlotwiseError
+from slotwise_protocol.messages import VERSION, Command, Event, Fatal, Hello, Ready, Stats
+
+# -P keeps a user's own `random.py` or `slotwise/` in the working directory out of the runner.
+RUNNER_COMMAND = [sys.executable, "-P", "-m", "slotwise.worker"]
+MIN_STALL_S = 30.0
+LOAD_S = 300.0
+LOAD_BYTES_PER_S = 10e6
+# Python must start before the first heartbeat can come, whatever the stall timeout.
+_START_S = 10.0
+_TICK_S = 0.25
+_STDERR_BYTES = 2000
+
+
+class RunnerProcess:
+    def __init__(self, path: Path, settings: Settings, receive: Callable[[Event], None]) -> None:
+        self.pid: int | None = None
+        self._path = path
+        self._settings = settings
+        self._receive = receive
+        self._ready: Ready | None = None
+        self._cause: SlotwiseError | None = None
+        self._stderr = b""
+        self._silent_s = self._call_s = 0.0
+        # The supervisor's queue limits bound this.
+        self._to_send, self._unsent = anyio.create_memory_object_stream[bytes](math.inf)
+
+    def send(self, command: Command) -> None:
+        with suppress(anyio.ClosedResourceError):
+            self._to_send.send_nowait(framing.encode(command))
+
+    async def run(self) -> SlotwiseError:
+        """Returns why the process ended. However this call ends, the process is gone."""
+        with self._to_send, self._unsent:
+            try:
+                load_s = LOAD_S + self._path.stat().st_size / LOAD_BYTES_PER_S
+                # In a session of its own, the terminal's Ctrl-C reaches the supervisor alone.
+                process = await anyio.open_process(
+                    [*RUNNER_COMMAND, self._path, msgspec.json.encode(self._settings)],
+                    start_new_session=True,
+                )
+            except OSError as error:
+                return SlotwiseError(ErrorCode.LOAD_FAILED, f"cannot start a runner: {error}")
+            self.pid = process.pid
+            try:
+                await self._carry(process, load_s)
+            finally:
+                _kill(process)
+                with anyio.CancelScope(shield=True):
+                    await process.aclose()
+        return self._cause or self._death(process)
+
+    async def _carry(self, process: Process, load_s: float) -> None:
+        self.send(Hello(VERSION))
+        async with anyio.create_task_group() as helpers:
+            helpers.start_soon(self._write, process)
+            helpers.start_soon(self._watch, process, load_s)
+            async with anyio.create_task_group() as readers:
+                readers.start_soon(self._read_stderr, process)
+                readers.start_soon(self._read_events, process)
+            await process.wait()
+            helpers.cancel_scope.cancel()
+
+    async def _write(self, process: Process) -> None:
+        assert process.stdin
+        # uvloop raises RuntimeError for a write to a pipe that has closed.
+        with suppress(anyio.BrokenResourceError, anyio.ClosedResourceError, OSError, RuntimeError):
+            async for frame in self._unsent:
+                await process.stdin.send(frame)
+
+    async def _read_events(self, process: Process) -> None:
+        assert process.stdout
+        reader = framing.FrameReader()
+        try:
+            async for data in process.stdout:
+                self._silent_s = 0.0
+                for body in reader.feed(data):
+                    for event in framing.decode_events(body):
+                        self._note(event)
+                        self._receive(event)
+        except SlotwiseError as error:
+            self._cause = error
+            _kill(process)
+
+    def _note(self, event: Event) -> None:
+        if isinstance(event, Stats):
+            self._call_s = event.call_s
+        elif isinstance(event, Ready):
+            self._ready = event
+        elif isinstance(event, Fatal):
+            self._cause = SlotwiseError.of(event.problem)
+
+    async def _read_stderr(self, process: Process) -> None:
+        assert process.stderr
+        async for data in process.stderr:
+            self._stderr = (self._stderr + data)[-_STDERR_BYTES:]
+
+    async def _watch(self, process: Process, load_s: float) -> None:
+        """Counts its own ticks, so time that this process spent asleep is held against no one."""
+        age_s = 0.0
+        while not (stall := self._stall(age_s, load_s)):
+            await anyio.sleep(_TICK_S)
+            age_s += _TICK_S
+            self._silent_s += _TICK_S
+        self._cause = SlotwiseError(ErrorCode.RUNNER_DIED, f"the runner stalled: {stall}")
+        _kill(process)
+
+    def _stall(self, age_s: float, load_s: float) -> str | None:
+        chosen_s = self._settings.stall_timeout_s
+        # The longest sound silence is one heartbeat, so allow a few.
+        if self._silent_s > max(chosen_s or MIN_STALL_S, 1.5 if self._ready else _START_S):
+            return f"it was silent for {self._silent_s:.0f} s"
+        if not self._ready:
+            return f"it did not load within {load_s:.0f} s" if age_s > load_s else None
+        if self._call_s > (chosen_s or max(MIN_STALL_S, 3 * self._ready.slowest_step_s)):
+            return f"one call took over {self._call_s:.0f} s (see --stall-timeout)"
+        return None
+
+    def _death(self, process: Process) -> SlotwiseError:
+        status = process.returncode or 0
+        how = f"exit status {status}" if status >= 0 else f"{signal.strsignal(-status)}"
+        if status == -signal.SIGKILL:
+            how += ", perhaps for want of memory"
+        last_words = self._stderr.decode(errors="replace").strip().splitlines()[-1:]
+        message = ": ".join([f"the runner died ({how})", *last_words])
+        return SlotwiseError(ErrorCode.RUNNER_DIED, message)
+
+
+def _kill(process: Process) -> None:
+    with suppress(ProcessLookupError):
+        process.kill()

@@ -1,0 +1,191 @@
+"""Keeps one model's runner alive, and replays its calls when it is not.
+
+Invariants:
+- Every call ends exactly once, with a result or an error.
+- A live call is either unsent or sent to the present runner, never both.
+"""
+
+from collections.abc import Iterable
+from itertools import count
+from pathlib import Path
+from typing import Literal, TypeVar
+
+import anyio
+from msgspec.structs import replace
+
+from slotwise.settings import Settings
+from slotwise.supervisor import blame
+from slotwise.supervisor.backlog import Backlog
+from slotwise.supervisor.call import Call
+from slotwise.supervisor.process import RunnerProcess
+from slotwise.supervisor.stream import Stream
+from slotwise_protocol.errors import ErrorCode, SlotwiseError
+from slotwise_protocol.messages import (
+    Cancel,
+    Detokenize,
+    Detokenized,
+    Event,
+    Fatal,
+    Hello,
+    Ready,
+    Stats,
+    Tokenize,
+    Tokenized,
+)
+from slotwise_protocol.request import Options, Prompt
+
+State = Literal["loading", "ready", "restarting", "stopped"]
+AnyCall = TypeVar("AnyCall", bound=Call)
+
+FIRST_BACKOFF_S = 0.05
+MAX_BACKOFF_S = 5.0
+MAX_FAILED_LOADS = 5
+# A runner that lasted this long was no part of a crash loop.
+_STEADY_S = 30.0
+_TOTALS = Stats.__struct_fields__[Stats.__struct_fields__.index("steps") :]
+
+
+class Supervisor:
+    def __init__(self, path: Path, settings: Settings) -> None:
+        self.state: State = "loading"
+        self.info: Ready | None = None
+        self.backlog = Backlog(settings.max_queue)
+        self.restarts = 0
+        # Why the last runner ended.
+        self.last_error: SlotwiseError | None = None
+        self._path = path
+        self._settings = settings
+        self._process: RunnerProcess | None = None
+        self._ids = count()
+        self._sent: dict[int, Call] = {}
+        self._on_trial: set[Call] = set()
+        self._stats = self._past = Stats()
+        self._loaded = anyio.Event()
+        self._stop: SlotwiseError | None = None
+
+    @property
+    def pid(self) -> int | None:
+        return self._process.pid if self._process else None
+
+    @property
+    def stats(self) -> Stats:
+        """The present runner's state, with totals over all its predecessors."""
+        totals = {name: getattr(self._stats, name) + getattr(self._past, name) for name in _TOTALS}
+        return replace(self._stats, **totals)
+
+    async def run(self) -> None:
+        """Runs until it is cancelled, or until no runner can be kept up."""
+        stop = SlotwiseError(ErrorCode.UNAVAILABLE, "the model was closed")
+        try:
+            stop = await self._keep_alive()
+        finally:
+            self.state, self._stop, self._process = "stopped", stop, None
+            self._loaded.set()
+            for call in list(self.backlog.calls):
+                call.end(SlotwiseError.of(stop.problem))
+
+    async def loaded(self) -> Ready:
+        await self._loaded.wait()
+        self._check_alive()
+        assert self.info
+        return self.info
+
+    def submit(self, prompt: Prompt, options: Options, streamed: bool = False) -> Stream:
+        """Queues a request, even before the model has loaded, or refuses it at once."""
+        return self._add(Stream(prompt, options, streamed, self._ended))
+
+    async def tokenize(self, prompt: Prompt, add_special: bool = True) -> list[int]:
+        with self._add(Call(Tokenize(0, prompt, add_special), self._ended)) as call:
+            reply = await call.result()
+        assert isinstance(reply, Tokenized)
+        return reply.ids
+
+    async def detokenize(self, ids: list[int]) -> str:
+        with self._add(Call(Detokenize(0, ids), self._ended)) as call:
+            reply = await call.result()
+        assert isinstance(reply, Detokenized)
+        return reply.text
+
+    async def _keep_alive(self) -> SlotwiseError:
+        failed_loads, backoff_s = 0, FIRST_BACKOFF_S
+        while True:
+            began = anyio.current_time()
+            self._process = RunnerProcess(self._path, self._settings, self._receive)
+            self.last_error = error = await self._process.run()
+            self._process = None
+            if self.info is None:
+                code = ErrorCode.LOAD_FAILED if error.code == ErrorCode.RUNNER_DIED else error.code
+                return SlotwiseError(code, error.message)
+            failed_loads = 0 if self.state == "ready" else failed_loads + 1
+            if failed_loads == MAX_FAILED_LOADS:
+                return SlotwiseError(ErrorCode.UNAVAILABLE, f"the model will not reload: {error}")
+            if self._stats.generated_tokens or anyio.current_time() - began > _STEADY_S:
+                backoff_s = FIRST_BACKOFF_S
+            self._bury(error)
+            await anyio.sleep(backoff_s)
+            backoff_s = min(2 * backoff_s, MAX_BACKOFF_S)
+
+    def _bury(self, error: SlotwiseError) -> None:
+        self.state = "restarting"
+        self.restarts += 1
+        self._past, self._stats = self.stats, Stats()
+        sent, self._sent, self._on_trial = list(self._sent.values()), {}, set()
+        blame.strike(sent)
+        for call in sent:
+            call.take_back()
+        if call_to_fail := blame.guilty(sent):
+            message = f"this request kills the runner, even alone: {error}"
+            call_to_fail.end(SlotwiseError(ErrorCode.RUNNER_DIED, message))
+
+    def _receive(self, event: Event) -> None:
+        if isinstance(event, Stats):
+            self._stats = event
+        elif isinstance(event, Ready):
+            self.state, self.info = "ready", event
+            # A window must mean the same to the next runner, whatever memory is free by then.
+            self._settings = replace(self._settings, kv_tokens=event.pool, slots=event.slots)
+            self._loaded.set()
+            self._send_unsent()
+        elif not isinstance(event, Hello | Fatal) and (call := self._sent.get(event.id)):
+            call.receive(event)
+            if call.ended_at is not None:
+                self._sent.pop(event.id, None)
+            elif call.advanced:
+                self._acquit(call)
+
+    def _add(self, call: AnyCall) -> AnyCall:
+        self._check_alive()
+        self.backlog.add(call)
+        if self.state == "ready" and not self._on_trial:
+            self._send([call])
+        return call
+
+    def _ended(self, call: Call) -> None:
+        self.backlog.remove(call)
+        if call.wire_id is not None and self._process:
+            del self._sent[call.wire_id]
+            self._process.send(Cancel(call.wire_id))
+        self._acquit(call)
+
+    def _acquit(self, call: Call) -> None:
+        if call in self._on_trial:
+            self._on_trial.remove(call)
+            if not self._on_trial and self.state == "ready":
+                self._send_unsent()
+
+    def _send_unsent(self) -> None:
+        unsent = [call for call in self.backlog.calls if call.wire_id is None]
+        trial = blame.next_trial(unsent)
+        self._on_trial = set(trial)
+        self._send(trial or unsent)
+
+    def _send(self, calls: Iterable[Call]) -> None:
+        assert self._process
+        for call in calls:
+            wire_id = next(self._ids)
+            self._sent[wire_id] = call
+            self._process.send(call.put(wire_id))
+
+    def _check_alive(self) -> None:
+        if self._stop:
+            raise SlotwiseError.of(self._stop.problem)
