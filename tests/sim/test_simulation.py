@@ -1,0 +1,148 @@
+"""Random loads on tiny pools. Set SLOTWISE_SIM_EXAMPLES for a longer search."""
+
+import os
+from dataclasses import replace
+
+import pytest
+from hypothesis import Phase, given, settings
+from hypothesis import strategies as st
+
+from slotwise.core.ledger import Ledger, Match
+from slotwise.core.limits import Costs, Limits
+from slotwise.core.pool import Pool
+from slotwise.core.scheduler import Scheduler
+from tests.sim.world import World
+
+EXAMPLES = int(os.environ.get("SLOTWISE_SIM_EXAMPLES", "250"))
+
+
+@st.composite
+def limits(draw):
+    slots = draw(st.integers(1, 6))
+    cells = draw(st.integers(4, 64))
+    return Limits(
+        cells=cells,
+        slots=slots,
+        batch_tokens=draw(st.integers(slots, 48)),
+        costs=Costs(draw(st.sampled_from([0.0, 2.0, 100.0])), draw(st.sampled_from([0.0, 0.1]))),
+        forks_anywhere=draw(st.sampled_from([True, True, True, False])),
+        cache_cells=draw(st.sampled_from([cells, cells, cells // 2])),
+        queue_sequences=draw(st.sampled_from([5, 100, 100])),
+        aging_arrivals=draw(st.integers(1, 8)),
+        shared_tokens=draw(st.integers(1, 6)),
+        headroom_tokens=draw(st.integers(0, 3)),
+    )
+
+
+def play(limits, random):
+    world = World(limits)
+    documents = [[random.randrange(2) for _ in range(limits.cells)] for _ in range(2)]
+    fault_rate = random.choice([0, 0, 0.05, 0.4])
+
+    def submit():
+        window = random.choice([limits.cells, random.randint(2, limits.cells)])
+        length = random.randint(1, window - 1)
+        shared = random.choice(documents)[: random.randint(0, length)]
+        world.submit(
+            shared + [random.randrange(2) for _ in range(length - len(shared))],
+            n=random.choice([1, 1, 1, 2, 8]),
+            window=window,
+            max_tokens=random.choice([1, 3, 20, None]),
+            shift=random.random() < 0.5,
+            keep=random.randint(0, length),
+            priority=random.choice([0, 0, -1, 1]),
+            salt=random.choice(["", "", "", "other"]),
+        )
+
+    for _ in range(random.randint(1, 80)):
+        action = random.random()
+        if action < 0.2:
+            submit()
+        elif action < 0.25 and world.live:
+            world.cancel(random.choice(world.live))
+        elif random.random() < fault_rate:
+            world.step(fault=random.choice(["no cells", "damaged"]))
+        else:
+            world.step()
+    if random.random() < 0.3:
+        world.flood()
+    world.drain()
+    assert fault_rate or not world.failed
+
+
+def simulate(**overrides):
+    @settings(max_examples=EXAMPLES, **overrides)
+    @given(limits(), st.randoms(use_true_random=True))
+    def simulation(limits, random):
+        play(limits, random)
+
+    simulation()
+
+
+@pytest.mark.timeout(0)
+def test_every_request_gets_the_tokens_that_it_gets_alone():
+    simulate()
+
+
+def fork_one_token_too_long(monkeypatch):
+    match = Pool.match
+
+    def longer(self, sequence):
+        length, slots = match(self, sequence)
+        deeper = frozenset(slot for slot in slots if self.ledger.length(slot) > length)
+        if deeper and length + 1 < len(sequence.tokens):
+            return Match(length + 1, frozenset([min(deeper)]))
+        return Match(length, slots)
+
+    monkeypatch.setattr(Pool, "match", longer)
+
+
+def leak_a_slot(monkeypatch):
+    monkeypatch.setattr(Pool, "release", lambda self, sequence: self.running.pop(sequence))
+
+
+def starve_by_never_aging(monkeypatch):
+    init = Scheduler.__init__
+    monkeypatch.setattr(
+        Scheduler, "__init__", lambda self, limits: init(self, replace(limits, aging_arrivals=10**9))
+    )
+
+
+def keep_the_tail_after_a_shift(monkeypatch):
+    def rewind(self, sequence, length):
+        kept = min(length + 1, self.computed(sequence), len(sequence.tokens) - 1) if length else 0
+        self.ledger.trim(self.running[sequence], kept if self._limits.forks_anywhere else 0)
+
+    monkeypatch.setattr(Pool, "rewind", rewind)
+
+
+def count_shared_cells_twice(monkeypatch):
+    fork = Ledger.fork
+
+    def counted(self, source, target, length):
+        fork(self, source, target, length)
+        self.used += length
+
+    monkeypatch.setattr(Ledger, "fork", counted)
+
+
+def share_between_salts(monkeypatch):
+    match = Ledger.match
+    monkeypatch.setattr(Ledger, "match", lambda self, _, tokens: match(self, "", tokens))
+
+
+@pytest.mark.parametrize(
+    ("plant", "finding"),
+    [
+        (fork_one_token_too_long, "not its tokens alone"),
+        (leak_a_slot, "a slot leaked"),
+        (starve_by_never_aging, "a request starves"),
+        (keep_the_tail_after_a_shift, "not its tokens alone"),
+        (count_shared_cells_twice, "the ledger miscounts"),
+        (share_between_salts, "crossed between salts"),
+    ],
+)
+def test_the_simulator_catches_a_planted_bug(monkeypatch, plant, finding):
+    plant(monkeypatch)
+    with pytest.raises(AssertionError, match=finding):
+        simulate(phases=[Phase.generate], report_multiple_bugs=False)
