@@ -1,0 +1,67 @@
+import msgspec
+import pytest
+
+from slotwise.jobs.prompts import Prompter
+from slotwise.jobs.recipe import Recipe
+from slotwise.jobs.rows import Row, RowError
+from slotwise_protocol.errors import SlotwiseError
+from slotwise_protocol.request import Chat, Message, Text
+
+SYSTEM, USER = Message("system", "S"), Message("user", "hi")
+TURN = '{"role": "user", "content": "hi"}'
+
+
+def prompt_of(line, **recipe):
+    row = Row(1, line.encode(), msgspec.json.decode(line, type=dict[str, msgspec.Raw]))
+    return Prompter(Recipe(**recipe))(row)
+
+
+@pytest.mark.parametrize(
+    ("line", "recipe", "expected"),
+    [
+        ('{"prompt": "hi", "messages": null}', {}, "hi"),
+        ('{"prompt": "hi"}', {"raw": True}, Text("hi")),
+        ('{"prompt": "hi"}', {"system": "S"}, Chat([SYSTEM, USER])),
+        (f'{{"prompt": [{TURN}]}}', {}, Chat([USER])),
+        (f'{{"prompt": "no", "messages": [{TURN}]}}', {"system": "S"}, Chat([SYSTEM, USER])),
+        (
+            f'{{"messages": [{{"role": "system", "content": "S"}}, {TURN}]}}',
+            {"system": "other"},
+            Chat([SYSTEM, USER]),
+        ),
+        ('{"q": "{{ 7 * 7 }} <b>"}', {"prompt": "{{q}}\n"}, "{{ 7 * 7 }} <b>\n"),
+        ('{"first name": "Al"}', {"prompt": "{{columns['first name']}}"}, "Al"),
+        ('{"a": 1.10, "b": [true, 2.50, "é"]}', {"prompt": "{{a}} {{b}}"}, '1.10 [true,2.50,"é"]'),
+        ('{"a": 123456789012345678901234}', {"prompt": "{{a + 1}}"}, "123456789012345678901235"),
+        ('{"a": null}', {"prompt": "{{a or 'none'}}"}, "none"),
+    ],
+)
+def test_prompts(line, recipe, expected):
+    assert prompt_of(line, **recipe) == expected
+
+
+@pytest.mark.parametrize(
+    ("line", "template", "cause"),
+    [
+        ('{"prompt": 7}', None, "`prompt` must be text"),
+        ('{"prompt": " "}', None, "empty"),
+        ('{"messages": "hi"}', None, "must be a list"),
+        ('{"messages": [{"role": "user"}]}', None, r"messages\[0\].*`content`"),
+        ('{"a": 1}', "{{range}}", "'range' is undefined .the row has 'a'"),
+        ('{"a": null}', "Q: {{a}}", "null"),
+        ('{"a": {}}', "{{a.items}}", "not data"),
+        ('{"a": 0}', "{{1 / a}}", "division by zero"),
+        ('{"a": ""}', "{{a.__class__}}", "unsafe"),
+    ],
+)
+def test_a_row_that_gives_no_prompt(line, template, cause):
+    with pytest.raises(RowError, match=cause):
+        prompt_of(line, prompt=template)
+
+
+@pytest.mark.parametrize(
+    ("template", "cause"), [("{{first name}}", "spaces"), ("Q: {question}", "write {{question}}")]
+)
+def test_a_mistyped_template(template, cause):
+    with pytest.raises(SlotwiseError, match=cause):
+        Prompter(Recipe(prompt=template))
