@@ -1,0 +1,85 @@
+"""Answers streamed to standard output, and a chat made of them."""
+
+import sys
+from contextlib import suppress
+from queue import SimpleQueue
+
+from anyio.from_thread import BlockingPortal
+from msgspec.structs import asdict
+
+from slotwise.client import Model
+from slotwise_protocol.errors import ErrorCode, SlotwiseError
+from slotwise_protocol.messages import Delta
+from slotwise_protocol.request import Chat, Message, Options, Text
+
+
+class Conversation:
+    def __init__(
+        self, portal: BlockingPortal, model: Model, options: Options, system: str | None, raw: bool
+    ) -> None:
+        self._portal, self._model, self._options = portal, model, options
+        self._history = [] if system is None else [Message("system", system)]
+        self._raw = raw or (system is None and model.info.chat_template is None)
+
+    def chat(self) -> None:
+        with suppress(ImportError):
+            import readline  # noqa: F401  (importing it gives input() line editing)
+
+        _note("Ctrl-C stops an answer, Ctrl-D leaves")
+        if self._raw:
+            _note("no chat template: each line is continued on its own")
+        while True:
+            try:
+                if (line := input(">>> ")).strip():
+                    self.ask(line)
+            except KeyboardInterrupt:
+                print()
+            except EOFError:
+                print()
+                return
+            except SlotwiseError as error:
+                if error.code is ErrorCode.UNAVAILABLE:
+                    raise
+                _note(error.message)
+
+    def ask(self, text: str) -> None:
+        """What was said of an answer joins the history, even if it is interrupted."""
+        turns = [*self._history, Message("user", text)]
+        deltas: SimpleQueue[Delta | None] = SimpleQueue()
+        said: list[Delta] = []
+        work = self._portal.start_task_soon(
+            self._stream, Text(text) if self._raw else Chat(turns), deltas
+        )
+        try:
+            work.add_done_callback(lambda _: deltas.put(None))
+            while delta := deltas.get():
+                said.append(delta)
+                print(delta.text, end="", flush=True)
+            work.result()
+        finally:
+            work.cancel()
+            if said:
+                self._history = [*turns, Message("assistant", "".join(d.text for d in said))]
+                print(flush=True)
+                _report(said)
+
+    async def _stream(self, prompt: Chat | Text, deltas: SimpleQueue[Delta | None]) -> None:
+        async with self._model.stream(prompt, **asdict(self._options)) as stream:
+            first = await anext(stream)
+            if stream.truncated_tokens:
+                _note(f"truncated: {stream.truncated_tokens:,} tokens did not fit the window")
+            deltas.put(first)
+            async for delta in stream:
+                deltas.put(delta)
+
+
+def _report(said: list[Delta]) -> None:
+    if shifts := said[-1].shifts:
+        times = "once" if shifts == 1 else f"{shifts} times"
+        _note(f"shifted {times}: the answer filled the window, so older tokens were dropped")
+    if said[-1].finish_reason == "length":
+        _note(f"cut off after {sum(len(delta.tokens) for delta in said):,} tokens")
+
+
+def _note(line: str) -> None:
+    print(f"[{line}]", file=sys.stderr)

@@ -1,0 +1,155 @@
+"""Flags that several commands share."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, is_dataclass
+from typing import Annotated, Any, TypeVar
+
+import typer
+
+from slotwise.settings import KvType, Settings
+from slotwise_protocol.errors import SlotwiseError
+from slotwise_protocol.request import Options
+
+_T = TypeVar("_T")
+_DEFAULT = Options()
+
+ModelName = Annotated[
+    str,
+    typer.Argument(metavar="MODEL", help="A .gguf file or a Hugging Face repo (org/repo[:quant])."),
+]
+
+
+def flag(names: str, metavar: str | None, help: str, **details: Any) -> Any:
+    """A flag with its SLOTWISE_* variable, which takes the first of the names."""
+    word = names.split()[0].partition("/")[0].lstrip("-")
+    variable = "SLOTWISE_" + word.replace("-", "_").upper()
+    return typer.Option(*names.split(), metavar=metavar, help=help, envvar=variable, **details)
+
+
+@dataclass
+class Loading:
+    kv_tokens: Annotated[
+        int | None, flag("--kv-tokens", "N", "Size of the KV pool that all requests share.")
+    ] = None
+    ctx: Annotated[int | None, flag("--ctx", "N", "One request's window, in tokens.")] = None
+    slots: Annotated[int | None, flag("--slots", "N", "Most sequences in a step.")] = None
+    threads: Annotated[int | None, flag("--threads", "N", "CPU threads.")] = None
+    gpu_layers: Annotated[
+        int | None, flag("--gpu-layers", "N", "Layers on the GPUs; -1 is all.")
+    ] = None
+    tensor_split: Annotated[
+        str | None, flag("--tensor-split", "A,B", "Each GPU's share of the layers.")
+    ] = None
+    kv_type: Annotated[KvType, flag("--kv-type", None, "Number format of the pool.")] = "f16"
+    stall_timeout_s: Annotated[
+        float | None, flag("--stall-timeout", "SECONDS", "Replace a runner stuck for this long.")
+    ] = None
+
+    def settings(self, **more: Any) -> Settings:
+        try:
+            shares = [float(s) for s in self.tensor_split.split(",")] if self.tensor_split else []
+        except ValueError:
+            raise bad_flag("--tensor-split", "expected numbers, such as 3,1") from None
+        return _checked(Settings.checked, asdict(self) | {"tensor_split": shares} | more)
+
+
+@dataclass
+class Generation:
+    system: Annotated[str | None, flag("--system", "TEXT", "The system message.")] = None
+    raw: Annotated[bool, flag("--raw", None, "Send the prompt without the chat template.")] = False
+    max_tokens: Annotated[int | None, flag("--max-tokens", "N", "Most tokens in an answer.")] = None
+    stop: Annotated[
+        list[str] | None, flag("--stop", "TEXT", "End the answer before this text. Repeatable.")
+    ] = None
+    ignore_eos: Annotated[bool, flag("--ignore-eos", None, "Never let the model stop.")] = False
+    seed: Annotated[int | None, flag("--seed", "S", "Source of all randomness.")] = None
+    temperature: Annotated[float, flag("--temperature", "T", "0 takes the likeliest token.")] = (
+        _DEFAULT.temperature
+    )
+    top_k: Annotated[int, flag("--top-k", "N", "Sample from the N likeliest; 0 is all.")] = (
+        _DEFAULT.top_k
+    )
+    top_p: Annotated[float, flag("--top-p", "P", "Sample from this much probability.")] = (
+        _DEFAULT.top_p
+    )
+    min_p: Annotated[float, flag("--min-p", "P", "Drop tokens under P times the likeliest.")] = (
+        _DEFAULT.min_p
+    )
+    repeat_penalty: Annotated[
+        float, flag("--repeat-penalty", "X", "Above 1 discourages recent tokens.")
+    ] = _DEFAULT.repeat_penalty
+    repeat_last_n: Annotated[
+        int, flag("--repeat-last-n", "N", "How many tokens are recent; -1 is all.")
+    ] = _DEFAULT.repeat_last_n
+    frequency_penalty: Annotated[
+        float, flag("--frequency-penalty", "X", "Penalty for each use of a token.")
+    ] = _DEFAULT.frequency_penalty
+    presence_penalty: Annotated[
+        float, flag("--presence-penalty", "X", "Penalty for any use of a token.")
+    ] = _DEFAULT.presence_penalty
+    logit_bias: Annotated[
+        list[str] | None, flag("--logit-bias", "ID=BIAS", "Add to a token's logit. Repeatable.")
+    ] = None
+    truncate: Annotated[
+        bool | None,
+        flag("--truncate/--no-truncate", None, "Cut a prompt that is over the window."),
+    ] = None
+    shift: Annotated[
+        bool | None,
+        flag("--shift/--no-shift", None, "At the window, drop old tokens and go on."),
+    ] = None
+    keep: Annotated[
+        int | None, flag("--keep", "N", "First tokens that a shift keeps; -1 is the prompt.")
+    ] = None
+
+    def options(self, **defaults: Any) -> Options:
+        """`defaults` fill in what no flag has set."""
+        if self.raw and self.system is not None:
+            raise bad_flag("--system", "it needs the chat template, which --raw leaves out")
+        fields = {name: value for name, value in asdict(self).items() if value is not None}
+        for name in ("system", "raw"):
+            fields.pop(name, None)
+        try:
+            pairs = (entry.split("=") for entry in self.logit_bias or ())
+            fields["logit_bias"] = {int(token): float(bias) for token, bias in pairs}
+        except ValueError:
+            raise bad_flag("--logit-bias", "expected ID=BIAS, such as 50256=-100") from None
+        return _checked(Options.checked, defaults | fields)
+
+
+def with_groups(command: Callable[..., None]) -> Callable[..., None]:
+    """Shows typer the fields of each dataclass parameter as flags of the command."""
+    groups: dict[str, type] = {}
+    parameters: list[inspect.Parameter] = []
+    for name, parameter in inspect.signature(command).parameters.items():
+        if isinstance(group := parameter.annotation, type) and is_dataclass(group):
+            groups[name] = group
+            parameters += inspect.signature(group).parameters.values()
+        else:
+            parameters.append(parameter)
+
+    @functools.wraps(command)
+    def flat(**values: Any) -> None:
+        for name, group in groups.items():
+            values[name] = group(**{field: values.pop(field) for field in group.__annotations__})
+        command(**values)
+
+    keywords = [parameter.replace(kind=parameter.KEYWORD_ONLY) for parameter in parameters]
+    flat.__dict__["__signature__"] = inspect.Signature(keywords)
+    flat.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return flat
+
+
+def bad_flag(name: str, message: str) -> typer.BadParameter:
+    return typer.BadParameter(message, param_hint=name)
+
+
+def _checked(build: Callable[..., _T], fields: dict[str, Any]) -> _T:
+    try:
+        return build(**fields)
+    except SlotwiseError as error:
+        field, _, cause = error.message.partition(": ")
+        name = field.partition("[")[0].removesuffix("_s").replace("_", "-")
+        raise bad_flag("-n" if name == "n" else f"--{name}", cause) from None

@@ -1,0 +1,39 @@
+"""slotwise run"""
+
+import sys
+from typing import Annotated
+
+import typer
+
+from slotwise.cli.flags import Generation, Loading, ModelName, bad_flag, with_groups
+
+
+@with_groups
+def run(
+    *,
+    model: ModelName,
+    prompt: Annotated[
+        str | None,
+        typer.Argument(metavar="[PROMPT]", help="Without it: piped input, or else a chat."),
+    ] = None,
+    generation: Generation,
+    loading: Loading,
+) -> None:
+    """Stream one answer, or chat in the terminal."""
+    from slotwise.cli.conversation import Conversation
+    from slotwise.cli.pull import fetch
+    from slotwise.cli.session import loaded
+
+    settings = loading.settings()
+    chatting = prompt is None and sys.stdin.isatty()
+    options = generation.options(shift=True, truncate=chatting)
+    if prompt is None and not chatting:
+        prompt = sys.stdin.buffer.read().decode("utf-8-sig")
+    if prompt is not None and not prompt.strip():
+        raise bad_flag("PROMPT", "it is empty")
+    with loaded(fetch(model), settings) as (portal, running):
+        conversation = Conversation(portal, running, options, generation.system, generation.raw)
+        if prompt is None:
+            conversation.chat()
+        else:
+            conversation.ask(prompt)

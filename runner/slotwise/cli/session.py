@@ -1,0 +1,32 @@
+"""A loaded model for a command.
+
+The event loop has its own thread. The main thread keeps the terminal and the signals, so neither a
+prompt nor a slow pipe keeps the supervisor from draining the wire.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import anyio
+from anyio.abc import TaskStatus
+from anyio.from_thread import BlockingPortal, start_blocking_portal
+from msgspec.structs import asdict
+
+from slotwise import client
+from slotwise.settings import Settings
+
+
+@contextmanager
+def loaded(path: Path, settings: Settings) -> Iterator[tuple[BlockingPortal, client.Model]]:
+    """Leaving cancels every task on the portal, and waits for the runner to end."""
+
+    async def hold(task_status: TaskStatus[client.Model]) -> None:
+        async with client.open(path, **asdict(settings)) as model:
+            task_status.started(model)
+            await anyio.sleep_forever()
+
+    with start_blocking_portal(backend_options={"use_uvloop": True}) as portal:
+        holder, model = portal.start_task(hold)
+        yield portal, model
+        holder.cancel()

@@ -1,0 +1,62 @@
+from dataclasses import fields
+from importlib.metadata import version
+
+import pytest
+import typer
+
+from slotwise.cli.flags import Generation, Loading
+from slotwise.cli.main import app
+from slotwise.settings import Settings
+from slotwise_protocol.request import Options
+from tests.cli.command import slotwise
+
+
+def test_help_imports_nothing_heavy():
+    done = slotwise("--help", env={"PYTHONPROFILEIMPORTTIME": "1"})
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert b"batch" in done.stdout
+    assert "typer" in imported
+    assert not imported & {"numpy", "jinja2", "anyio", "rich", "huggingface_hub", "llama_cpp"}
+
+
+def test_version():
+    assert slotwise("--version").stdout.decode() == f"slotwise {version('slotwise')}\n"
+
+
+def test_completion():
+    words = {"COMP_WORDS": "slotwise batch --kv-t", "COMP_CWORD": "2"}
+    done = slotwise(env={"_SLOTWISE_COMPLETE": "complete_bash"} | words)
+    assert done.stdout.split() == [b"--kv-tokens", b"--kv-type"]
+
+
+def test_every_setting_has_a_flag_and_every_flag_a_variable():
+    elsewhere = {"n", "window", "priority", "cache_salt", "max_queue"}
+    flags = {field.name for field in fields(Generation) + fields(Loading)}
+    assert {*Options.__struct_fields__, *Settings.__struct_fields__} - flags == elsewhere
+    batch = typer.main.get_command(app).commands["batch"]
+    variables = {p.opts[0]: p.envvar for p in batch.params if p.opts[0].startswith("-")}
+    assert all(variables.values())
+    assert variables["--stall-timeout"] == "SLOTWISE_STALL_TIMEOUT"
+
+
+def test_flags_become_settings_and_options():
+    assert Loading(tensor_split="2.3,1").settings() == Settings(tensor_split=(2.3, 1))
+    options = Generation(stop=["a"], logit_bias=["7=-5"], shift=False).options(shift=True)
+    assert options == Options(stop=("a",), logit_bias={7: -5})
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("--temperature", "nan"),
+        ("-n", "0"),
+        ("--stop", ""),
+        ("--logit-bias", "7"),
+        ("--tensor-split", "a,b"),
+        ("--stall-timeout", "0"),
+    ],
+)
+def test_a_bad_value_names_its_flag(name, value):
+    done = slotwise("batch", "m.gguf", "in.jsonl", "-o", "out.jsonl", name, value)
+    assert done.returncode == 2
+    assert f"Invalid value for {name}: " in done.stderr
