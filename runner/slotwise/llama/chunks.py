@@ -5,11 +5,12 @@ from collections.abc import Iterator
 
 from slotwise_protocol.errors import ErrorCode, SlotwiseError
 
-# std::regex recurses for each character of a match. This many fit the intake thread's stack.
+# std::regex recurses for each character of a match: this many take about 100 MiB of stack.
 CHUNK_CHARACTERS = 1 << 18
+# Under a second's work. Shorter runs in a chunk add up by their squares.
 MAX_SLOW_RUN = 4096
 
-# Where a chunk may end, best first. Splitters cut there anyway, so the tokens do not change.
+# Where a chunk may end, best first. A cut before a word's space changes no token.
 _SEAMS = [re.compile(f"(?s).*{seam}") for seam in (r"\w(?= \w)", r"\S\n(?=\w)", r"\w(?=\W)")]
 
 
@@ -32,7 +33,7 @@ class Chunker:
             if sum(len(run) ** 2 for run in runs) > MAX_SLOW_RUN**2:
                 raise SlotwiseError(
                     ErrorCode.INVALID_REQUEST,
-                    f"this model's tokenizer is too slow for the prompt's long runs of "
+                    f"prompt: this model's tokenizer is too slow for its long runs of "
                     f"{runs[0][0]!r} and the like: the longest has {max(map(len, runs)):,}",
                     "prompt",
                 )

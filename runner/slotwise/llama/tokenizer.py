@@ -3,7 +3,7 @@
 import ctypes
 import time
 from array import array
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import llama_cpp
 
@@ -12,7 +12,7 @@ from slotwise.llama.specials import HIDDEN, SPECIAL, Special, Specials
 from slotwise_protocol.errors import ErrorCode, SlotwiseError
 from slotwise_protocol.request import MAX_PROMPT_BYTES
 
-ENCODE_LIMIT_S = 10.0
+ENCODE_LIMIT_S = 5.0
 # Text up to this length is cheap enough to count exactly, even if it will be refused.
 ALWAYS_COUNTED_CHARACTERS = 1 << 16
 
@@ -23,7 +23,10 @@ class TooManyTokens(Exception):
 
 
 class Tokenizer:
-    """Never changes once built, so threads may share it. The model must outlive it."""
+    """Never changes once built, so threads may share it. The model must outlive it.
+
+    `encode` needs a large stack: see CHUNK_CHARACTERS.
+    """
 
     def __init__(self, model: llama_cpp.llama_model_p) -> None:
         vocab = llama_cpp.llama_model_get_vocab(model)
@@ -73,17 +76,12 @@ class Tokenizer:
         if limit is not None and len(text) // self._longest > limit:
             raise TooManyTokens(len(text) // self._longest)
         ids: list[int] = []
-        for part in self._specials.split(text):
-            if isinstance(part, int):
-                ids.append(part)
-                continue
-            for index, chunk in enumerate(self._chunker.split(part)):
-                if limit is not None and len(ids) > limit:
-                    raise TooManyTokens(len(ids))
-                if time.thread_time() > deadline:
-                    raise _refusal(f"the prompt takes over {ENCODE_LIMIT_S:g} s to tokenize")
-                plain = chunk.removeprefix(" ") if index and self._spaces_all else chunk
-                ids += self._encode_plain(plain, first=not ids)
+        for part in self._parts(text):
+            if limit is not None and len(ids) > limit:
+                raise TooManyTokens(len(ids))
+            if time.thread_time() > deadline:
+                raise _refusal(f"it takes over {ENCODE_LIMIT_S:g} s to tokenize; send less text")
+            ids += [part] if isinstance(part, int) else self._encode_plain(part, first=not ids)
         if add_bos and self._adds_bos and self.bos is not None and ids[:1] != [self.bos]:
             ids.insert(0, self.bos)
         return ids
@@ -95,7 +93,7 @@ class Tokenizer:
         for token in ids:
             text += self._shown(token)
             if len(text) > MAX_PROMPT_BYTES:
-                raise _refusal(f"ids: they spell more than {MAX_PROMPT_BYTES:,} bytes", "ids")
+                raise _refusal(f"they spell more than {MAX_PROMPT_BYTES:,} bytes", "ids")
         added = " " if self._spaces_all or self._spaces_first else ""
         return text.decode(errors="replace").removeprefix(added)
 
@@ -103,7 +101,16 @@ class Tokenizer:
         for token in (min(ids), max(ids)) if ids else ():
             if not 0 <= token < self.size:
                 cause = f"token {token} is outside the vocabulary, which is 0 to {self.size - 1}"
-                raise _refusal(f"{field}: {cause}", field)
+                raise _refusal(cause, field)
+
+    def _parts(self, text: str) -> Iterator[str | int]:
+        for part in self._specials.split(text):
+            if isinstance(part, int):
+                yield part
+                continue
+            for index, chunk in enumerate(self._chunker.split(part)):
+                # libllama will put this space back.
+                yield chunk.removeprefix(" ") if index and self._spaces_all else chunk
 
     def _encode_plain(self, text: str, first: bool) -> list[int]:
         data = text.encode(errors="ignore")
@@ -176,5 +183,5 @@ def _metadata(model: llama_cpp.llama_model_p, key: bytes) -> str:
     return buffer.value.decode(errors="replace")
 
 
-def _refusal(message: str, field: str = "prompt") -> SlotwiseError:
-    return SlotwiseError(ErrorCode.INVALID_REQUEST, message, field)
+def _refusal(cause: str, field: str = "prompt") -> SlotwiseError:
+    return SlotwiseError(ErrorCode.INVALID_REQUEST, f"{field}: {cause}", field)

@@ -86,8 +86,9 @@ class Prompts:
         budget = window - max(1, answer)
         head, tail = self._leading_bos(ids), 0
         if isinstance(prompt, Chat):
-            prompt = self._recent_turns(prompt, budget)
-            ids = self._encode(prompt)
+            recent = self._recent_turns(prompt, budget)
+            if recent != prompt:
+                prompt, ids = recent, self._encode(recent)
             if len(ids) <= budget:
                 return prompt, ids
             head, tail = self._frame(prompt, ids)
