@@ -46,13 +46,13 @@ def _lines() -> Iterator[Progress]:
 def _bar() -> Iterator[Progress]:
     from rich import progress as bars
     from rich.console import Console
+    from rich.table import Column
 
     display = bars.Progress(
         bars.TextColumn("{task.description}", markup=False),
         bars.BarColumn(),
-        bars.DownloadColumn(),
-        bars.TransferSpeedColumn(),
-        bars.TimeRemainingColumn(),
+        bars.DownloadColumn(table_column=Column(no_wrap=True)),
+        bars.TimeRemainingColumn(table_column=Column(no_wrap=True)),
         console=Console(stderr=True),
         transient=True,
         redirect_stdout=False,

@@ -17,7 +17,6 @@ _SMALL_FILES = (
     "tokenizer.json",
     "tokenizer_config.json",
     "chat_template.jinja",
-    "model.safetensors.index.json",
 )
 
 
@@ -76,11 +75,12 @@ def _download_and_convert(repo: Repo, old: Entry | None, progress: Progress) -> 
         return old
 
     from slotwise.models.convert.source import Source
-    from slotwise.models.convert.weights import weight_files
+    from slotwise.models.convert.weights import INDEX, SINGLE, weight_files
     from slotwise.models.convert.write import Conversion
 
     _require(repo, ("config.json",))
-    small = [repo.download(file) for file in _SMALL_FILES if file in repo.files]
+    wanted = _SMALL_FILES if SINGLE in repo.files else (*_SMALL_FILES, INDEX)
+    small = [repo.download(file) for file in wanted if file in repo.files]
     source = Source(small[0].parent, repo.name)
     conversion = Conversion.of(source)
     weights = tuple(weight_files(source))

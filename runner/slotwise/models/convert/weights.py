@@ -16,7 +16,7 @@ INDEX = "model.safetensors.index.json"
 CHUNK_VALUES = 1 << 20
 MAX_HEADER_BYTES = 100_000_000
 
-_DTYPES = {"F32": np.dtype("<f4"), "F16": np.dtype("<f2"), "BF16": np.dtype("<u2")}
+_DTYPES = {"F32": "<f4", "F16": "<f2", "BF16": "<u2"}
 
 
 class _Index(msgspec.Struct):
@@ -38,7 +38,7 @@ class Stored:
 
     @property
     def size_bytes(self) -> int:
-        return math.prod(self.shape) * _DTYPES[self.dtype].itemsize
+        return math.prod(self.shape) * np.dtype(_DTYPES[self.dtype]).itemsize
 
     def chunks(self, row_multiple: int) -> Iterator[NDArray[np.float32]]:
         rows, row_values = self.shape[0], math.prod(self.shape[1:])
@@ -53,7 +53,7 @@ class Stored:
 
 
 def weight_files(source: Source) -> list[str]:
-    if not source.has(INDEX):
+    if source.has(SINGLE) or not source.has(INDEX):
         return [SINGLE]
     files = sorted(set(source.read(INDEX, _Index).weight_map.values()))
     if any(Path(file).name != file or not file.endswith(".safetensors") for file in files):

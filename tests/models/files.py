@@ -1,0 +1,167 @@
+"""Tiny model files: bare GGUFs, and Llama repos as transformers saves them."""
+
+import json
+import tempfile
+from pathlib import Path
+
+import gguf
+import numpy as np
+
+from slotwise.models.convert.tokenizer import LLAMA3_PATTERN
+
+BYTE_LEVEL = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True}
+PRE_TOKENIZERS = {
+    "gpt-2": [BYTE_LEVEL],
+    "smollm": [{"type": "Digits", "individual_digits": True}, BYTE_LEVEL | {"use_regex": True}],
+    "llama-bpe": [
+        {
+            "type": "Split",
+            "pattern": {"Regex": LLAMA3_PATTERN},
+            "behavior": "Isolated",
+            "invert": False,
+        },
+        BYTE_LEVEL | {"use_regex": False},
+    ],
+}
+CONFIG = {
+    "architectures": ["LlamaForCausalLM"],
+    "model_type": "llama",
+    "vocab_size": 288,
+    "hidden_size": 64,
+    "intermediate_size": 96,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 256,
+    "rms_norm_eps": 1e-5,
+    "rope_theta": 500,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+}
+
+
+def gguf_files(stem="tiny", shards=1, architecture="llama", metadata=(), tensors=3):
+    with tempfile.TemporaryDirectory() as folder:
+        per_shard = 0 if shards == 1 else tensors // shards
+        writer = gguf.GGUFWriter(f"{folder}/{stem}.gguf", architecture, split_max_tensors=per_shard)
+        for key, value in dict(metadata).items():
+            writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
+        for index in range(tensors):
+            writer.add_tensor(f"t{index}", np.full((4, 32), index, np.float32))
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.write_tensors_to_file()
+        writer.close()
+        return {path.name: path.read_bytes() for path in sorted(Path(folder).iterdir())}
+
+
+def gguf_bytes(**options):
+    return gguf_files(**options)["tiny.gguf"]
+
+
+def write_files(folder, files):
+    for name, data in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(data)
+    return folder
+
+
+def tokenizer_json(family="smollm"):
+    specials = ["<unk>", "<go>", "<stop>", "<halt>", "<quit>", "<done>"]
+    if family == "sentencepiece":
+        alphabet = [f"<0x{byte:02X}>" for byte in range(256)] + list("▁abc1234")
+        merges = [["b", "c"], ["a", "b"], ["▁", "a"]]
+        steps = [
+            {"type": "Prepend", "prepend": "▁"},
+            {"type": "Replace", "pattern": {"String": " "}, "content": "▁"},
+        ]
+        splitting = {"normalizer": {"type": "Sequence", "normalizers": steps}}
+    else:
+        alphabet = [chr(code) for code in (*range(33, 127), *range(161, 173), *range(174, 324))]
+        merges = [["1", "2"], ["3", "4"], ["12", "34"], ["12", "3"], ["a", "b"]]
+        steps = PRE_TOKENIZERS[family]
+        splitting = {"pre_tokenizer": {"type": "Sequence", "pretokenizers": steps}}
+    # In reverse, so that ids do not give the order of the merges away.
+    tokens = specials + alphabet + ["".join(merge) for merge in reversed(merges)]
+    added = [{"id": i, "content": text, "special": True} for i, text in enumerate(specials)]
+    return splitting | {
+        "added_tokens": [*added, {"id": len(tokens), "content": "<think>", "special": False}],
+        "model": {
+            "type": "BPE",
+            "vocab": {text: i for i, text in enumerate(tokens)},
+            "merges": merges,
+            "unk_token": "<unk>",
+            "byte_fallback": family == "sentencepiece",
+        },
+    }
+
+
+def llama_weights(config):
+    """Each value is a whole number of 2**-9, which all three stored types hold exactly.
+
+    Every 32nd is the largest, so that Q8_0 holds them exactly too.
+    """
+    rng = np.random.default_rng(0)
+    width, inner, heads = (
+        config[key] for key in ("hidden_size", "intermediate_size", "num_attention_heads")
+    )
+    head = config.get("head_dim", width // heads)
+    keys = config["num_key_value_heads"] * head
+
+    def matrix(*shape):
+        values = rng.integers(-127, 128, shape)
+        values[..., ::32] = rng.choice([-127, 127], values[..., ::32].shape)
+        return (values / 512).astype(np.float32)
+
+    def norm():
+        return (rng.integers(48, 96, width) / 64).astype(np.float32)
+
+    weights = {"model.embed_tokens.weight": matrix(config["vocab_size"], width)}
+    for index in range(config["num_hidden_layers"]):
+        layer = f"model.layers.{index}"
+        weights[f"{layer}.input_layernorm.weight"] = norm()
+        weights[f"{layer}.post_attention_layernorm.weight"] = norm()
+        for name, shape in {
+            "self_attn.q_proj": (heads * head, width),
+            "self_attn.k_proj": (keys, width),
+            "self_attn.v_proj": (keys, width),
+            "self_attn.o_proj": (width, heads * head),
+            "mlp.gate_proj": (inner, width),
+            "mlp.up_proj": (inner, width),
+            "mlp.down_proj": (width, inner),
+        }.items():
+            weights[f"{layer}.{name}.weight"] = matrix(*shape)
+            if config.get("mlp_bias" if "mlp" in name else "attention_bias"):
+                weights[f"{layer}.{name}.bias"] = matrix(shape[0]) * 4
+    weights["model.norm.weight"] = norm()
+    if not config.get("tie_word_embeddings"):
+        weights["lm_head.weight"] = matrix(config["vocab_size"], width)
+    return weights
+
+
+def safetensors(weights, dtype="BF16"):
+    header, data = {"__metadata__": {"format": "pt"}}, b""
+    for name, values in weights.items():
+        stored = {"F16": values.astype("<f2"), "BF16": values.view("<u2")[..., 1::2]}
+        raw = stored.get(dtype, values).tobytes()
+        offsets = [len(data), len(data) + len(raw)]
+        header[name] = {"dtype": dtype, "shape": values.shape, "data_offsets": offsets}
+        data += raw
+    text = json.dumps(header).encode()
+    return len(text).to_bytes(8, "little") + text + data
+
+
+def llama_repo(config=CONFIG, dtype="BF16", shards=1, **documents):
+    """`documents` adds or replaces JSON files, by stem."""
+    weights = llama_weights(config)
+    documents = {"config": config, "tokenizer": tokenizer_json()} | documents
+    names = [f"model-{i + 1:05}-of-{shards:05}.safetensors" for i in range(shards)]
+    if shards == 1:
+        names = ["model.safetensors"]
+    places = {name: names[i % shards] for i, name in enumerate(weights)}
+    if shards > 1:
+        documents["model.safetensors.index"] = {"weight_map": places}
+    files = {f"{stem}.json": json.dumps(value).encode() for stem, value in documents.items()}
+    for file in names:
+        files[file] = safetensors({k: v for k, v in weights.items() if places[k] == file}, dtype)
+    return files
