@@ -11,6 +11,7 @@ import anyio
 import msgspec
 from anyio.abc import Process
 
+from slotwise.models.shards import shard_paths
 from slotwise.settings import Settings
 from slotwise_protocol import framing
 from slotwise_protocol.errors import ErrorCode, SlotwiseError
@@ -48,7 +49,8 @@ class RunnerProcess:
         """Returns why the process ended. However this call ends, the process is gone."""
         with self._to_send, self._unsent:
             try:
-                load_s = LOAD_S + self._path.stat().st_size / LOAD_BYTES_PER_S
+                size_bytes = sum(shard.stat().st_size for shard in shard_paths(self._path))
+                load_s = self._settings.load_timeout_s or LOAD_S + size_bytes / LOAD_BYTES_PER_S
                 # In a session of its own, the terminal's Ctrl-C reaches the supervisor alone.
                 process = await anyio.open_process(
                     [*RUNNER_COMMAND, self._path, msgspec.json.encode(self._settings)],

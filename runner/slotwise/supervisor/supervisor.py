@@ -5,7 +5,8 @@ Invariants:
 - A live call is either unsent or sent to the present runner, never both.
 """
 
-from collections.abc import Iterable
+import logging
+from collections.abc import Callable, Iterable
 from itertools import count
 from pathlib import Path
 from typing import Literal, TypeVar
@@ -37,8 +38,10 @@ from slotwise_protocol.request import Options, Prompt
 State = Literal["loading", "ready", "restarting", "stopped"]
 AnyCall = TypeVar("AnyCall", bound=Call)
 
-FIRST_BACKOFF_S = 0.05
-MAX_BACKOFF_S = 5.0
+log = logging.getLogger(__name__)
+
+# By the number of crashes with no token made in between.
+BACKOFF_S = (0.0, 0.1, 0.25, 0.5, 1.0, 2.0, 5.0)
 MAX_FAILED_LOADS = 5
 # A runner that lasted this long was no part of a crash loop.
 _STEADY_S = 30.0
@@ -46,26 +49,39 @@ _TOTALS = Stats.__struct_fields__[Stats.__struct_fields__.index("steps") :]
 
 
 class Supervisor:
-    def __init__(self, path: Path, settings: Settings) -> None:
+    def __init__(
+        self, path: Path, settings: Settings, on_idle: Callable[[], None] = lambda: None
+    ) -> None:
         self.state: State = "loading"
         self.info: Ready | None = None
         self.backlog = Backlog(settings.max_queue)
         self.restarts = 0
         # Why the last runner ended.
         self.last_error: SlotwiseError | None = None
+        # Why no runner can be kept up.
+        self.failure: SlotwiseError | None = None
+        self._on_idle = on_idle
         self._path = path
         self._settings = settings
         self._process: RunnerProcess | None = None
+        self._crashes = 0
+        self._ready_at = 0.0
         self._ids = count()
         self._sent: dict[int, Call] = {}
         self._on_trial: set[Call] = set()
         self._stats = self._past = Stats()
         self._loaded = anyio.Event()
+        self._stopped = anyio.Event()
         self._stop: SlotwiseError | None = None
 
     @property
     def pid(self) -> int | None:
         return self._process.pid if self._process else None
+
+    @property
+    def crashes_in_a_row(self) -> int:
+        steady = self.state == "ready" and anyio.current_time() - self._ready_at > _STEADY_S
+        return 0 if steady else self._crashes
 
     @property
     def stats(self) -> Stats:
@@ -75,18 +91,26 @@ class Supervisor:
 
     async def run(self) -> None:
         """Runs until it is cancelled, or until no runner can be kept up."""
-        stop = SlotwiseError(ErrorCode.UNAVAILABLE, "the model was closed")
         try:
-            stop = await self._keep_alive()
+            self.failure = await self._keep_alive()
         finally:
-            self.state, self._stop, self._process = "stopped", stop, None
-            self._loaded.set()
-            for call in list(self.backlog.calls):
-                call.end(SlotwiseError.of(stop.problem))
+            self.stop(self.failure or SlotwiseError(ErrorCode.UNAVAILABLE, "the model was closed"))
+
+    def stop(self, reason: SlotwiseError) -> None:
+        """Ends all calls, and refuses later ones. For when `run` has ended or will never begin."""
+        self.state, self._stop, self._process = "stopped", self._stop or reason, None
+        self._loaded.set()
+        self._stopped.set()
+        for call in list(self.backlog.calls):
+            call.end(SlotwiseError.of(reason.problem))
+
+    async def stopped(self) -> None:
+        await self._stopped.wait()
 
     async def loaded(self) -> Ready:
         await self._loaded.wait()
-        self._check_alive()
+        if self.info is None:
+            self._check_alive()
         assert self.info
         return self.info
 
@@ -107,9 +131,8 @@ class Supervisor:
         return reply.text
 
     async def _keep_alive(self) -> SlotwiseError:
-        failed_loads, backoff_s = 0, FIRST_BACKOFF_S
+        failed_loads = 0
         while True:
-            began = anyio.current_time()
             self._process = RunnerProcess(self._path, self._settings, self._receive)
             self.last_error = error = await self._process.run()
             self._process = None
@@ -119,13 +142,12 @@ class Supervisor:
             failed_loads = 0 if self.state == "ready" else failed_loads + 1
             if failed_loads == MAX_FAILED_LOADS:
                 return SlotwiseError(ErrorCode.UNAVAILABLE, f"the model will not reload: {error}")
-            if self._stats.generated_tokens or anyio.current_time() - began > _STEADY_S:
-                backoff_s = FIRST_BACKOFF_S
+            log.warning("%s: %s; starting another", self._path.name, error)
             self._bury(error)
-            await anyio.sleep(backoff_s)
-            backoff_s = min(2 * backoff_s, MAX_BACKOFF_S)
+            await anyio.sleep(BACKOFF_S[min(self._crashes, len(BACKOFF_S)) - 1])
 
     def _bury(self, error: SlotwiseError) -> None:
+        self._crashes = self.crashes_in_a_row + 1
         self.state = "restarting"
         self.restarts += 1
         self._past, self._stats = self.stats, Stats()
@@ -141,7 +163,7 @@ class Supervisor:
         if isinstance(event, Stats):
             self._stats = event
         elif isinstance(event, Ready):
-            self.state, self.info = "ready", event
+            self.state, self.info, self._ready_at = "ready", event, anyio.current_time()
             # A window must mean the same to the next runner, whatever memory is free by then.
             self._settings = replace(self._settings, kv_tokens=event.pool, slots=event.slots)
             self._loaded.set()
@@ -151,6 +173,7 @@ class Supervisor:
             if call.ended_at is not None:
                 self._sent.pop(event.id, None)
             elif call.advanced:
+                self._crashes = 0
                 self._acquit(call)
 
     def _add(self, call: AnyCall) -> AnyCall:
@@ -166,6 +189,8 @@ class Supervisor:
             del self._sent[call.wire_id]
             self._process.send(Cancel(call.wire_id))
         self._acquit(call)
+        if not self.backlog.calls:
+            self._on_idle()
 
     def _acquit(self, call: Call) -> None:
         if call in self._on_trial:

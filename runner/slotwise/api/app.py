@@ -1,0 +1,99 @@
+"""The routes, and what happens around every request: the guard, errors and the log line."""
+
+import asyncio
+import logging
+import time
+
+from aiohttp import web
+from aiohttp.typedefs import Handler
+
+from slotwise.api import ollama, openai, status, tokenizer
+from slotwise.api.body import UPLOADS, Uploads
+from slotwise.api.errors import HttpError, error_response
+from slotwise.api.guard import GUARD, Guard
+from slotwise.api.service import SERVICE, USAGE, Service
+from slotwise.api.streaming import LATE_ERROR
+from slotwise_protocol.errors import ErrorCode, SlotwiseError
+
+log = logging.getLogger(__name__)
+
+# nginx's number for a client that left, which Ollama uses too.
+_CLIENT_LEFT = 499
+_POLLED_PATHS = ("/health", "/metrics")
+
+
+def create_app(service: Service) -> web.Application:
+    app = web.Application(middlewares=[_around])
+    app[SERVICE] = service
+    app[GUARD] = Guard(service.config)
+    app[UPLOADS] = Uploads()
+    app.on_response_prepare.append(_allow_origin)
+    app.add_routes([*status.routes, *tokenizer.routes])
+    openai.install(app)
+    ollama.install(app)
+    return app
+
+
+@web.middleware
+async def _around(request: web.Request, handler: Handler) -> web.StreamResponse:
+    began, code, outcome = time.monotonic(), _CLIENT_LEFT, None
+    try:
+        response = await _respond(request, handler)
+        code, outcome = response.status, request.get(LATE_ERROR)
+    except SlotwiseError as error:
+        response = error_response(request, error)
+        code, outcome = response.status, error
+    except ConnectionError:
+        raise asyncio.CancelledError from None
+    finally:
+        _record(request, code, outcome, time.monotonic() - began)
+    return response
+
+
+async def _respond(request: web.Request, handler: Handler) -> web.StreamResponse:
+    request.app[GUARD].check(request)
+    if request.method == "OPTIONS":
+        return web.Response(status=204)
+    if request.app[SERVICE].draining and request.method == "POST":
+        raise SlotwiseError(ErrorCode.UNAVAILABLE, "the server is shutting down")
+    try:
+        return await handler(request)
+    except web.HTTPException as refusal:
+        place = f"{request.method} {request.rel_url.raw_path!a}"
+        raise HttpError(refusal.status, f"{refusal.reason}: {place}") from None
+    except (SlotwiseError, ConnectionError):
+        raise
+    except Exception as bug:
+        log.exception("internal error")
+        if request.writer.output_size:
+            # Half a response is out. Only a broken connection says that it is not whole.
+            raise ConnectionResetError from None
+        raise SlotwiseError(ErrorCode.INTERNAL_ERROR, f"internal error: {bug!r}") from None
+
+
+def _record(request: web.Request, code: int, error: SlotwiseError | None, took_s: float) -> None:
+    """Logs no path but a route's and no message but an error's code: both can hold a prompt."""
+    resource = request.match_info.route.resource
+    route = resource.canonical if resource else "-"
+    request.app[SERVICE].metrics.responses.labels(route, code).inc()
+    if route in _POLLED_PATHS:
+        return
+    line = f"{request.remote} {request.method} {route} {code} {took_s:.3f}s"
+    if USAGE in request:
+        line += " model={} prompt_tokens={} output_tokens={}".format(*request[USAGE])
+    log.info("%s", f"{line} error={error.code}" if error else line)
+
+
+async def _allow_origin(request: web.Request, response: web.StreamResponse) -> None:
+    origin = request.headers.get("Origin")
+    if origin and request.app[GUARD].origin_allowed(origin):
+        asked = request.headers.get("Access-Control-Request-Headers", "")
+        response.headers.update(
+            {
+                "Access-Control-Allow-Origin": origin,
+                "Access-Control-Allow-Methods": "GET, POST, DELETE",
+                "Access-Control-Allow-Headers": asked,
+                "Access-Control-Expose-Headers": "*",
+                "Vary": "Origin",
+            }
+        )

@@ -1,0 +1,99 @@
+"""Prometheus metrics. Reading them never counts as using a model."""
+
+from collections.abc import Iterator
+
+from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from slotwise.supervisor.fleet import Fleet
+from slotwise.supervisor.stream import Stream
+from slotwise.supervisor.supervisor import Supervisor
+
+_BUCKETS_S = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 120, 300, 600)
+
+_GAUGES = {
+    "ready": "1 if the model's runner is up.",
+    "queue_requests": "Requests that wait or run.",
+    "queue_bytes": "The size of those requests.",
+    "waiting_sequences": "Sequences that wait for a slot or for cells.",
+    "slots": "Slots, by state.",
+    "cells": "Cells of the KV pool, by state.",
+}
+_COUNTERS = {
+    "steps": "Batches decoded.",
+    "computed_tokens": "Tokens that went through the model, of prompts and answers.",
+    "cached_tokens": "Prompt tokens that were found in the pool.",
+    "generated_tokens": "Tokens sampled.",
+    "preemptions": "Times that a running sequence had to pause.",
+    "decode_seconds": "Time inside llama_decode.",
+    "restarts": "Runners replaced after a crash or a stall.",
+}
+
+
+class Metrics(Collector):
+    def __init__(self, fleet: Fleet) -> None:
+        self._fleet = fleet
+        self.registry = CollectorRegistry()
+        self.registry.register(self)
+        ProcessCollector(registry=self.registry)
+        self.responses = self._counter("responses", "HTTP responses.", "route", "status")
+        self._requests = self._counter("requests", "Requests for text.", "model", "outcome")
+        self._queued = self._histogram("queue_seconds", "From arrival to the first step.")
+        self._first = self._histogram("first_token_seconds", "From arrival to the first token.")
+        self._whole = self._histogram("request_seconds", "From arrival to a whole answer.")
+
+    def observe(self, model: str, stream: Stream) -> None:
+        self._requests.labels(model, stream.error.code.value if stream.error else "ok").inc()
+        for histogram, moment in (
+            (self._queued, stream.started_at),
+            (self._first, stream.first_token_at),
+            (self._whole, None if stream.error else stream.ended_at),
+        ):
+            if moment is not None:
+                histogram.labels(model).observe(moment - stream.submitted_at)
+
+    def collect(self) -> Iterator[Metric]:
+        families = {
+            name: kind(f"slotwise_{name}", text)
+            for kind, names in ((GaugeMetricFamily, _GAUGES), (CounterMetricFamily, _COUNTERS))
+            for name, text in names.items()
+        }
+        # While a model reloads, it has two residents. The older one has the runner.
+        residents = {r.model.name: r for r in reversed(self._fleet.residents)}
+        for model, resident in residents.items():
+            for name, labels, value in _readings(resident.supervisor):
+                suffix = "_total" if name in _COUNTERS else ""
+                labels["model"] = model
+                families[name].add_sample(f"slotwise_{name}{suffix}", labels, value)
+        yield from families.values()
+
+    def _counter(self, name: str, text: str, *labels: str) -> Counter:
+        return Counter(f"slotwise_{name}", text, labels, registry=self.registry)
+
+    def _histogram(self, name: str, text: str) -> Histogram:
+        return Histogram(
+            f"slotwise_{name}", text, ["model"], buckets=_BUCKETS_S, registry=self.registry
+        )
+
+
+def _readings(supervisor: Supervisor) -> Iterator[tuple[str, dict[str, str], float]]:
+    stats, info = supervisor.stats, supervisor.info
+    plain = {
+        "ready": float(supervisor.state == "ready"),
+        "queue_requests": len(supervisor.backlog.calls),
+        "queue_bytes": supervisor.backlog.size_bytes,
+        "waiting_sequences": max(0, supervisor.backlog.choices - stats.running),
+        "decode_seconds": stats.decode_s,
+        "restarts": supervisor.restarts,
+    }
+    for name in _COUNTERS.keys() - plain.keys():
+        plain[name] = getattr(stats, name)
+    yield from ((name, {}, value) for name, value in plain.items())
+    if info:
+        for name, total, running, cached in (
+            ("slots", info.slots, stats.running, stats.cached_slots),
+            ("cells", info.pool, stats.running_cells, stats.cached_cells),
+        ):
+            states = {"running": running, "cached": cached, "free": total - running - cached}
+            yield from ((name, {"state": state}, value) for state, value in states.items())

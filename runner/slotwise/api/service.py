@@ -1,0 +1,92 @@
+"""What every handler works with: names become models, and models take requests."""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import anyio
+from aiohttp import web
+
+from slotwise.api.config import ServerConfig
+from slotwise.api.metrics import Metrics
+from slotwise.models import installed
+from slotwise.models.installed import Installed
+from slotwise.supervisor.fleet import Fleet
+from slotwise.supervisor.stream import Stream
+from slotwise.supervisor.supervisor import Supervisor
+from slotwise_protocol.errors import ErrorCode, SlotwiseError
+from slotwise_protocol.request import Options, Prompt
+
+MAX_NAME_LENGTH = 512
+
+
+class Service:
+    def __init__(self, config: ServerConfig, fleet: Fleet) -> None:
+        self.config = config
+        self.fleet = fleet
+        self.metrics = Metrics(fleet)
+        self.draining = False
+        self._served_names = {
+            _plain(name) for name in (config.served.name, "", *config.aliases)
+        } if config.served else set()  # fmt: skip
+
+    async def models(self) -> list[Installed]:
+        models = await anyio.to_thread.run_sync(installed.installed)
+        served = self.config.served
+        return [served, *(m for m in models if m.name != served.name)] if served else models
+
+    def find(self, name: str | None) -> Installed:
+        """Only among served and installed names: never a path, and never a download."""
+        name = name or ""
+        if self.config.served and _plain(name) in self._served_names:
+            return self.config.served
+        if not 0 < len(name) <= MAX_NAME_LENGTH:
+            message = f"model: a name of 1 to {MAX_NAME_LENGTH} characters is required"
+            raise SlotwiseError(ErrorCode.INVALID_REQUEST, message, "model")
+        if model := installed.find(name):
+            return model
+        way_out = "Get it with `slotwise pull`"
+        if served := self.config.served:
+            way_out = f"Ask for {served.name!r}, or give that model this name with --alias"
+        message = f"model {name!r} not found. {way_out}"
+        raise SlotwiseError(ErrorCode.MODEL_NOT_FOUND, message, "model")
+
+    def supervisor(self, model: Installed, keep_alive_s: float | None = None) -> Supervisor:
+        """Starts loading the model if need be. Use the result before the next await."""
+        if keep_alive_s is None:
+            served = self.config.served and self.config.served.path == model.path
+            resident = self.fleet.resident(model.path)
+            default_s = math.inf if served else self.config.keep_alive_s
+            keep_alive_s = (resident and resident.keep_alive_s) or default_s
+        return self.fleet.use(model, keep_alive_s)
+
+    @contextmanager
+    def generate(
+        self,
+        request: web.Request,
+        model: Installed,
+        prompt: Prompt,
+        options: Options,
+        *,
+        streamed: bool,
+        keep_alive_s: float | None = None,
+    ) -> Iterator[Stream]:
+        """Submits a request. Leaving the block cancels it, as when the client has gone."""
+        stream = self.supervisor(model, keep_alive_s).submit(prompt, options, streamed)
+        try:
+            with stream:
+                yield stream
+        finally:
+            self.metrics.observe(model.name, stream)
+            _, prompt_tokens, output_tokens = request.get(USAGE, ("", 0, 0))
+            prompt_tokens += len(stream.prompt)
+            request[USAGE] = model.name, prompt_tokens, output_tokens + stream.completion_tokens
+
+
+def _plain(name: str) -> str:
+    return name.lower().removeprefix("hf.co/").removesuffix(":latest").removesuffix(".gguf")
+
+
+SERVICE = web.AppKey("service", Service)
+# For the log: the model, the prompt tokens and the output tokens.
+USAGE = web.RequestKey("usage", tuple)

@@ -1,0 +1,56 @@
+"""/health and /metrics."""
+
+from aiohttp import web
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+
+from slotwise.api.guard import GUARD
+from slotwise.api.responses import json_response
+from slotwise.api.service import SERVICE, Service
+from slotwise.supervisor.fleet import Resident
+
+routes = web.RouteTableDef()
+
+# One restart is hidden from clients, so only a crash loop makes the server unhealthy.
+CRASH_LOOP = 3
+
+
+@routes.get("/health")
+async def health(request: web.Request) -> web.Response:
+    service = request.app[SERVICE]
+    status = _status(service)
+    body: dict[str, object] = {"status": status}
+    if request.app[GUARD].authorized(request):
+        failed = [
+            {"name": name, "state": "failed", "last_error": error.message}
+            for name, error in service.fleet.failures.items()
+        ]
+        body["models"] = [*map(_describe, service.fleet.residents), *failed]
+    return json_response(body, 200 if status == "ok" else 503)
+
+
+@routes.get("/metrics")
+async def metrics(request: web.Request) -> web.Response:
+    text = generate_latest(request.app[SERVICE].metrics.registry)
+    return web.Response(body=text, headers={"Content-Type": CONTENT_TYPE_LATEST})
+
+
+def _status(service: Service) -> str:
+    fleet, served = service.fleet, service.config.served
+    if service.draining:
+        return "draining"
+    if fleet.failures or any(r.supervisor.crashes_in_a_row >= CRASH_LOOP for r in fleet.residents):
+        return "failing"
+    resident = served and fleet.resident(served.path)
+    return "loading" if resident and resident.supervisor.info is None else "ok"
+
+
+def _describe(resident: Resident) -> dict[str, object]:
+    supervisor = resident.supervisor
+    return {
+        "name": resident.model.name,
+        "state": supervisor.state,
+        "pid": supervisor.pid,
+        "requests": len(supervisor.backlog.calls),
+        "restarts": supervisor.restarts,
+        "last_error": supervisor.last_error and supervisor.last_error.message,
+    }

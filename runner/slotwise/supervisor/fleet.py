@@ -1,0 +1,124 @@
+"""Several models, one runner each: loaded on demand, and unloaded when idle or in the way."""
+
+import math
+import time
+from pathlib import Path
+
+import anyio
+from anyio.abc import TaskGroup
+
+from slotwise.models.installed import Installed
+from slotwise.placement.host import free_memory_bytes
+from slotwise.settings import Settings
+from slotwise.supervisor.supervisor import Supervisor
+from slotwise_protocol.errors import ErrorCode, SlotwiseError
+
+# What a runner needs beside its weights to be worth starting: Python, buffers and a small pool.
+RUNNER_BYTES = 1 << 30
+
+
+class Resident:
+    """A model from the first request for it until its runner has gone."""
+
+    def __init__(self, model: Installed, settings: Settings, keep_alive_s: float) -> None:
+        self.model = model
+        self.supervisor = Supervisor(model.path, settings, on_idle=self.touch)
+        self.keep_alive_s = keep_alive_s
+        self.used_at = time.monotonic()
+        # It takes no new requests, and goes when those that it has are done.
+        self.leaving = False
+        self.gone = anyio.Event()
+        self._touched = anyio.Event()
+
+    @property
+    def busy(self) -> bool:
+        return bool(self.supervisor.backlog.calls)
+
+    @property
+    def expires_in_s(self) -> float:
+        """If no more requests come. It may be infinite."""
+        idle_s = 0.0 if self.busy else time.monotonic() - self.used_at
+        return 0.0 if self.leaving else self.keep_alive_s - idle_s
+
+    def touch(self) -> None:
+        self.used_at = time.monotonic()
+        self._touched.set()
+
+    async def expiry(self) -> None:
+        while self.busy or self.expires_in_s > 0:
+            self._touched = anyio.Event()
+            with anyio.move_on_after(math.inf if self.busy else self.expires_in_s):
+                await self._touched.wait()
+
+
+class Fleet:
+    def __init__(self, tasks: TaskGroup, settings: Settings, max_models: int) -> None:
+        # In the order in which they were asked for.
+        self.residents: list[Resident] = []
+        # The models that had loaded and then could not be kept up, until they load again.
+        self.failures: dict[str, SlotwiseError] = {}
+        self._tasks = tasks
+        self._settings = settings
+        self._max_models = max_models
+        # One load at a time, in order, so that each sees the memory that the last one left.
+        self._loading = anyio.Lock()
+
+    def resident(self, path: Path) -> Resident | None:
+        return next((r for r in self.residents if r.model.path == path and not r.leaving), None)
+
+    def use(self, model: Installed, keep_alive_s: float) -> Supervisor:
+        """The model's supervisor, which takes requests at once. Submit before the next await."""
+        resident = self.resident(model.path)
+        if resident is None:
+            resident = Resident(model, self._settings, keep_alive_s)
+            self.residents.append(resident)
+            self._tasks.start_soon(self._host, resident)
+        resident.keep_alive_s = keep_alive_s
+        resident.touch()
+        return resident.supervisor
+
+    def unload(self, resident: Resident) -> None:
+        resident.leaving = True
+        resident.touch()
+
+    async def _host(self, resident: Resident) -> None:
+        supervisor = resident.supervisor
+        try:
+            async with anyio.create_task_group() as tasks:
+                tasks.start_soon(self._load_then_expire, resident, tasks)
+                await supervisor.stopped()
+                tasks.cancel_scope.cancel()
+            if supervisor.info and supervisor.failure:
+                self.failures[resident.model.name] = supervisor.failure
+        finally:
+            supervisor.stop(SlotwiseError(ErrorCode.UNAVAILABLE, "the server is shutting down"))
+            self.residents.remove(resident)
+            resident.gone.set()
+
+    async def _load_then_expire(self, resident: Resident, tasks: TaskGroup) -> None:
+        try:
+            async with self._loading:
+                await self._make_room(resident)
+                tasks.start_soon(resident.supervisor.run)
+                await resident.supervisor.loaded()
+        except SlotwiseError:
+            resident.leaving = True
+            return
+        self.failures.pop(resident.model.name, None)
+        resident.touch()
+        await resident.expiry()
+        resident.leaving = True
+        tasks.cancel_scope.cancel()
+
+    async def _make_room(self, newcomer: Resident) -> None:
+        """Unloads idle models first. A busy one finishes what it has, so no one waits for ever."""
+        while loaded := [r for r in self.residents if r.supervisor.info]:
+            # Mapped weights look like free memory.
+            mapped_bytes = sum(r.model.size_bytes for r in [*loaded, newcomer])
+            twin = any(r.model.path == newcomer.model.path for r in loaded)
+            fits = free_memory_bytes() - mapped_bytes >= RUNNER_BYTES
+            if fits and not twin and len(loaded) < self._max_models:
+                return
+            oldest = min(loaded, key=lambda r: (not r.leaving, r.busy, r.used_at))
+            self.unload(oldest)
+            await oldest.gone.wait()
