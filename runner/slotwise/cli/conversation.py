@@ -1,5 +1,6 @@
 """Answers streamed to standard output, and a chat made of them."""
 
+import io
 import sys
 from contextlib import suppress
 from queue import SimpleQueue
@@ -20,6 +21,8 @@ class Conversation:
         self._portal, self._model, self._options = portal, model, options
         self._history = [] if system is None else [Message("system", system)]
         self._raw = raw or (system is None and model.info.chat_template is None)
+        if isinstance(sys.stdout, io.TextIOWrapper):
+            sys.stdout.reconfigure(errors="replace")  # a model may say what the locale cannot
 
     def chat(self) -> None:
         with suppress(ImportError):

@@ -14,7 +14,7 @@ def run(
     model: ModelName,
     prompt: Annotated[
         str | None,
-        typer.Argument(metavar="[PROMPT]", help="Without it: piped input, or else a chat."),
+        typer.Argument(metavar="PROMPT", help="Without it: piped input, or else a chat."),
     ] = None,
     generation: Generation,
     loading: Loading,
