@@ -29,7 +29,10 @@ UPLOADS = web.AppKey("uploads", Uploads)
 
 
 async def read_body(request: web.Request, shape: type[T]) -> T:
-    data = await _read(request)
+    return parse_body(await read_bytes(request), shape)
+
+
+def parse_body(data: bytearray, shape: type[T]) -> T:
     try:
         return msgspec.json.decode(data, type=shape)
     except msgspec.ValidationError as error:
@@ -40,7 +43,7 @@ async def read_body(request: web.Request, shape: type[T]) -> T:
         raise _explain(data) or HttpError(400, f"the body is not valid JSON: {error}") from None
 
 
-async def _read(request: web.Request) -> bytearray:
+async def read_bytes(request: web.Request) -> bytearray:
     uploads, data = request.app[UPLOADS], bytearray()
     try:
         while max(len(data), request.content_length or 0) <= MAX_BODY_BYTES:

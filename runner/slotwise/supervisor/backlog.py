@@ -22,6 +22,8 @@ class Backlog:
         # The busy time between one answer and the next.
         self._gaps_s: deque[float] = deque(maxlen=_RECENT_CALLS)
         self._last_answer_at = 0.0
+        # How many calls were live at each of those answers.
+        self.recent_loads: deque[int] = deque(maxlen=_RECENT_CALLS)
 
     @property
     def answers_per_s(self) -> float | None:
@@ -46,7 +48,9 @@ class Backlog:
         del self.calls[call]
         self.choices -= call.weight
         self.size_bytes -= call.size_bytes
-        if call.error is None:
+        # A tokenizer call makes no token, and says nothing of the pace.
+        if call.error is None and call.advanced:
+            self.recent_loads.append(len(self.calls) + 1)
             now = time.monotonic()
             self._gaps_s.append(now - self._last_answer_at)
             self._last_answer_at = now
