@@ -13,6 +13,7 @@ from slotwise.cli.batch import batch
 from slotwise.cli.pull import pull
 from slotwise.cli.run import run
 from slotwise.cli.runner import runner
+from slotwise.cli.serve import serve
 from slotwise_protocol.errors import SlotwiseError
 
 app = typer.Typer(
@@ -21,7 +22,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
-for command in (batch, run, pull, runner):
+for command in (batch, serve, run, pull, runner):
     app.command()(command)
 
 

@@ -1,0 +1,7 @@
+"""Ollama's API."""
+
+from aiohttp import web
+
+
+def install(app: web.Application) -> None:
+    pass

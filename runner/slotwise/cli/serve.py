@@ -1,0 +1,102 @@
+"""slotwise serve"""
+
+import logging
+import math
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+import typer
+
+from slotwise.api.duration import seconds
+from slotwise.cli.address import Address
+from slotwise.cli.fallbacks import fall_back
+from slotwise.cli.flags import Loading, flag, with_groups
+from slotwise.settings import Settings
+
+
+def _duration_flag(name: str, help: str) -> Any:
+    def parse(text: str) -> float:
+        try:
+            return seconds(text)
+        except ValueError as error:
+            raise typer.BadParameter(str(error)) from None
+
+    return flag(name, "DURATION", help, parser=parse)
+
+
+@dataclass
+class Serving:
+    no_auth: Annotated[bool, flag("--no-auth", None, "Listen beyond loopback with no key.")] = False
+    max_queue: Annotated[
+        int, flag("--max-queue", "N", "Most requests that wait or run, for each model.")
+    ] = Settings().max_queue
+    alias: Annotated[
+        list[str] | None, flag("--alias", "NAME", "Another name for MODEL. Repeatable.")
+    ] = None
+    allow_host: Annotated[
+        list[str] | None, flag("--allow-host", "PATTERN", "Accept this Host header. Repeatable.")
+    ] = None
+    allow_origin: Annotated[
+        list[str] | None, flag("--allow-origin", "PATTERN", "Accept this web origin. Repeatable.")
+    ] = None
+    keep_alive_s: Annotated[
+        float, _duration_flag("--keep-alive", "Unload an idle model after this long; -1 is never.")
+    ] = 300
+    max_models: Annotated[int, flag("--max-models", "N", "Most models loaded at once.", min=1)] = 3
+    load_timeout_s: Annotated[
+        float | None, _duration_flag("--load-timeout", "Give up on a load; 0 is never.")
+    ] = None
+    drain_timeout_s: Annotated[
+        float, _duration_flag("--drain-timeout", "How long SIGTERM waits for requests to end.")
+    ] = 300
+
+
+@with_groups
+def serve(
+    *,
+    context: typer.Context,
+    model: Annotated[
+        str | None,
+        typer.Argument(
+            metavar="MODEL",
+            help="Load this model now and keep it. Installed models load when asked for.",
+            envvar="SLOTWISE_MODEL",
+        ),
+    ] = None,
+    address: Address,
+    serving: Serving,
+    loading: Loading,
+) -> None:
+    """Serve the OpenAI and Ollama APIs."""
+    import anyio
+
+    from slotwise.api import server
+    from slotwise.api.config import ServerConfig
+    from slotwise.cli.pull import fetch
+    from slotwise.models.served import as_installed
+
+    fall_back(context, address, serving, loading)
+    if serving.alias and model is None:
+        raise typer.BadParameter("it needs a MODEL to stand for", param_hint="--alias")
+    settings = loading.settings(
+        max_queue=serving.max_queue,
+        load_timeout_s=math.inf if serving.load_timeout_s == 0 else serving.load_timeout_s,
+    )
+    served = None if model is None else as_installed(model, fetch(model))
+    typed = [model] if model and served and served.source != "file" else []
+    config = ServerConfig(
+        served=served,
+        aliases=(*typed, *(serving.alias or ())),
+        settings=settings,
+        host=address.host,
+        port=address.port,
+        api_key=address.api_key,
+        no_auth=serving.no_auth,
+        allowed_hosts=tuple(serving.allow_host or ()),
+        allowed_origins=tuple(serving.allow_origin or ()),
+        keep_alive_s=serving.keep_alive_s,
+        max_models=serving.max_models,
+        drain_s=serving.drain_timeout_s,
+    )
+    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
+    anyio.run(server.serve, config, backend_options={"use_uvloop": True})
