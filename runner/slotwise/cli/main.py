@@ -10,6 +10,8 @@ import typer
 
 from slotwise.cli import status
 from slotwise.cli.batch import batch
+from slotwise.cli.list import list_models
+from slotwise.cli.ps import ps
 from slotwise.cli.pull import pull
 from slotwise.cli.run import run
 from slotwise.cli.runner import runner
@@ -22,8 +24,9 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
-for command in (batch, serve, run, pull, runner):
+for command in (batch, serve, run, pull, ps, runner):
     app.command()(command)
+app.command("list")(list_models)
 
 
 def _show_version(wanted: bool) -> None:

@@ -1,0 +1,89 @@
+"""/api/tags, /api/show and /api/ps. None of them counts as using a model."""
+
+from datetime import UTC, datetime, timedelta
+
+import msgspec
+from aiohttp import web
+
+from slotwise.api.body import read_body
+from slotwise.api.duration import FOREVER_S
+from slotwise.api.ollama.facts import FACTS, Facts
+from slotwise.api.ollama.requests import Named
+from slotwise.api.responses import json_response
+from slotwise.api.service import SERVICE
+from slotwise.models.installed import Installed
+from slotwise_protocol.errors import SlotwiseError
+
+routes = web.RouteTableDef()
+
+
+@routes.get("/api/tags")
+async def tags(request: web.Request) -> web.Response:
+    models = [
+        await _entry(request, model) | {"modified_at": model.modified, "size": model.size_bytes}
+        for model in await request.app[SERVICE].models()
+    ]
+    return json_response({"models": models})
+
+
+@routes.get("/api/ps")
+async def ps(request: web.Request) -> web.Response:
+    residents = list(request.app[SERVICE].fleet.residents)
+    # First all that can wait, so that the states below are those of this moment.
+    entries = [await _entry(request, resident.model) for resident in residents]
+    now = datetime.now(UTC)
+    models = [
+        entry
+        | {
+            "size": info.weights_bytes + info.pool_bytes + info.compute_bytes,
+            "size_vram": info.gpu_bytes,
+            "context_length": info.window,
+            "expires_at": now + timedelta(seconds=min(resident.expires_in_s, FOREVER_S)),
+            "requests": len(resident.supervisor.backlog.calls),
+        }
+        for resident, entry in zip(residents, entries, strict=True)
+        if resident.supervisor.state == "ready" and (info := resident.supervisor.info)
+    ]
+    return json_response({"models": models})
+
+
+@routes.post("/api/show")
+async def show(request: web.Request) -> web.Response:
+    body = await read_body(request, Named)
+    model = request.app[SERVICE].find(body.model or body.name)
+    facts = await request.app[FACTS].of(model)
+    parameters = [
+        f"{name} {msgspec.json.encode(item).decode()}"
+        for name, value in model.parameters.items()
+        for item in (value if isinstance(value, list) else [value])
+    ]
+    return json_response(
+        {
+            "modelfile": _modelfile(model, parameters),
+            "parameters": "\n".join(parameters),
+            "template": facts.template,
+            "system": model.system or "",
+            "messages": model.messages,
+            "details": facts.details,
+            "model_info": facts.metadata,
+            "capabilities": ["completion"],
+            "modified_at": model.modified,
+        }
+    )
+
+
+async def _entry(request: web.Request, model: Installed) -> dict[str, object]:
+    try:
+        facts = await request.app[FACTS].of(model)
+    except SlotwiseError:
+        facts = Facts()  # One damaged file hides no other model. Using it tells what is wrong.
+    name = model.name
+    return {"name": name, "model": name, "digest": model.digest, "details": facts.details}
+
+
+def _modelfile(model: Installed, parameters: list[str]) -> str:
+    lines = [f"FROM {model.name}", *(f"PARAMETER {parameter}" for parameter in parameters)]
+    if model.system:
+        lines.append(f'SYSTEM """{model.system}"""')
+    lines += [f'MESSAGE {each.get("role")} """{each.get("content")}"""' for each in model.messages]
+    return "\n".join(lines) + "\n"
