@@ -62,6 +62,7 @@ class Ready(_Message, frozen=True):
     compute_bytes: int
     gpu_bytes: int
     slowest_step_s: float
+    warnings: list[str] = []
 
 
 class Accepted(_Message, frozen=True):

@@ -29,6 +29,15 @@ class Model:
     def stats(self) -> Stats:
         return self._supervisor.stats
 
+    @property
+    def restarts(self) -> int:
+        return self._supervisor.restarts
+
+    @property
+    def pid(self) -> int | None:
+        """The runner's process id. There is none between two runners."""
+        return self._supervisor.pid
+
     async def generate(self, prompt: PromptLike, **options: Any) -> Answer:
         with self._supervisor.submit(self._prompt(prompt), Options.checked(**options)) as stream:
             return await stream.answer()

@@ -21,7 +21,7 @@ def attend(values, token):
 
 
 def draw(value, choice, index):
-    """A token from a vocabulary of two, so that prefixes collide, and whether it ends the answer."""
+    """One of two tokens, so that prefixes collide, and whether it ends the answer."""
     number = hash((value, choice, index)) >> 8
     return number % 2, number % 41 == 0
 

@@ -104,7 +104,9 @@ def leak_a_slot(monkeypatch):
 def starve_by_never_aging(monkeypatch):
     init = Scheduler.__init__
     monkeypatch.setattr(
-        Scheduler, "__init__", lambda self, limits: init(self, replace(limits, aging_arrivals=10**9))
+        Scheduler,
+        "__init__",
+        lambda self, limits: init(self, replace(limits, aging_arrivals=10**9)),
     )
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from slotwise.core.step import DecodeError, Fork, Plan, Run
-from slotwise.llama.log import Log
+from slotwise.llama.log import GPU_BUFFERS, Log
 from slotwise.llama.model import Model
 from slotwise.placement.sizing import Sizes
 from slotwise.settings import KvType
@@ -56,7 +56,7 @@ class Context:
         self.cells_bytes = log.buffer_bytes("KV")
         self.state_bytes = log.buffer_bytes("RS")
         self.compute_bytes = log.buffer_bytes("compute|output")
-        self.gpu_bytes = log.buffer_bytes("KV|RS|compute", gpu_only=True)
+        self.gpu_bytes = log.buffer_bytes("KV|RS|compute", GPU_BUFFERS)
         self.attends_per_sequence = bool(log.find("Flash Attention over K/V rows enabled"))
         self.decode_s = 0.0
         self._vocabulary = model.vocabulary

@@ -45,7 +45,7 @@ def load(model: Model, settings: Settings) -> Loaded:
         probe.close()
     footprint = Footprint(probe.cells_bytes // CELL_BLOCK, probe.state_bytes)
     on_gpu = model.gpu_layers > 0
-    spare_bytes = host.free_memory_bytes() - (model.weights_bytes - model.gpu_bytes)
+    spare_bytes = host.free_memory_bytes() - model.mapped_bytes
     gpu_share = min(1.0, model.gpu_layers / model.layers)
     sizes = choose_sizes(settings, footprint, threads, spare_bytes, free_gpu_bytes(), gpu_share)
     attention = _ATTENTION_SLOWDOWN * 2 * model.layers * model.width / model.parameters

@@ -6,6 +6,7 @@ from collections import deque
 
 import llama_cpp
 
+GPU_BUFFERS = r"(?!CPU|AMX|\w+_Host)\S+"
 _ERROR_LEVEL = 4
 _KEPT_LINES = 20_000
 
@@ -35,10 +36,7 @@ class Log:
     def find(self, pattern: str) -> list[re.Match[str]]:
         return [match for _, text in self._lines if (match := re.search(pattern, text))]
 
-    def buffer_bytes(self, kind: str, gpu_only: bool = False) -> int:
-        sizes = self.find(rf"(\S+) +(?:{kind}) buffer size = +([\d.]+) MiB")
-        return sum(
-            int(float(size[2]) * 2**20)
-            for size in sizes
-            if not (gpu_only and re.search("CPU|AMX|Host", size[1]))
-        )
+    def buffer_bytes(self, kind: str, buffers: str = r"\S+") -> int:
+        """Both arguments are patterns: of what a buffer holds, and of its type's name."""
+        sizes = self.find(rf": +(?:{buffers}) +(?:{kind}) buffer size = +([\d.]+) MiB")
+        return sum(int(float(size[1]) * 2**20) for size in sizes)

@@ -2,13 +2,29 @@
 
 import ctypes
 import os
+from functools import cache
 from pathlib import Path
 
 import llama_cpp
 
-from slotwise.llama.log import Log
+from slotwise.llama.amx import amx_works
+from slotwise.llama.log import GPU_BUFFERS, Log
 from slotwise.settings import Settings
 from slotwise_protocol.errors import ErrorCode, SlotwiseError
+
+
+_BROKEN_AMX = (
+    "the compiler broke llama-cpp-python's AMX kernels, so they are off and batches are several "
+    "times slower. To rebuild: CXXFLAGS='-fno-dse -fno-tree-dse' "
+    "pip install --force-reinstall --no-deps --no-cache-dir "
+    f"llama-cpp-python=={llama_cpp.__version__}"
+)
+
+
+@cache
+def _amx_is_broken() -> bool:
+    built_in = b"AMX_INT8 = 1" in llama_cpp.llama_print_system_info()
+    return built_in and not amx_works(Path(llama_cpp.llama_cpp._lib._name).parent)
 
 
 class Model:
@@ -18,7 +34,7 @@ class Model:
         params.n_gpu_layers = -1 if settings.gpu_layers is None else settings.gpu_layers
         split = (ctypes.c_float * llama_cpp.llama_max_devices())(*settings.tensor_split)
         params.tensor_split = split
-        params.use_extra_bufts = b"AMX_INT8 = 1" not in llama_cpp.llama_print_system_info()
+        params.use_extra_bufts = not _amx_is_broken()
         pointer = llama_cpp.llama_model_load_from_file(os.fsencode(path), params)
         log = Log()
         if not pointer:
@@ -29,7 +45,12 @@ class Model:
         self.name = path.name
         self.architecture = self._metadata("general.architecture")
         self.weights_bytes = llama_cpp.llama_model_size(pointer)
-        self.gpu_bytes = log.buffer_bytes("model", gpu_only=True)
+        self.gpu_bytes = log.buffer_bytes("model", GPU_BUFFERS)
+        repacked_bytes = log.buffer_bytes("model", "AMX|CPU_REPACK")
+        self.mapped_bytes = max(0, self.weights_bytes - self.gpu_bytes - repacked_bytes)
+        quantized = llama_cpp.llama_model_ftype(pointer) & 1023 != llama_cpp.LLAMA_FTYPE_ALL_F32
+        slowed = _amx_is_broken() and quantized and not self.gpu_bytes
+        self.warnings = [_BROKEN_AMX] if slowed else []
         self.gpu_layers = sum(int(line[1]) for line in log.find(r"offloaded (\d+)/\d+ layers"))
         self.layers = llama_cpp.llama_model_n_layer(pointer)
         self.width = llama_cpp.llama_model_n_embd(pointer)

@@ -163,6 +163,8 @@ class Supervisor:
         if isinstance(event, Stats):
             self._stats = event
         elif isinstance(event, Ready):
+            for warning in [] if self.info else event.warnings:
+                log.warning("%s", warning)
             self.state, self.info, self._ready_at = "ready", event, anyio.current_time()
             # A window must mean the same to the next runner, whatever memory is free by then.
             self._settings = replace(self._settings, kv_tokens=event.pool, slots=event.slots)

@@ -41,6 +41,7 @@ class Session:
             compute_bytes=context.compute_bytes,
             gpu_bytes=model.gpu_bytes + context.gpu_bytes,
             slowest_step_s=loaded.slowest_step_s,
+            warnings=model.warnings,
         )
 
     def stats(self) -> Stats:

@@ -1,0 +1,75 @@
+"""The real runner with faults in its native calls. `use` makes a supervisor start it.
+
+POISON in a prompt aborts a decode, TAR makes it hang, and BAD_TEXT aborts the tokenizer.
+SLOTWISE_FAULT names one more fault:
+- crash-at=POSITION, crash-after-shifts=COUNT: one abort, when a sequence gets that far
+- no-cells: every fifth decode returns 1
+- no-reload: every load but the first aborts
+"""
+
+import os
+import runpy
+import sys
+import time
+from pathlib import Path
+
+POISON, TAR, BAD_TEXT = "\x01", "\x02", "\x03"
+
+
+def use(monkeypatch, folder, fault=""):
+    monkeypatch.setattr("slotwise.supervisor.process.RUNNER_COMMAND", [sys.executable, __file__])
+    monkeypatch.setenv("SLOTWISE_FAULT", fault)
+    monkeypatch.setenv("SLOTWISE_FAULT_MARK", str(folder / "happened"))
+
+
+def first_time():
+    mark = Path(os.environ["SLOTWISE_FAULT_MARK"])
+    happened = mark.exists()
+    mark.touch()
+    return not happened
+
+
+def crash():
+    print("GGML_ASSERT(planted) failed", file=sys.stderr, flush=True)
+    os.abort()
+
+
+def plant():
+    import resource
+
+    from slotwise.core.step import DecodeError
+    from slotwise.llama.context import Context
+    from slotwise.llama.tokenizer import Tokenizer
+
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    fault, _, count = os.environ["SLOTWISE_FAULT"].partition("=")
+    if fault == "no-reload" and not first_time():
+        crash()
+    decode, encode, calls = Context._decode, Tokenizer.encode, iter(range(10**9))
+
+    def faulty_decode(self, runs):
+        for run in runs:
+            end = run.position + len(run.tokens)
+            reached = {"crash-at": end - 1, "crash-after-shifts": run.sequence.shifts}
+            if fault in reached and reached[fault] >= int(count) and first_time():
+                crash()
+            prompt = run.sequence.request.prompt[run.position : end]
+            if ord(POISON) in prompt:
+                crash()
+            if ord(TAR) in prompt:
+                time.sleep(3600)
+        if fault == "no-cells" and next(calls) % 5 == 4:
+            raise DecodeError("llama_decode returned 1", damaged=False)
+        decode(self, runs)
+
+    def faulty_encode(self, text, *args, **kwargs):
+        if BAD_TEXT in text:
+            crash()
+        return encode(self, text, *args, **kwargs)
+
+    Context._decode, Tokenizer.encode = faulty_decode, faulty_encode
+
+
+if __name__ == "__main__":
+    plant()
+    runpy.run_module("slotwise.worker", run_name="__main__")

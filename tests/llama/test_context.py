@@ -1,0 +1,151 @@
+"""The scheduler on real libllama. Whatever befalls a sequence, it has the logits it has alone."""
+
+import random
+from array import array
+from collections import Counter
+from contextlib import closing
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from slotwise.core.scheduler import Scheduler
+from slotwise.core.sequence import Request, Sequence
+from slotwise.core.step import DecodeError, Fork, Plan, Run, Sample, Trim
+from slotwise.llama.context import Context
+from slotwise.llama.loading import load
+from slotwise.llama.model import Model
+from slotwise.placement.sizing import Sizes
+from slotwise.settings import Settings
+from slotwise_protocol.errors import ErrorCode, SlotwiseError
+from tests.tiny_models import FAMILIES
+
+TOLERANCE = 1e-3
+SHARING = {"llama", "yarn", "deepseek2", "qwen2vl"}
+
+
+def alone(context, tokens):
+    return context.execute(Plan((Trim(0, 0),), (Run(None, 0, 0, tokens, True),)))[0].copy()
+
+
+def submit_load(scheduler, rng, count=10, priority=0):
+    """Long shared prefixes, choices and windows that shift, in 256 cells."""
+    documents = [rng.choices(range(256), k=70) for _ in range(2)]
+    for number in range(count):
+        prompt = documents[number % 2][: rng.randint(40, 70)] + rng.choices(range(256), k=8)
+        request = Request(
+            id=number,
+            prompt=array("i", prompt),
+            window=rng.choice([96, 256]),
+            max_tokens=60,
+            shift=True,
+            keep=rng.choice([0, 20]),
+            priority=priority,
+        )
+        scheduler.submit([Sequence(request, choice) for choice in range(1 + number % 3 // 2)])
+
+
+def fill_pool(context, ledger, slot, cells):
+    """Decodes this many more cells into a spare slot, and takes them out again."""
+    tokens = array("i", [7] * cells)
+    try:
+        context.execute(Plan(ledger.take_operations(), (Run(None, slot, 0, tokens, False),)))
+    finally:
+        context.trim(slot, 0)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_logits_under_load_match_logits_alone(tiny_model, family):
+    settings = Settings(kv_tokens=256, slots=6, threads=1, kv_type="f32")
+    rng, seen, worst = random.Random(1), Counter(), 0.0
+    with closing(Model(tiny_model(family), settings)) as model:
+        loaded = load(model, settings)
+        assert loaded.limits.forks_anywhere == (family in SHARING)
+        scheduler = Scheduler(loaded.limits)
+        submit_load(scheduler, rng)
+        reference = Context(model, Sizes(256, 1, 256, 1), "f32")
+        with closing(loaded.context), closing(reference):
+            while len(scheduler):
+                seen["steps"] += 1
+                if seen["steps"] == 30:
+                    submit_load(scheduler, rng, count=2, priority=-1)
+                plan = scheduler.plan()
+                logits = loaded.context.execute(plan)
+                sequences = [run.sequence for run in plan.runs if run.samples]
+                for sequence, row in zip(sequences, logits, strict=True):
+                    worst = max(worst, np.abs(row - alone(reference, sequence.tokens)).max())
+                    seen["shifted"] += sequence.shifts
+                seen["forked"] += sum(isinstance(op, Fork) for op in plan.operations)
+                seen["batched"] += len(plan.runs) > 1
+                scheduler.commit(plan, [Sample(s, rng.randrange(256), False) for s in sequences])
+    assert worst < TOLERANCE
+    assert scheduler.preemptions and seen["shifted"] and seen["batched"]
+    assert bool(seen["forked"]) == (family in SHARING)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_one_wrong_token_would_show(tiny_model, family):
+    tokens = array("i", random.Random(2).choices(range(256), k=30))
+    with (
+        closing(Model(tiny_model(family), Settings())) as model,
+        closing(Context(model, Sizes(256, 1, 256, 1), "f32")) as context,
+    ):
+        right = alone(context, tokens)
+        tokens[10] ^= 1
+        assert np.abs(alone(context, tokens) - right).max() > 5 * TOLERANCE
+
+
+@pytest.mark.parametrize("family", ["llama", "deepseek2", "lfm2"])
+def test_the_ledger_agrees_with_libllama_to_the_last_cell(tiny_model, family):
+    settings = Settings(kv_tokens=256, slots=7, threads=1)
+    rng, checks = random.Random(3), 0
+    with closing(Model(tiny_model(family), settings)) as model:
+        loaded = load(model, settings)
+        scheduler = Scheduler(replace(loaded.limits, slots=6))
+        submit_load(scheduler, rng)
+        with closing(loaded.context) as context:
+            while len(scheduler):
+                plan = scheduler.plan()
+                context.execute(plan)
+                sampling = [run.sequence for run in plan.runs if run.samples]
+                scheduler.commit(plan, [Sample(s, rng.randrange(256), False) for s in sampling])
+                free, ledger = scheduler.pool.free_cells, scheduler.pool.ledger
+                if 0 < free < 256:
+                    fill_pool(context, ledger, 6, free)
+                if free < 256:
+                    with pytest.raises(DecodeError, match="returned 1") as refusal:
+                        fill_pool(context, ledger, 6, free + 1)
+                    assert not refusal.value.damaged
+                    checks += 1
+    assert checks > 100
+
+
+@pytest.mark.parametrize("kv_tokens", [1, 255, 257])
+def test_a_small_pool_with_every_slot_is_rounded_up_and_works(tiny_model, kv_tokens):
+    settings = Settings(kv_tokens=kv_tokens, slots=256, threads=1)
+    with closing(Model(tiny_model(), settings)) as model:
+        loaded = load(model, settings)
+        assert loaded.limits.cells == loaded.window == (256 if kv_tokens < 257 else 512)
+        runs = tuple(Run(None, slot, 0, array("i", [slot]), True) for slot in range(256))
+        with closing(loaded.context):
+            assert np.isfinite(loaded.context.execute(Plan((), runs))).all()
+            assert loaded.context.attends_per_sequence
+
+
+def test_an_unknown_architecture_is_named(tiny_model, tmp_path):
+    path = tmp_path / "strange.gguf"
+    path.write_bytes(tiny_model().read_bytes().replace(b"llama", b"vicun"))
+    with pytest.raises(SlotwiseError, match=r"unknown model architecture: 'vicun'") as refusal:
+        Model(path, Settings())
+    assert refusal.value.code == ErrorCode.BAD_MODEL
+
+
+def test_quantized_batches_decode_whatever_the_compiler_did_to_amx(smollm):
+    tokens = array("i", range(100, 140))
+    with (
+        closing(Model(smollm, Settings())) as model,
+        closing(Context(model, Sizes(256, 1, 256, 1), "f16")) as context,
+    ):
+        assert np.isfinite(alone(context, tokens)).all()
+        assert (model.gpu_bytes > 0) == (model.gpu_layers > 0)
+        assert context.cells_bytes == pytest.approx(256 * 30 * 2 * 192 * 2, rel=0.01)

@@ -1,0 +1,186 @@
+"""Runners die and freeze. Answers come out as if they had not."""
+
+import asyncio
+import os
+import signal
+import subprocess
+import sys
+
+import psutil
+import pytest
+
+import slotwise
+from slotwise import ErrorCode, SlotwiseError
+from slotwise.supervisor import stream, supervisor
+from slotwise_protocol.request import Text
+from tests import faulty_runner
+from tests.faulty_runner import BAD_TEXT, POISON, TAR
+from tests.waiting import block_until, is_gone, until
+
+SETTINGS = {"threads": 1, "kv_tokens": 2048, "slots": 4, "kv_type": "f32"}
+
+
+def only(characters):
+    return {byte: 100 for byte in characters.encode()}
+
+
+async def streamed(model, prompt, **options):
+    async with model.stream(Text(prompt), **options) as deltas:
+        pieces = [(delta.choice, delta.text, delta.tokens) async for delta in deltas]
+        return sorted(pieces, key=lambda piece: piece[0]), (await deltas.answer()).choices
+
+
+def inside_a_character(tokens):
+    return tokens[-1] == 0xC3
+
+
+def inside_a_stop(tokens):
+    return bytes(tokens[-3:]) == b"abb"
+
+
+LETTERS = {"max_tokens": 80, "logit_bias": only("abcdefgh"), "frequency_penalty": 0.1}
+MOMENTS = {
+    "in prefill": ("x" * 1200, LETTERS, 700),
+    "in decode": ("hello", LETTERS | {"n": 3}, 30),
+    "after a shift": ("hello", LETTERS | {"window": 32, "shift": True, "keep": 3}, None),
+    "inside a character": (
+        "hello",
+        {"max_tokens": 60, "logit_bias": only("é")},
+        inside_a_character,
+    ),
+    "inside a stop": (
+        "hello",
+        {"max_tokens": 400, "logit_bias": only("ab"), "stop": ["abbabab"], "temperature": 5},
+        inside_a_stop,
+    ),
+}
+
+
+@pytest.mark.parametrize("moment", MOMENTS)
+async def test_a_stream_goes_on_where_it_stopped(tiny_model, monkeypatch, tmp_path, moment):
+    prompt, options, position = MOMENTS[moment]
+    options = options | {"seed": 5, "top_p": 1, "min_p": 0}
+    async with slotwise.open(tiny_model(), **SETTINGS) as model:
+        expected = await streamed(model, prompt, **options)
+    tokens = expected[1][0].tokens
+    if callable(position):
+        # The step that would sample the token after these is the one that dies.
+        count = next(count for count in range(4, len(tokens)) if position(tokens[:count]))
+        fault = f"crash-at={len(prompt) + count - 1}"
+    else:
+        fault = f"crash-at={position}" if position else "crash-after-shifts=2"
+    faulty_runner.use(monkeypatch, tmp_path, fault)
+    async with slotwise.open(tiny_model(), **SETTINGS) as model:
+        assert await streamed(model, prompt, **options) == expected
+        assert model.restarts == 1
+
+
+async def test_queued_requests_survive_a_kill_and_keep_their_order(tiny_model):
+    options = LETTERS | {"seed": 1, "max_tokens": 200}
+    async with slotwise.open(tiny_model(), **SETTINGS | {"slots": 1}) as model:
+        expected = [(await model.generate(f"q{i}", **options)).text for i in range(8)]
+        order = []
+
+        async def ask(number):
+            text = (await model.generate(f"q{number}", **options)).text
+            order.append(number)
+            if number == 0:
+                os.kill(model.pid, signal.SIGKILL)
+            return text
+
+        assert await asyncio.gather(*map(ask, range(8))) == expected
+        assert (order, model.restarts) == (list(range(8)), 1)
+
+
+async def test_a_stream_that_advances_is_never_blamed(tiny_model):
+    async with (
+        slotwise.open(tiny_model(), **SETTINGS) as model,
+        model.stream("hi", ignore_eos=True, shift=True, max_tokens=10**6) as deltas,
+    ):
+        for kills in range(1, 6):
+            made = deltas.completion_tokens
+            await until(lambda made=made: deltas.completion_tokens > made)
+            os.kill(model.pid, signal.SIGKILL)
+            await until(lambda kills=kills: model.restarts == kills)
+        assert deltas.error is None
+
+
+@pytest.mark.parametrize(
+    ("mark", "cause"),
+    [(POISON, "GGML_ASSERT(planted)"), (BAD_TEXT, "GGML_ASSERT(planted)"), (TAR, "stalled")],
+)
+async def test_a_request_that_kills_the_runner_fails_alone(
+    tiny_model, monkeypatch, tmp_path, mark, cause
+):
+    faulty_runner.use(monkeypatch, tmp_path)
+    monkeypatch.setattr(supervisor, "BACKOFF_S", (0,))
+    prompts = [f"{number} {mark if number == 5 else 'a'}" for number in range(8)]
+    settings = SETTINGS | {"slots": 8, "stall_timeout_s": 0.9}
+    async with slotwise.open(tiny_model(), **settings) as model:
+        asked = (model.generate(Text(prompt), **LETTERS) for prompt in prompts)
+        results = await asyncio.gather(*asked, return_exceptions=True)
+        guilty = results.pop(5)
+        assert guilty.code == ErrorCode.RUNNER_DIED and cause in guilty.message
+        assert [answer.completion_tokens for answer in results] == [80] * 7
+        assert (await model.generate("after", **LETTERS)).completion_tokens == 80
+
+
+async def test_a_decode_that_finds_no_cells_is_tried_again(tiny_model, monkeypatch, tmp_path):
+    async def texts():
+        async with slotwise.open(tiny_model(), **SETTINGS) as model:
+            asked = (model.generate(f"q{i}", seed=i, **LETTERS) for i in range(6))
+            return [answer.text for answer in await asyncio.gather(*asked)], model.restarts
+
+    expected = await texts()
+    faulty_runner.use(monkeypatch, tmp_path, "no-cells")
+    assert await texts() == expected
+
+
+async def test_a_frozen_runner_is_replaced(tiny_model):
+    async with slotwise.open(tiny_model(), **SETTINGS, stall_timeout_s=1) as model:
+        frozen = model.pid
+        os.kill(frozen, signal.SIGSTOP)
+        assert (await model.generate("hi", **LETTERS)).completion_tokens == 80
+        assert not psutil.pid_exists(frozen)
+
+
+async def test_a_model_that_will_not_reload_fails_its_requests(tiny_model, monkeypatch, tmp_path):
+    faulty_runner.use(monkeypatch, tmp_path, "no-reload")
+    monkeypatch.setattr(supervisor, "BACKOFF_S", (0,))
+    async with slotwise.open(tiny_model(), **SETTINGS) as model:
+        os.kill(model.pid, signal.SIGKILL)
+        for _ in range(2):
+            with pytest.raises(SlotwiseError, match=r"will not reload.*planted") as failure:
+                await model.generate("hi")
+            assert failure.value.code == ErrorCode.UNAVAILABLE
+
+
+@pytest.mark.parametrize("frozen", [False, True][: 1 + (sys.platform == "linux")])
+def test_a_runner_never_outlives_its_supervisor(tiny_model, frozen):
+    program = f"""
+import asyncio, slotwise
+async def main():
+    async with slotwise.open({str(tiny_model())!r}, threads=1) as model:
+        print(model.pid, flush=True)
+        await model.generate("hi", ignore_eos=True, shift=True, max_tokens=10**9)
+asyncio.run(main())
+"""
+    with subprocess.Popen([sys.executable, "-c", program], stdout=subprocess.PIPE) as parent:
+        runner = int(parent.stdout.readline())
+        if frozen:
+            os.kill(runner, signal.SIGSTOP)
+        parent.kill()
+    block_until(lambda: is_gone(runner))
+
+
+async def test_a_slow_reader_loses_its_own_request_and_no_other(tiny_model, monkeypatch):
+    monkeypatch.setattr(stream, "MAX_UNREAD_BYTES", 5000)
+    async with (
+        slotwise.open(tiny_model(), **SETTINGS) as model,
+        model.stream("hi", ignore_eos=True, shift=True, max_tokens=10**9) as unread,
+    ):
+        assert (await model.generate("other", **LETTERS)).completion_tokens == 80
+        with pytest.raises(SlotwiseError) as failure:
+            await anext(unread)
+        assert failure.value.code == ErrorCode.SLOW_READER
+        await until(lambda: model.stats.running == 0)
