@@ -21,7 +21,7 @@ SETTINGS = {"threads": 1, "kv_tokens": 2048, "slots": 4, "kv_type": "f32"}
 
 
 def only(characters):
-    return {byte: 100 for byte in characters.encode()}
+    return dict.fromkeys(characters.encode(), 100)
 
 
 async def streamed(model, prompt, **options):

@@ -1,4 +1,4 @@
-"""`slotwise runner` as another supervisor sees it, with no code of ours on this side of the wire."""
+"""`slotwise runner` as another supervisor sees it, with none of our code on this side."""
 
 import os
 import subprocess

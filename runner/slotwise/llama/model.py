@@ -12,7 +12,6 @@ from slotwise.llama.log import GPU_BUFFERS, Log
 from slotwise.settings import Settings
 from slotwise_protocol.errors import ErrorCode, SlotwiseError
 
-
 _BROKEN_AMX = (
     "the compiler broke llama-cpp-python's AMX kernels, so they are off and batches are several "
     "times slower. To rebuild: CXXFLAGS='-fno-dse -fno-tree-dse' "
