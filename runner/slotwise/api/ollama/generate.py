@@ -10,10 +10,11 @@ from slotwise.api.ollama.facts import FACTS
 from slotwise.api.ollama.ndjson import stream_lines
 from slotwise.api.ollama.prompt import prompt_of
 from slotwise.api.ollama.replies import Reply
-from slotwise.api.ollama.requests import ChatRequest, GenerateRequest, TextRequest
+from slotwise.api.ollama.requests import ChatRequest, GenerateRequest, TextRequest, refusal
 from slotwise.api.responses import json_response
 from slotwise.api.service import SERVICE, Service
 from slotwise.models.installed import Installed
+from slotwise_protocol.errors import SlotwiseError
 from slotwise_protocol.request import Chat, Options, Prompt
 
 routes = web.RouteTableDef()
@@ -40,7 +41,12 @@ async def chat(request: web.Request) -> web.StreamResponse:
     if not body.messages:
         return await _load_or_unload(service, model, body.keep_alive_s, reply)
     prompt = Chat(with_model_messages(model, body.turns()))
-    return await _answer(request, body, model, prompt, options, reply)
+    try:
+        return await _answer(request, body, model, prompt, options, reply)
+    except SlotwiseError as error:
+        if error.message.startswith("prompt: "):
+            raise refusal("messages", error.message.removeprefix("prompt: ")) from None
+        raise
 
 
 def _resolve(service: Service, body: TextRequest) -> tuple[Installed, Options]:
