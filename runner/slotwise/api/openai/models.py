@@ -12,7 +12,8 @@ async def list_models(request: web.Request) -> web.Response:
     service = request.app[SERVICE]
     models = {model.name: model for model in await service.models()}
     if served := service.config.served:
-        models |= dict.fromkeys(service.config.aliases, served)
+        # The path that the model was served by is an alias too, but no name to offer.
+        models |= {name: served for name in service.config.aliases if not name.endswith(".gguf")}
     data = [_describe(name, model) for name, model in models.items()]
     return json_response({"object": "list", "data": data})
 

@@ -8,12 +8,11 @@ from slotwise.api.body import parse_body
 from slotwise_protocol.errors import ErrorCode, SlotwiseError
 
 # False also stands for 0 and 0.0.
-_OFF = (False, "", "none", [], {})
+_OFF: tuple[object, ...] = (False, "", "none", [], {})
 _OFF_WHEN_EMPTY = """
     tools functions logprobs top_logprobs n_probs suffix audio web_search_options
     reasoning reasoning_effort think chat_template chat_template_kwargs documents
-    grammar json_schema structured_outputs structural_tag
-    guided_json guided_regex guided_choice guided_grammar
+    grammar structured_outputs structural_tag guided_regex guided_choice guided_grammar
     mirostat mirostat_mode dry_multiplier xtc_probability dynatemp_range top_a samplers
     min_tokens stop_token_ids bad_words allowed_token_ids include_stop_str_in_output
     prompt_logprobs truncate_prompt_tokens use_beam_search lora
@@ -29,6 +28,9 @@ _NEUTRAL: dict[str, tuple[object, ...]] = dict.fromkeys(_OFF_WHEN_EMPTY.split(),
     "tfs_z": (*_OFF, 1),
     "top_n_sigma": (*_OFF, -1),
     "skip_special_tokens": (True,),
+    # The empty schema asks for JSON.
+    "json_schema": (False, ""),
+    "guided_json": (False, ""),
 }
 _Lacking = msgspec.defstruct("_Lacking", [(name, Any, None) for name in _NEUTRAL])
 

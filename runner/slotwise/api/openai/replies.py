@@ -17,6 +17,7 @@ from slotwise_protocol.messages import Delta
 Json = dict[str, object]
 
 DONE = b"data: [DONE]\n\n"
+_SILENCE = Delta(0, 0, "", [])
 _encode = msgspec.json.Encoder().encode
 
 
@@ -41,7 +42,8 @@ class Reply(ABC):
         # All that precedes the choice is the same in every chunk, so it is encoded once.
         head = self._head | {"usage": None} if self.include_usage else self._head
         self._opening = event(head | {"choices": []}).removesuffix(b"]}\n\n")
-        self._begun: set[int] = set()
+        # How many choices have had a chunk.
+        self._begun = 0
 
     @abstractmethod
     def whole_text(self, index: int, text: str) -> Json: ...
@@ -61,13 +63,19 @@ class Reply(ABC):
         """Nothing for a delta with no news, but for the very first: that commits the status."""
         if not (delta.text or delta.finish_reason) and self._begun:
             return b""
-        text = self.chunk_text(index, delta.text, first=index not in self._begun)
-        self._begun.add(index)
-        choice = _choice(text, index, delta, truncated_tokens)
-        return b"%b%b]}\n\n" % (self._opening, _encode(choice))
+        first, earlier = index >= self._begun, b""
+        if first:
+            # OpenAI's client fails unless the choices begin in order.
+            earlier = b"".join(self._chunk(at, _SILENCE, True) for at in range(self._begun, index))
+            self._begun = index + 1
+        return earlier + self._chunk(index, delta, first, truncated_tokens)
 
     def usage_chunk(self, streams: Sequence[Stream]) -> bytes:
         return event(self._head | {"choices": [], "usage": _usage(streams)})
+
+    def _chunk(self, index: int, delta: Delta, first: bool, truncated_tokens: int = 0) -> bytes:
+        choice = _choice(self.chunk_text(index, delta.text, first), index, delta, truncated_tokens)
+        return b"%b%b]}\n\n" % (self._opening, _encode(choice))
 
 
 def _choice(choice: Json, index: int, source: Choice | Delta, truncated_tokens: int) -> Json:
