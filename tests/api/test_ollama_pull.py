@@ -47,6 +47,7 @@ def test_only_pull_downloads(hub, client, tiny_model):
     assert "org/tiny:Q8_0" in [model.model for model in client.list().models]
     options = {"num_predict": 3, "ignore_eos": True}
     assert client.generate("hf.co/org/tiny", "Hi", options=options, keep_alive=0).eval_count == 3
+    assert client.ps().models == []
     assert client.pull("org/tiny").status == "success"
     assert hub.downloads.count("tiny-Q8_0.gguf") == 1
 

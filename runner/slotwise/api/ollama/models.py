@@ -43,6 +43,7 @@ async def ps(request: web.Request) -> web.Response:
         }
         for resident, entry in zip(residents, entries, strict=True)
         if resident.supervisor.state == "ready" and (info := resident.supervisor.info)
+        if resident.busy or resident.expires_in_s > 0
     ]
     return json_response({"models": models})
 
