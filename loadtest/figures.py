@@ -96,7 +96,8 @@ class Vitals:
             rss_mb={
                 name: median(sample.rss_bytes for sample in phase) / 1e6
                 for name, phase in (phases | {"after": list(samples[-1:])}).items()
-                if phase
+                # A dead process has no memory to show.
+                if phase and phase[-1].rss_bytes
             },
         )
 
