@@ -7,6 +7,7 @@ SLOTWISE_FAULT names one more fault:
 - no-reload: every load but the first aborts
 """
 
+import itertools
 import os
 import runpy
 import sys
@@ -40,24 +41,28 @@ def plant():
     from slotwise.core.step import DecodeError
     from slotwise.llama.context import Context
     from slotwise.llama.tokenizer import Tokenizer
+    from slotwise.worker.generator import Generator
 
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     fault, _, count = os.environ["SLOTWISE_FAULT"].partition("=")
     if fault == "no-reload" and not first_time():
         crash()
-    decode, encode, calls = Context._decode, Tokenizer.encode, iter(range(10**9))
+    announce, decode, encode = Generator._announce, Context._decode, Tokenizer.encode
+    calls = itertools.count()
 
-    def faulty_decode(self, runs):
-        for run in runs:
-            end = run.position + len(run.tokens)
-            reached = {"crash-at": end - 1, "crash-after-shifts": run.sequence.shifts}
+    def faulty_announce(self, plan):
+        announce(self, plan)
+        for sequence, run in zip(plan.sequences, plan.runs, strict=True):
+            reached = {"crash-at": run.end - 1, "crash-after-shifts": sequence.shifts}
             if fault in reached and reached[fault] >= int(count) and first_time():
                 crash()
-            prompt = run.sequence.request.prompt[run.position : end]
+            prompt = sequence.request.prompt[run.position : run.end]
             if ord(POISON) in prompt:
                 crash()
             if ord(TAR) in prompt:
                 time.sleep(3600)
+
+    def faulty_decode(self, runs):
         if fault == "no-cells" and next(calls) % 5 == 4:
             raise DecodeError("llama_decode returned 1", damaged=False)
         decode(self, runs)
@@ -67,6 +72,7 @@ def plant():
             crash()
         return encode(self, text, *args, **kwargs)
 
+    Generator._announce = faulty_announce
     Context._decode, Tokenizer.encode = faulty_decode, faulty_encode
 
 

@@ -140,9 +140,10 @@ async def test_a_prompt_is_whole_or_refused(tiny_model, family):
         assert (cut.prompt_tokens, cut.truncated_tokens) == (251, 49)
 
 
-async def test_questions_on_one_document_prefill_it_once(tiny_model):
+@pytest.mark.parametrize("family", ["llama", "gemma3", "mamba", "qwen35"])
+async def test_questions_on_one_document_prefill_it_once(tiny_model, family):
     document = text(0, 1500)
-    async with open_tiny(tiny_model()) as model:
+    async with open_tiny(tiny_model(family)) as model:
         answers = await ask_all(model, [Text(f"{document}{i}?") for i in range(4)], 1)
         assert model.stats.computed_tokens == 1500 + 4 * 2
         assert [answer.cached_tokens for answer in answers] == [0, 1500, 1500, 1500]

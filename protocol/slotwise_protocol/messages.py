@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 from msgspec import Meta, Struct
 
 from slotwise_protocol.errors import Problem
-from slotwise_protocol.request import Count, Options, Prompt
+from slotwise_protocol.request import Count, Options, Priority, Prompt, Text, Tokens, Window
 
 VERSION = 1
 
@@ -45,6 +45,14 @@ class Detokenize(_Message, frozen=True):
     ids: list[Count]
 
 
+class Embed(_Message, frozen=True):
+    id: RequestId
+    prompt: Text | Tokens
+    truncate: bool = False
+    window: Window | None = None
+    priority: Priority = 0
+
+
 class Ready(_Message, frozen=True):
     architecture: str
     vocabulary: int
@@ -52,16 +60,17 @@ class Ready(_Message, frozen=True):
     eos_token: str | None
     chat_template: str | None
     window: int
-    pool: int
-    slots: int
+    embedding_window: int
     threads: int
     gpu_layers: int
-    shares_prefixes: bool
     weights_bytes: int
-    pool_bytes: int
-    compute_bytes: int
     gpu_bytes: int
-    slowest_step_s: float
+    # An embedding model has no pool, and makes no text.
+    pool: int = 0
+    slots: int = 0
+    pool_bytes: int = 0
+    compute_bytes: int = 0
+    slowest_step_s: float = 0.0
     warnings: list[str] = []
 
 
@@ -83,6 +92,26 @@ class Started(_Message, frozen=True):
     cached_tokens: int
 
 
+class Candidate(Struct, frozen=True, array_like=True, gc=False):
+    token: int
+    piece: bytes
+    logprob: float
+
+
+class Score(Struct, frozen=True, array_like=True):
+    chosen: Candidate
+    # The likeliest first.
+    top: list[Candidate]
+
+
+class Scored(_Message, frozen=True):
+    """Scores of the prompt's tokens from `start` on. The very first has none, and says 0."""
+
+    id: int
+    start: int
+    scores: list[Score]
+
+
 class Delta(_Message, frozen=True):
     id: int
     choice: int
@@ -90,6 +119,8 @@ class Delta(_Message, frozen=True):
     tokens: list[int]
     finish_reason: FinishReason | None = None
     shifts: int = 0
+    # One for each token, if `logprobs` is set.
+    scores: list[Score] = []
 
 
 class Finished(_Message, frozen=True):
@@ -109,6 +140,14 @@ class Tokenized(_Message, frozen=True):
 class Detokenized(_Message, frozen=True):
     id: int
     text: str
+
+
+class Embedded(_Message, frozen=True):
+    id: int
+    # Little-endian float32, not normalised.
+    vector: bytes
+    prompt_tokens: int
+    truncated_tokens: int = 0
 
 
 class Stats(_Message, frozen=True):
@@ -134,7 +173,7 @@ class Fatal(_Message, frozen=True):
     problem: Problem
 
 
-Question = Submit | Tokenize | Detokenize
+Question = Submit | Embed | Tokenize | Detokenize
 Command = Hello | Cancel | Question
-Reply = Accepted | Started | Delta | Finished | Failed | Tokenized | Detokenized
+Reply = Accepted | Started | Scored | Delta | Finished | Failed | Embedded | Tokenized | Detokenized
 Event = Hello | Ready | Stats | Fatal | Reply

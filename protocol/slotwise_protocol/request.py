@@ -13,6 +13,9 @@ Count = Annotated[int, Meta(ge=0, lt=2**31)]
 PositiveCount = Annotated[int, Meta(ge=1, lt=2**31)]
 Fraction = Annotated[float, Meta(ge=0, le=1)]
 Penalty = Annotated[float, Meta(ge=-2, le=2)]
+Window = Annotated[int, Meta(ge=2, lt=2**31)]
+Priority = Annotated[int, Meta(ge=-1000, le=1000)]
+Alternatives = Annotated[int, Meta(ge=0, le=20)]
 StopString = Annotated[str, Meta(min_length=1, max_length=1024)]
 
 
@@ -59,12 +62,16 @@ class Options(Struct, frozen=True, kw_only=True, omit_defaults=True, forbid_unkn
         dict[Count, Annotated[float, Meta(ge=-100, le=100)]], Meta(max_length=4096)
     ] = {}
 
-    window: Annotated[int, Meta(ge=2, lt=2**31)] | None = None
+    # How many alternatives to score beside each token. None scores nothing.
+    logprobs: Alternatives | None = None
+    prompt_logprobs: Alternatives | None = None
+
+    window: Window | None = None
     truncate: bool = False
     shift: bool = False
     keep: Annotated[int, Meta(ge=-1, lt=2**31)] | None = None
 
-    priority: Annotated[int, Meta(ge=-1000, le=1000)] = 0
+    priority: Priority = 0
     cache_salt: Annotated[str, Meta(max_length=256)] = ""
 
     @classmethod

@@ -16,8 +16,9 @@ def answers_never_stop(monkeypatch):
     monkeypatch.setattr(world_module, "draw", lambda *args: (draw(*args)[0], False))
 
 
-def make_world(cells=1024, slots=8, batch_tokens=64, costs=Costs(10, 0.001), **fields):  # noqa: B008
-    return World(Limits(cells=cells, slots=slots, batch_tokens=batch_tokens, costs=costs, **fields))
+def make_world(**fields):
+    usual = {"cells": 1024, "slots": 8, "batch_tokens": 64, "costs": Costs(10, 0.001)}
+    return World(Limits(**usual | fields, batch_outputs=16))
 
 
 def text(seed, length):
@@ -25,18 +26,41 @@ def text(seed, length):
     return [100 + seed, *random.Random(seed).choices(range(100), k=length - 1)]
 
 
-def test_a_cold_burst_prefills_its_document_once():
-    world = make_world()
-    for question in range(4):
-        world.submit(text(0, 300) + text(1 + question, 10), max_tokens=1)
+@pytest.mark.parametrize("forks", ["anywhere", "at its end"])
+@pytest.mark.parametrize("question_tokens", [10, 150])
+def test_a_cold_burst_prefills_its_document_once(forks, question_tokens):
+    world = make_world(forks=forks, spare_slots=1)
+    for question in range(20):
+        world.submit(text(0, 300) + text(1 + question, question_tokens), max_tokens=1)
     world.drain()
-    assert world.computed_tokens == 300 + 4 * 10
+    assert world.computed_tokens == 300 + 20 * question_tokens
 
 
+def test_a_prefix_that_came_twice_gets_a_checkpoint():
+    world = make_world(forks="at its end", spare_slots=1)
+    for question in range(20):
+        world.submit(text(0, 300) + text(1 + question, 10), max_tokens=1)
+        while world.live:
+            world.step()
+    assert world.computed_tokens == 2 * 300 + 20 * 10
+
+
+def test_the_next_turn_of_a_chat_goes_on_from_a_state():
+    world = make_world(forks="at its end")
+    (first,) = world.submit(text(0, 100), max_tokens=10)
+    while world.live:
+        world.step()
+    world.submit([*first.tokens, *text(1, 20)], max_tokens=1)
+    world.drain()
+    assert world.computed_tokens == 130
+
+
+@pytest.mark.parametrize("forks", ["anywhere", "at its end"])
 @pytest.mark.parametrize("slots", [1, 3])
-@pytest.mark.parametrize("length", [5, 200])
-def test_choices_share_one_prefill_and_may_exceed_the_slots(slots, length):
-    world = make_world(slots=slots)
+@pytest.mark.parametrize("length", [20, 200])
+def test_choices_share_one_prefill_and_may_exceed_the_slots(forks, slots, length):
+    spare_slots = int(forks == "at its end")
+    world = make_world(forks=forks, slots=slots + spare_slots, spare_slots=spare_slots)
     world.submit(text(0, length), n=10, max_tokens=4)
     world.drain()
     assert len(world.finished) == 10
@@ -50,7 +74,7 @@ def test_one_who_waits_for_a_prefix_holds_no_slot_and_lends_its_rank():
     world.scheduler.plan()
     (urgent,) = world.submit([*text(0, 300), 7], max_tokens=1, priority=-1)
     plan = world.step()
-    assert [run.sequence for run in plan.runs] == [owner]
+    assert plan.sequences == (owner,)
     assert set(world.scheduler.pool.running) == {other, owner}
     assert world.scheduler.waiting == [urgent]
 
@@ -94,8 +118,8 @@ def test_a_batch_is_all_decode_or_all_prefill_and_streams_keep_flowing():
     (long,) = world.submit(text(1, 600), max_tokens=1)
     held_up_tokens = 0
     while not long.finish_reason:
-        runs = world.step().runs
-        if any(run.sequence is stream for run in runs):
+        runs = (plan := world.step()).runs
+        if stream in plan.sequences:
             assert {len(run.tokens) for run in runs} == {1}
             held_up_tokens = 0
         else:
@@ -132,7 +156,7 @@ def test_a_sequence_that_fails_every_decode_fails_alone():
     sequences = [world.submit(text(seed, 10), max_tokens=5)[0] for seed in range(8)]
     execute = world.backend.execute
     world.backend.execute = lambda plan, fault=None: execute(
-        plan, "damaged" if any(run.sequence is sequences[5] for run in plan.runs) else None
+        plan, "damaged" if sequences[5] in plan.sequences else None
     )
     world.drain()
     assert world.failed == [sequences[5]]

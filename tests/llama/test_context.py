@@ -11,7 +11,7 @@ import pytest
 
 from slotwise.core.scheduler import Scheduler
 from slotwise.core.sequence import Request, Sequence
-from slotwise.core.step import DecodeError, Fork, Plan, Run, Sample, Trim
+from slotwise.core.step import DecodeError, Fork, Run, Sample, Trim
 from slotwise.llama.context import Context
 from slotwise.llama.loading import load
 from slotwise.llama.model import Model
@@ -21,11 +21,11 @@ from slotwise_protocol.errors import ErrorCode, SlotwiseError
 from tests.tiny_models import FAMILIES
 
 TOLERANCE = 1e-3
-SHARING = {"llama", "yarn", "deepseek2", "qwen2vl"}
+PLAIN = {"llama", "yarn", "deepseek2", "qwen2vl"}
 
 
 def alone(context, tokens):
-    return context.execute(Plan((Trim(0, 0),), (Run(None, 0, 0, tokens, True),)))[0].copy()
+    return context.execute([Trim(0, 0)], [Run(0, 0, tokens, 1)])[0].copy()
 
 
 def submit_load(scheduler, rng, count=10, priority=0):
@@ -49,7 +49,7 @@ def fill_pool(context, ledger, slot, cells):
     """Decodes this many more cells into a spare slot, and takes them out again."""
     tokens = array("i", [7] * cells)
     try:
-        context.execute(Plan(ledger.take_operations(), (Run(None, slot, 0, tokens, False),)))
+        context.execute(ledger.take_operations(), [Run(slot, 0, tokens, 0)])
     finally:
         context.trim(slot, 0)
 
@@ -60,7 +60,7 @@ def test_logits_under_load_match_logits_alone(tiny_model, family):
     rng, seen, worst = random.Random(1), Counter(), 0.0
     with closing(Model(tiny_model(family), settings)) as model:
         loaded = load(model, settings)
-        assert loaded.limits.forks_anywhere == (family in SHARING)
+        assert loaded.limits.forks == ("anywhere" if family in PLAIN else "at its end")
         scheduler = Scheduler(loaded.limits)
         submit_load(scheduler, rng)
         reference = Context(model, Sizes(256, 1, 256, 1), "f32")
@@ -70,8 +70,8 @@ def test_logits_under_load_match_logits_alone(tiny_model, family):
                 if seen["steps"] == 30:
                     submit_load(scheduler, rng, count=2, priority=-1)
                 plan = scheduler.plan()
-                logits = loaded.context.execute(plan)
-                sequences = [run.sequence for run in plan.runs if run.samples]
+                logits = loaded.context.execute(plan.operations, plan.runs)
+                sequences = plan.sampling
                 for sequence, row in zip(sequences, logits, strict=True):
                     worst = max(worst, np.abs(row - alone(reference, sequence.tokens)).max())
                     seen["shifted"] += sequence.shifts
@@ -79,8 +79,7 @@ def test_logits_under_load_match_logits_alone(tiny_model, family):
                 seen["batched"] += len(plan.runs) > 1
                 scheduler.commit(plan, [Sample(s, rng.randrange(256), False) for s in sequences])
     assert worst < TOLERANCE
-    assert scheduler.preemptions and seen["shifted"] and seen["batched"]
-    assert bool(seen["forked"]) == (family in SHARING)
+    assert scheduler.preemptions and seen["shifted"] and seen["batched"] and seen["forked"]
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -101,13 +100,13 @@ def test_the_ledger_agrees_with_libllama_to_the_last_cell(tiny_model, family):
     rng, checks = random.Random(3), 0
     with closing(Model(tiny_model(family), settings)) as model:
         loaded = load(model, settings)
-        scheduler = Scheduler(replace(loaded.limits, slots=6))
+        scheduler = Scheduler(replace(loaded.limits, slots=6, spare_slots=0))
         submit_load(scheduler, rng)
         with closing(loaded.context) as context:
             while len(scheduler):
                 plan = scheduler.plan()
-                context.execute(plan)
-                sampling = [run.sequence for run in plan.runs if run.samples]
+                context.execute(plan.operations, plan.runs)
+                sampling = plan.sampling
                 scheduler.commit(plan, [Sample(s, rng.randrange(256), False) for s in sampling])
                 free, ledger = scheduler.pool.free_cells, scheduler.pool.ledger
                 if 0 < free < 256:
@@ -126,9 +125,9 @@ def test_a_small_pool_with_every_slot_is_rounded_up_and_works(tiny_model, kv_tok
     with closing(Model(tiny_model(), settings)) as model:
         loaded = load(model, settings)
         assert loaded.limits.cells == loaded.window == (256 if kv_tokens < 257 else 512)
-        runs = tuple(Run(None, slot, 0, array("i", [slot]), True) for slot in range(256))
+        runs = tuple(Run(slot, 0, array("i", [slot]), 1) for slot in range(256))
         with closing(loaded.context):
-            assert np.isfinite(loaded.context.execute(Plan((), runs))).all()
+            assert np.isfinite(loaded.context.execute((), runs)).all()
             assert loaded.context.attends_per_sequence
 
 

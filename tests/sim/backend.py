@@ -34,38 +34,42 @@ class Backend:
     def cells(self):
         return {cell for slot in self.slots for cell in slot}
 
+    def apply(self, operations):
+        """Recurrent state and a sliding window have only their end to offer."""
+        anywhere = self.limits.forks == "anywhere"
+        for operation in operations:
+            if isinstance(operation, Fork):
+                source, target, length = operation
+                assert self.limits.forks != "never" and not self.slots[target]
+                assert length <= len(self.slots[source])
+                assert anywhere or length == len(self.slots[source]), "a fork short of the end"
+                self.slots[target] = self.slots[source][:length]
+            else:
+                assert anywhere or operation.length == 0, "memory was rewound that cannot be"
+                del self.slots[operation.slot][operation.length :]
+
     def execute(self, plan, fault=None):
-        """Returns the last value of each run that samples."""
-        for operation in plan.operations:
-            self._apply(operation)
+        """Returns each sequence's outputs, as values by position."""
+        self.apply(plan.operations)
         tokens = sum(len(run.tokens) for run in plan.runs)
         assert tokens <= self.limits.batch_tokens, "the batch is too large"
+        assert sum(run.outputs for run in plan.runs) <= self.limits.batch_outputs
         assert tokens <= self.limits.cells - len(self.cells()), "the batch does not fit the pool"
         slots = [run.slot for run in plan.runs]
         assert slots == sorted(set(slots))
+        pairs = list(zip(plan.sequences, plan.runs, strict=True))
         if fault == "damaged":
-            for run in plan.runs:
-                self.slots[run.slot].append(Cell(0, -1, run.sequence.request.salt))
+            for sequence, run in pairs:
+                self.slots[run.slot].append(Cell(0, -1, sequence.request.salt))
         if fault and plan.runs:
             raise DecodeError(fault, damaged=fault == "damaged")
-        for run in plan.runs:
-            self._decode(run)
-        return [(run.sequence, self.slots[run.slot][-1].value) for run in plan.runs if run.samples]
+        return {sequence: self._decode(sequence.request, run) for sequence, run in pairs}
 
-    def _apply(self, operation):
-        if isinstance(operation, Fork):
-            source, target, length = operation
-            assert self.limits.forks_anywhere and not self.slots[target]
-            assert length <= len(self.slots[source])
-            self.slots[target] = self.slots[source][:length]
-        else:
-            assert self.limits.forks_anywhere or operation.length == 0
-            del self.slots[operation.slot][operation.length :]
-
-    def _decode(self, run):
-        cells, request = self.slots[run.slot], run.sequence.request
+    def _decode(self, request, run):
+        cells = self.slots[run.slot]
         assert run.tokens and run.position == len(cells), "positions must be consecutive"
-        assert run.position + len(run.tokens) < request.window
+        assert run.end < request.window and run.outputs <= len(run.tokens)
         assert all(cell.salt == request.salt for cell in cells), "a cell crossed between salts"
         for token in run.tokens:
             cells.append(Cell(token, attend([cell.value for cell in cells], token), request.salt))
+        return {at: cells[at].value for at in range(run.end - run.outputs, run.end)}

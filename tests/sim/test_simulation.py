@@ -23,9 +23,11 @@ def limits(draw):
     return Limits(
         cells=cells,
         slots=slots,
-        batch_tokens=draw(st.integers(slots, 48)),
+        spare_slots=draw(st.integers(0, min(2, slots - 1))),
+        batch_outputs=(outputs := draw(st.integers(slots, 8))),
+        batch_tokens=draw(st.integers(outputs, 48)),
         costs=Costs(draw(st.sampled_from([0.0, 2.0, 100.0])), draw(st.sampled_from([0.0, 0.1]))),
-        forks_anywhere=draw(st.sampled_from([True, True, True, False])),
+        forks=draw(st.sampled_from(["anywhere", "anywhere", "at its end", "at its end", "never"])),
         cache_cells=draw(st.sampled_from([cells, cells, cells // 2])),
         queue_sequences=draw(st.sampled_from([5, 100, 100])),
         aging_arrivals=draw(st.integers(1, 8)),
@@ -52,6 +54,7 @@ def play(limits, random):
             keep=random.randint(0, length),
             priority=random.choice([0, 0, -1, 1]),
             salt=random.choice(["", "", "", "other"]),
+            scores_from=random.choice([None, None, None, None, 0]),
         )
 
     for _ in range(random.randint(1, 80)):
@@ -90,7 +93,7 @@ def fork_one_token_too_long(monkeypatch):
     def longer(self, sequence):
         length, slots = match(self, sequence)
         deeper = frozenset(slot for slot in slots if self.ledger.length(slot) > length)
-        if deeper and length + 1 < len(sequence.tokens):
+        if deeper and length < sequence.reusable and self._limits.forks == "anywhere":
             return Match(length + 1, frozenset([min(deeper)]))
         return Match(length, slots)
 
@@ -98,7 +101,14 @@ def fork_one_token_too_long(monkeypatch):
 
 
 def leak_a_slot(monkeypatch):
-    monkeypatch.setattr(Pool, "release", lambda self, sequence: self.running.pop(sequence))
+    release = Pool.release
+
+    def leaky(self, sequence):
+        release(self, sequence)
+        if sequence.finish_reason and len(self.cached) > 1:
+            self.cached.pop()
+
+    monkeypatch.setattr(Pool, "release", leaky)
 
 
 def starve_by_never_aging(monkeypatch):
@@ -111,9 +121,11 @@ def starve_by_never_aging(monkeypatch):
 
 
 def keep_the_tail_after_a_shift(monkeypatch):
+    original = Pool.rewind
+
     def rewind(self, sequence, length):
         kept = min(length + 1, self.computed(sequence), len(sequence.tokens) - 1) if length else 0
-        self.ledger.trim(self.running[sequence], kept if self._limits.forks_anywhere else 0)
+        original(self, sequence, kept)
 
     monkeypatch.setattr(Pool, "rewind", rewind)
 
@@ -130,17 +142,23 @@ def count_shared_cells_twice(monkeypatch):
 
 def share_between_salts(monkeypatch):
     match = Ledger.match
-    monkeypatch.setattr(Ledger, "match", lambda self, _, tokens: match(self, "", tokens))
+    monkeypatch.setattr(Ledger, "match", lambda self, _, *rest: match(self, "", *rest))
+
+
+def fork_a_state_short_of_its_end(monkeypatch):
+    match = Ledger.match
+    monkeypatch.setattr(Ledger, "match", lambda self, salt, ids, whole: match(self, salt, ids))
 
 
 @pytest.mark.parametrize(
     ("plant", "finding"),
     [
-        (fork_one_token_too_long, "not its tokens alone"),
+        (fork_one_token_too_long, "not its .* alone"),
         (leak_a_slot, "a slot leaked"),
         (starve_by_never_aging, "a request starves"),
         (keep_the_tail_after_a_shift, "not its tokens alone"),
         (count_shared_cells_twice, "the ledger miscounts"),
+        (fork_a_state_short_of_its_end, "short of the end|cannot be"),
         (share_between_salts, "crossed between salts"),
     ],
 )

@@ -1,11 +1,12 @@
 """Drives the real scheduler against the fake backend, and checks every step and every answer."""
 
 from array import array
+from collections import Counter
 from itertools import count
 
 from slotwise.core.scheduler import MAX_FAILURES, Scheduler
 from slotwise.core.sequence import Request, Sequence
-from slotwise.core.step import DecodeError, Plan, Sample
+from slotwise.core.step import DecodeError, Sample
 from slotwise_protocol.errors import ErrorCode, SlotwiseError
 from tests.sim.audit import audit_ledger, audit_scheduler
 from tests.sim.backend import Backend, attend, draw
@@ -35,6 +36,13 @@ def alone(request, choice):
             values, shifts = [], shifts + 1
 
 
+def scored_alone(request):
+    values = []
+    for token in request.prompt:
+        values.append(attend(values, token))
+    return dict(enumerate(values))
+
+
 class World:
     def __init__(self, limits):
         self.scheduler = Scheduler(limits)
@@ -44,7 +52,8 @@ class World:
         self.failed = []
         self.computed_tokens = 0
         self._ids = count()
-        self._faults_since_token = {}
+        self._scores = {}
+        self._faults_since_token = Counter()
 
     def submit(self, prompt, n=1, **fields):
         """Returns the request's sequences, or none if the queue refused them."""
@@ -60,6 +69,8 @@ class World:
             return []
         assert not self.live or len(self.live) + n <= limits.queue_sequences
         self.live += sequences
+        if request.scores_from is not None:
+            self._scores[request] = {}
         return sequences
 
     def cancel(self, sequence):
@@ -107,10 +118,18 @@ class World:
     def _commit(self, plan, values):
         if not plan.runs:
             return
-        samples = [Sample(s, *draw(value, s.choice, len(s.output))) for s, value in values]
+        for sequence, outputs in values.items():
+            if not sequence.output:
+                self._scores.get(sequence.request, {}).update(outputs)
+        samples = [
+            Sample(s, *draw(values[s][len(s.tokens) - 1], s.choice, len(s.output)))
+            for s in plan.sampling
+        ]
         self.scheduler.commit(plan, samples)
         self.computed_tokens += sum(len(run.tokens) for run in plan.runs)
-        for sequence, _ in values:
+        for sequence in plan.sampling:
+            if (scores := self._scores.pop(sequence.request, None)) is not None:
+                assert scores == scored_alone(sequence.request), "not its prompt's scores alone"
             self._faults_since_token[sequence] = 0
             if sequence.finish_reason:
                 self.live.remove(sequence)
@@ -119,10 +138,7 @@ class World:
                 assert got == alone(sequence.request, sequence.choice), "not its tokens alone"
 
     def _recover(self, plan, error):
-        for run in plan.runs:
-            self._faults_since_token[run.sequence] = (
-                self._faults_since_token.get(run.sequence, 0) + 1
-            )
+        self._faults_since_token.update(plan.sequences)
         if hopeless := self.scheduler.recover(plan, error.damaged):
             assert self._faults_since_token[hopeless] >= MAX_FAILURES
             self.cancel(hopeless)
@@ -130,6 +146,6 @@ class World:
 
     def _audit(self):
         ledger = self.scheduler.pool.ledger
-        self.backend.execute(Plan(ledger.take_operations(), ()))
+        self.backend.apply(ledger.take_operations())
         audit_ledger(ledger, self.backend)
         audit_scheduler(self.scheduler, self.live)

@@ -4,12 +4,16 @@ from contextlib import closing
 
 import pytest
 
+from slotwise.llama.embedder import Embedder
 from slotwise.llama.loading import load
 from slotwise.llama.model import Model
 from slotwise.llama.tokenizer import Tokenizer
 from slotwise.settings import Settings
+from slotwise.worker.embeddings import Embeddings
 from slotwise.worker.engine import Engine
 from slotwise.worker.generation import Generation
+from slotwise.worker.generator import Generator
+from slotwise.worker.outbox import Outbox
 from slotwise_protocol.errors import ErrorCode
 from slotwise_protocol.messages import Accepted, Cancel, Delta, Failed, Finished, Started, Submit
 from slotwise_protocol.request import Options, Tokens
@@ -20,7 +24,9 @@ class Bench:
         self.events = []
         self.context = loaded.context
         self.tokenizer = Tokenizer(model.pointer)
-        self.engine = Engine(loaded.context, loaded.limits, self.tokenizer, self.events.extend)
+        outbox = Outbox(self.events.extend)
+        generator = Generator(loaded.context, loaded.limits, self.tokenizer, outbox)
+        self.engine = Engine(generator, Embeddings(Embedder(model, 1, None), outbox, 50), outbox)
 
     def submit(self, number, length, resume=(), **options):
         prompt = [number] * length
@@ -83,8 +89,8 @@ def test_a_replay_of_a_finished_answer_only_finishes(bench):
 def test_broken_logits_fail_their_request_alone(bench, monkeypatch):
     execute = bench.context.execute
 
-    def first_row_broken(plan):
-        logits = execute(plan)
+    def first_row_broken(*plan):
+        logits = execute(*plan)
         logits[0] = float("nan")
         return logits
 

@@ -5,7 +5,7 @@ from collections.abc import Collection
 from slotwise.core.ledger import Match
 from slotwise.core.limits import Limits
 from slotwise.core.pool import Pool
-from slotwise.core.sequence import Sequence, common_length
+from slotwise.core.sequence import Sequence
 
 FIRST_GUESS_TOKENS = 64
 # The weight of the newest answer in the running mean of output lengths.
@@ -36,18 +36,3 @@ class Admission:
         cells += self.demand(sequence, match.length)
         cells += sum(self.demand(other, self._pool.computed(other)) for other in beside)
         return cells <= self._limits.cells
-
-    def computing_prefix(self, sequence: Sequence, match: Match) -> tuple[Sequence, int] | None:
-        """A running sequence that is about to hold a longer prefix, and that prefix's length."""
-        wanted = min(match.length + self._limits.shared_tokens, len(sequence.tokens) - 1)
-        if not self._limits.forks_anywhere or wanted == match.length:
-            return None
-        following = sequence.tokens[match.length : wanted]
-        for other in self._pool.running:
-            if (
-                other.tokens[match.length : wanted] == following
-                and other.request.salt == sequence.request.salt
-                and (length := common_length(other.tokens, sequence.tokens[:-1])) >= wanted
-            ):
-                return other, length
-        return None

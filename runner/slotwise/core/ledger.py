@@ -67,15 +67,16 @@ class Ledger:
         """How many of the slot's leading cells one of `others` holds too."""
         return next((s.end for s in self._path(slot) if not s.owners.isdisjoint(others)), 0)
 
-    def match(self, salt: str, tokens: TokenArray) -> Match:
-        """The longest prefix of `tokens` that any slot holds."""
+    def match(self, salt: str, tokens: TokenArray, whole: bool = False) -> Match:
+        """The longest prefix of `tokens` in any slot. If `whole`, the slot must end there."""
         best = NO_MATCH
         spans = [self.roots[salt]] if salt in self.roots else []
         while spans:
             span = spans.pop()
             length = span.start + common_length(span.tokens, tokens[span.start : span.end])
             if length > best.length:
-                best = Match(length, frozenset(span.owners))
+                slots = frozenset(s for s in span.owners if not whole or self.length(s) == length)
+                best = Match(length, slots) if slots else best
             if length == span.end < len(tokens):
                 following = tokens[length]
                 spans += [child for child in span.children if child.tokens[0] == following]
@@ -105,6 +106,8 @@ class Ledger:
 
     def trim(self, slot: int, length: int) -> None:
         assert length <= self.length(slot)
+        if length == self.length(slot):
+            return
         tip = self._span_ending_at(slot, length)
         released = [span for span in self._path(slot) if span.end > length]
         self.tips[slot] = tip
@@ -117,6 +120,13 @@ class Ledger:
         for span in released:
             self._merge_into_child(span)
         self._operations.append(Trim(slot, length))
+
+    def clear(self, slot: int) -> None:
+        """Empties a slot, also of what a failed decode may have left in it."""
+        if self.length(slot):
+            self.trim(slot, 0)
+        else:
+            self._operations.append(Trim(slot, 0))
 
     def close(self, slot: int) -> None:
         self.trim(slot, 0)

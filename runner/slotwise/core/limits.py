@@ -1,6 +1,9 @@
 """All that the core knows about the model and the machine."""
 
 from dataclasses import dataclass
+from typing import Literal
+
+Forks = Literal["anywhere", "at its end", "never"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -19,8 +22,12 @@ class Limits:
     slots: int
     batch_tokens: int
     costs: Costs
-    # Whether a slot can be forked and rewound at any position. If not, nothing is shared.
-    forks_anywhere: bool = True
+    # The most rows of logits that a batch may yield.
+    batch_outputs: int
+    # Where a slot can be forked. Only memory that forks anywhere can also be rewound.
+    forks: Forks = "anywhere"
+    # Of the slots, those that never run, so that there is room for checkpoints.
+    spare_slots: int = 0
     # Cache is evicted while more cells than these are in use.
     cache_cells: int = 1 << 31
 
@@ -35,4 +42,5 @@ class Limits:
     headroom_tokens: int = 16
 
     def __post_init__(self) -> None:
-        assert self.slots <= self.batch_tokens, "a decode step carries a token for every slot"
+        # A decode step carries a token, and yields a row, for every slot.
+        assert self.spare_slots < self.slots <= self.batch_outputs <= self.batch_tokens

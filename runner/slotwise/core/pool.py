@@ -29,10 +29,12 @@ class Pool:
         return len(sequence.tokens) - self.computed(sequence)
 
     def match(self, sequence: Sequence) -> Match:
-        if not self._limits.forks_anywhere:
-            return NO_MATCH
-        # Cells hold no logits, so the last token is always computed.
-        return self.ledger.match(sequence.request.salt, sequence.tokens[:-1])
+        """The longest prefix that it can fork."""
+        return self._match(sequence, whole=self._limits.forks != "anywhere")
+
+    def overlap(self, sequence: Sequence) -> int:
+        """The longest prefix that any slot holds, whether it can be forked there or not."""
+        return self._match(sequence, whole=False).length
 
     def cells_held(self, sequences: Iterable[Sequence], match: Match = NO_MATCH) -> int:
         """The cells that these running sequences, and a fork of `match`, keep from eviction."""
@@ -41,46 +43,71 @@ class Pool:
         return self.ledger.cells_of(slots) + max(0, match.length - shared)
 
     def acquire(self, sequence: Sequence, match: Match) -> None:
-        slot = self.running[sequence] = self._best_slot(match)
-        if slot in self.cached:
-            self.cached.remove(slot)
-            if slot in match.slots:
-                self.ledger.trim(slot, match.length)
-                return
-            self.ledger.close(slot)
-        if match.length:
+        slot = self.running[sequence] = self._slot_for(match)
+        if slot in match.slots:
+            self.ledger.trim(slot, match.length)
+        elif match.length:
             self.ledger.fork(min(match.slots), slot, match.length)
         else:
             self.ledger.open(slot, sequence.request.salt)
 
     def release(self, sequence: Sequence) -> None:
         slot = self.running.pop(sequence)
-        if self._limits.forks_anywhere and self.ledger.length(slot):
+        if self._limits.forks != "never" and self.ledger.length(slot):
             self.cached.append(slot)
         else:
             self.ledger.close(slot)
 
+    def checkpoint(self, sequence: Sequence) -> None:
+        """Caches the sequence as it is now, if a slot can be had."""
+        if len(self.running) < self._limits.slots:
+            slot = self._slot_for(NO_MATCH)
+            self.ledger.fork(self.running[sequence], slot, self.computed(sequence))
+            self.cached.append(slot)
+
     def rewind(self, sequence: Sequence, length: int) -> None:
         """Leaves the sequence at most `length` cells."""
-        self.ledger.trim(self.running[sequence], length if self._limits.forks_anywhere else 0)
+        if length and self._limits.forks == "anywhere":
+            self.ledger.trim(self.running[sequence], length)
+        else:
+            self.ledger.clear(self.running[sequence])
 
     def evict(self, cells: int) -> bool:
         """Gives up as little cache as makes `cells` free, and says whether that was enough."""
-        while self.free_cells < cells and self.cached:
-            slot, short = self.cached[0], cells - self.free_cells
-            if self.ledger.private_cells(slot) > short:
-                self.ledger.trim(slot, self.ledger.length(slot) - short)
-            else:
-                self.ledger.close(self.cached.pop(0))
+        if self.free_cells >= cells:
+            return True
+        running = set(self.running.values())
+        for slot in list(self.cached):
+            short, length = cells - self.free_cells, self.ledger.length(slot)
+            if short <= 0:
+                break
+            if self._limits.forks == "anywhere" and self.ledger.private_cells(slot) > short:
+                self.ledger.trim(slot, length - short)
+            elif self.ledger.shared_length(slot, running) < length:
+                self.cached.remove(slot)
+                self.ledger.close(slot)
         return self.free_cells >= cells
 
-    def _best_slot(self, match: Match) -> int:
-        """A cached slot that holds just the match; else the lowest free; else the oldest cached."""
-        for slot in self.cached:
-            if slot in match.slots and self.ledger.length(slot) == match.length:
+    def _match(self, sequence: Sequence, whole: bool) -> Match:
+        if self._limits.forks == "never":
+            return NO_MATCH
+        tokens = sequence.tokens[: sequence.reusable]
+        return self.ledger.match(sequence.request.salt, tokens, whole)
+
+    def _slot_for(self, match: Match) -> int:
+        """Takes an empty slot, or a cached one of the match where that loses least."""
+        ending_there = (s for s in match.slots if self.ledger.length(s) == match.length)
+        if (slot := next((s for s in ending_there if s in self.cached), None)) is not None:
+            self.cached.remove(slot)
+            if self._limits.forks == "anywhere":
                 return slot
+            # A checkpoint is the only way back to its position, so it is the last to go.
+            self.cached.append(slot)
         # Recurrent memory takes an extra pass for every hole in the slot numbers.
         for slot in range(self._limits.slots):
             if slot not in self.ledger.tips:
                 return slot
-        return self.cached[0]
+        slot = self.cached.pop(0)
+        if slot not in match.slots:
+            self.ledger.close(slot)
+        return slot

@@ -9,12 +9,13 @@ Invariants:
 
 from bisect import bisect_left, insort
 from collections.abc import Iterable
-from itertools import count
+from itertools import count, islice
 from operator import attrgetter
 
 from slotwise.core.admission import Admission
 from slotwise.core.limits import Limits
 from slotwise.core.pool import Pool
+from slotwise.core.prefixes import Prefixes
 from slotwise.core.sequence import Rank, Sequence
 from slotwise.core.shaping import Shaper
 from slotwise.core.step import Plan, Sample
@@ -22,6 +23,8 @@ from slotwise_protocol.errors import SlotwiseError
 
 # A sequence fails after this many failed decodes in a row with the pool to itself.
 MAX_FAILURES = 3
+# How many waiting sequences have a say in where a new one leaves checkpoints.
+LOOKAHEAD = 64
 
 _by_rank = attrgetter("rank")
 
@@ -33,11 +36,12 @@ class Scheduler:
         self.waiting: list[Sequence] = []
         self.preemptions = 0
         self._admission = Admission(limits, self.pool)
+        self._prefixes = Prefixes(limits, self.pool)
         self._shaper = Shaper(limits, self.pool)
         self._arrivals = count()
         self._queued_tokens = 0
-        # How many may run at once. Below the slot count only after a failed decode.
-        self._width = limits.slots
+        # How many may run at once. It is below its most only after a failed decode.
+        self._width = self._most_width = limits.slots - limits.spare_slots
 
     def __len__(self) -> int:
         return len(self.waiting) + len(self.pool.running)
@@ -63,7 +67,7 @@ class Scheduler:
         """Takes a sequence out, whether it waits or runs."""
         if sequence in self.pool.running:
             self.pool.release(sequence)
-            self._width = min(2 * self._width, self.limits.slots)
+            self._width = min(2 * self._width, self._most_width)
         else:
             del self.waiting[bisect_left(self.waiting, sequence.rank, key=_by_rank)]
         self._queued_tokens -= len(sequence.request.prompt)
@@ -74,17 +78,26 @@ class Scheduler:
         self.pool.evict(self.limits.cells - self.limits.cache_cells)
         order = sorted(ranks, key=ranks.__getitem__)
         runs = self._shaper.shape(order)
-        while not self.pool.evict(sum(len(run.tokens) for run in runs)):
-            assert len(order) > 1
+        while not self.pool.evict(sum(len(run.tokens) for run in runs.values())):
+            assert len(order) > 1, "the ledger miscounts, or one sequence alone would fit"
             self._preempt(order.pop())
             runs = self._shaper.shape(order)
-        runs.sort(key=attrgetter("slot"))
-        return Plan(self.pool.ledger.take_operations(), tuple(runs))
+        sequences = tuple(sorted(runs, key=self.pool.running.__getitem__))
+        return Plan(
+            self.pool.ledger.take_operations(),
+            tuple(runs[sequence] for sequence in sequences),
+            sequences,
+            sampling=tuple(s for s in sequences if runs[s].end == len(s.tokens)),
+        )
 
     def commit(self, plan: Plan, samples: Iterable[Sample]) -> None:
-        self._shaper.charge(plan.runs)
-        for run in plan.runs:
+        self._shaper.charge(plan)
+        for sequence, run in zip(plan.sequences, plan.runs, strict=True):
             self.pool.ledger.extend(run.slot, run.tokens)
+            sequence.request.note_computed(run.end)
+            if sequence.checkpoints[:1] == [run.end]:
+                del sequence.checkpoints[0]
+                self.pool.checkpoint(sequence)
         for sequence, token, stops in samples:
             shifts = sequence.shifts
             sequence.append(token, stops)
@@ -101,8 +114,8 @@ class Scheduler:
         Halving the width until something ends also isolates a sequence that causes the failures.
         """
         if damaged:
-            for run in plan.runs:
-                self.pool.rewind(run.sequence, 0)
+            for sequence in plan.sequences:
+                self.pool.rewind(sequence, 0)
         order = sorted(self.pool.running, key=_by_rank)
         self._width = (len(order) + 1) // 2
         for sequence in order[self._width :]:
@@ -124,7 +137,7 @@ class Scheduler:
             if len(ahead) + passed >= self._width:
                 return
             match = self.pool.match(sequence)
-            if computing := self._admission.computing_prefix(sequence, match):
+            if computing := self._prefixes.worth_waiting(sequence, match):
                 owner, length = computing
                 ranks[owner] = min(ranks[owner], sequence.rank)
                 passed += 1
@@ -140,6 +153,7 @@ class Scheduler:
                 del ranks[last]
                 self._preempt(last)
             self.pool.acquire(self.waiting.pop(passed), match)
+            self._prefixes.foresee(sequence, islice(self.waiting, LOOKAHEAD))
             ranks[sequence] = sequence.rank
 
     def _backlog(self, sequences: list[Sequence]) -> int:
@@ -148,5 +162,6 @@ class Scheduler:
 
     def _preempt(self, sequence: Sequence) -> None:
         self.pool.release(sequence)
+        sequence.checkpoints.clear()
         insort(self.waiting, sequence, key=_by_rank)
         self.preemptions += 1

@@ -17,7 +17,7 @@ Rank = tuple[int, int, int]
 UNBOUNDED_WINDOWS = 10
 
 
-@dataclass(frozen=True, slots=True, kw_only=True, eq=False)
+@dataclass(slots=True, kw_only=True, eq=False)
 class Request:
     id: int
     prompt: TokenArray
@@ -27,15 +27,18 @@ class Request:
     keep: int = 0
     priority: int = 0
     salt: str = ""
+    # The next position of the prompt whose logits are wanted, while there is one.
+    scores_from: int | None = None
 
     def __post_init__(self) -> None:
         assert 0 < len(self.prompt) < self.window
 
+    def note_computed(self, length: int) -> None:
+        if self.scores_from is not None:
+            self.scores_from = max(self.scores_from, length) if length < len(self.prompt) else None
+
 
 class Sequence:
-    __slots__ = ("choice", "failures", "finish_reason", "output", "rank", "request", "shifts",
-                 "tokens")  # fmt: skip
-
     def __init__(self, request: Request, choice: int = 0) -> None:
         self.request = request
         self.choice = choice
@@ -46,6 +49,14 @@ class Sequence:
         self.finish_reason: FinishReason | None = None
         self.rank: Rank = (0, 0, choice)
         self.failures = 0
+        # Where others will want to fork from it, in memory that forks only at its end.
+        self.checkpoints: list[int] = []
+
+    @property
+    def reusable(self) -> int:
+        """How many of its tokens may come from other slots. Cells hold no logits."""
+        scores_from = self.request.scores_from
+        return len(self.tokens) - 1 if scores_from is None else scores_from
 
     @property
     def output_left(self) -> int:

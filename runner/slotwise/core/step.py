@@ -25,13 +25,16 @@ Operation = Fork | Trim
 
 
 class Run(NamedTuple):
-    """Consecutive tokens for one slot. If it `samples`, its last token yields a row of logits."""
+    """Consecutive tokens for one slot. The last `outputs` of them each yield a row of logits."""
 
-    sequence: Sequence
     slot: int
     position: int
     tokens: TokenArray
-    samples: bool
+    outputs: int
+
+    @property
+    def end(self) -> int:
+        return self.position + len(self.tokens)
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,6 +43,9 @@ class Plan:
 
     operations: tuple[Operation, ...]
     runs: tuple[Run, ...]
+    # Whose each run is, and those among them whose run reaches their last token.
+    sequences: tuple[Sequence, ...]
+    sampling: tuple[Sequence, ...]
 
 
 class Sample(NamedTuple):

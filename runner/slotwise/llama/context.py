@@ -1,15 +1,14 @@
 """The KV pool in libllama. It executes the core's plans."""
 
-import ctypes
 import time
-from array import array
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import llama_cpp
 import numpy as np
 from numpy.typing import NDArray
 
-from slotwise.core.step import DecodeError, Fork, Plan, Run
+from slotwise.core.step import DecodeError, Fork, Operation, Run
+from slotwise.llama.batch import Batch
 from slotwise.llama.log import GPU_BUFFERS, Log
 from slotwise.llama.model import Model
 from slotwise.placement.sizing import Sizes
@@ -17,6 +16,8 @@ from slotwise.settings import KvType
 from slotwise_protocol.errors import ErrorCode, SlotwiseError
 
 _GGML_TYPES: dict[KvType, int] = {"f32": 0, "f16": 1, "q4_0": 2, "q8_0": 8, "bf16": 30}
+# Scoring a prompt takes a row of logits for each token, however few the slots.
+_LEAST_OUTPUTS = 64
 # The return codes of llama_decode that leave the pool as it was.
 _NO_CELLS, _BAD_BATCH = 1, -1
 
@@ -25,7 +26,8 @@ class Context:
     def __init__(self, model: Model, sizes: Sizes, kv_type: KvType) -> None:
         params = llama_cpp.llama_context_default_params()
         params.n_ctx = sizes.cells
-        params.n_seq_max = params.n_outputs_max = sizes.slots
+        params.n_seq_max = sizes.slots
+        params.n_outputs_max = self.batch_outputs = max(sizes.slots, _LEAST_OUTPUTS)
         # With a sliding window, anything but one micro-batch a call and a full-size pool
         # can give wrong logits and still report success.
         params.n_batch = params.n_ubatch = sizes.batch_tokens
@@ -44,7 +46,7 @@ class Context:
             )
         self._pointer = pointer
         self._memory = llama_cpp.llama_get_memory(pointer)
-        if not self._memory or not model.generates_text:
+        if not self._memory:
             llama_cpp.llama_free(pointer)
             raise SlotwiseError(
                 ErrorCode.BAD_MODEL,
@@ -60,20 +62,21 @@ class Context:
         self.attends_per_sequence = bool(log.find("Flash Attention over K/V rows enabled"))
         self.decode_s = 0.0
         self._vocabulary = model.vocabulary
-        self._batch = _Batch(sizes.batch_tokens)
+        self._batch = Batch(sizes.batch_tokens)
 
-    def execute(self, plan: Plan) -> NDArray[np.float32]:
-        """Returns a row of logits for each run that samples. The next call overwrites them."""
-        for operation in plan.operations:
+    def execute(self, operations: Iterable[Operation], runs: Sequence[Run]) -> NDArray[np.float32]:
+        """Returns the rows of logits of all runs, in their order. The next call overwrites them."""
+        for operation in operations:
             if isinstance(operation, Fork):
                 source, target, length = operation
                 llama_cpp.llama_memory_seq_cp(self._memory, source, target, 0, length)
             else:
                 trimmed = self.trim(*operation)
                 assert trimmed, "the core rewound memory that cannot be rewound"
-        rows = sum(run.samples for run in plan.runs)
-        if plan.runs:
-            self._decode(plan.runs)
+        rows = sum(run.outputs for run in runs)
+        assert rows <= self.batch_outputs, "libllama aborts on more outputs than it was told of"
+        if runs:
+            self._decode(runs)
         if not rows:
             return np.empty((0, self._vocabulary), np.float32)
         logits = llama_cpp.llama_get_logits(self._pointer)
@@ -94,40 +97,3 @@ class Context:
         if code:
             message = f"llama_decode returned {code}: {Log().cause}"
             raise DecodeError(message, damaged=code not in (_NO_CELLS, _BAD_BATCH))
-
-
-class _Batch:
-    """A llama_batch over numpy arrays, so that it fills without a ctypes call for each token."""
-
-    def __init__(self, capacity: int) -> None:
-        self._tokens, self._positions, self._slots = np.zeros((3, capacity), np.int32)
-        self._ones = np.ones(capacity, np.int32)
-        self._outputs = np.zeros(capacity, np.int8)
-        self._slot_pointers = self._slots.ctypes.data + 4 * np.arange(capacity, dtype=np.uintp)
-        int32s = ctypes.POINTER(ctypes.c_int32)
-        self._batch = llama_cpp.llama_batch(
-            token=self._tokens.ctypes.data_as(int32s),
-            pos=self._positions.ctypes.data_as(int32s),
-            n_seq_id=self._ones.ctypes.data_as(int32s),
-            seq_id=self._slot_pointers.ctypes.data_as(ctypes.POINTER(int32s)),
-            logits=self._outputs.ctypes.data_as(ctypes.POINTER(ctypes.c_int8)),
-        )
-
-    def fill(self, runs: Sequence[Run]) -> llama_cpp.llama_batch:
-        tokens, positions, slots, outputs = array("i"), array("i"), array("i"), []
-        for run in runs:
-            tokens += run.tokens
-            positions.extend(range(run.position, run.position + len(run.tokens)))
-            slots.extend([run.slot] * len(run.tokens))
-            if run.samples:
-                outputs.append(len(tokens) - 1)
-        count = self._batch.n_tokens = len(tokens)
-        assert count <= len(self._tokens), "libllama aborts on a batch over its limit"
-        self._tokens[:count], self._positions[:count], self._slots[:count] = (
-            tokens,
-            positions,
-            slots,
-        )
-        self._outputs[:count] = 0
-        self._outputs[outputs] = 1
-        return self._batch

@@ -58,14 +58,20 @@ class Model:
         self.vocabulary = llama_cpp.llama_vocab_n_tokens(llama_cpp.llama_model_get_vocab(pointer))
         template = llama_cpp.llama_model_chat_template(pointer, None)
         self.chat_template = template.decode(errors="replace") if template else None
-
-    @property
-    def generates_text(self) -> bool:
-        return (
-            llama_cpp.llama_model_has_decoder(self.pointer)
-            and not llama_cpp.llama_model_has_encoder(self.pointer)
-            and not llama_cpp.llama_model_is_diffusion(self.pointer)
-        )
+        self.pooling = int(self._metadata(f"{self.architecture}.pooling_type") or 0)
+        causal = self._metadata(f"{self.architecture}.attention.causal") != "false"
+        self.generates_text = causal and not self.pooling
+        if (
+            llama_cpp.llama_model_has_encoder(pointer)
+            or llama_cpp.llama_model_is_diffusion(pointer)
+            or self.pooling >= llama_cpp.LLAMA_POOLING_TYPE_RANK
+        ):
+            self.close()
+            raise SlotwiseError(
+                ErrorCode.BAD_MODEL,
+                f"{self.name} is an encoder-decoder, diffusion or reranking model "
+                f"({self.architecture}). slotwise runs models that continue or embed text",
+            )
 
     @property
     def plain_attention(self) -> bool:

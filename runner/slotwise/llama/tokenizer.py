@@ -43,8 +43,8 @@ class Tokenizer:
 
         bos, eos = llama_cpp.llama_vocab_bos(vocab), llama_cpp.llama_vocab_eos(vocab)
         self.bos: int | None = bos if bos in tokens else None
-        self.bos_token = self._shown(bos).decode(errors="replace") if bos in tokens else None
-        self.eos_token = self._shown(eos).decode(errors="replace") if eos in tokens else None
+        self.bos_token = self.shown(bos).decode(errors="replace") if bos in tokens else None
+        self.eos_token = self.shown(eos).decode(errors="replace") if eos in tokens else None
         self._adds_bos = llama_cpp.llama_vocab_get_add_bos(vocab)
 
         self._chunker = Chunker(_metadata(model, b"tokenizer.ggml.pre"))
@@ -91,7 +91,7 @@ class Tokenizer:
         self.check(ids, "ids")
         text = bytearray()
         for token in ids:
-            text += self._shown(token)
+            text += self.shown(token)
             if len(text) > MAX_PROMPT_BYTES:
                 raise _refusal(f"they spell more than {MAX_PROMPT_BYTES:,} bytes", "ids")
         added = " " if self._spaces_all or self._spaces_first else ""
@@ -132,7 +132,7 @@ class Tokenizer:
                 return ids[:count]
             room = -count
 
-    def _shown(self, token: int) -> bytes:
+    def shown(self, token: int) -> bytes:
         return self.piece(token) or self._controls.get(token, b"")
 
     def _read_pieces(self) -> None:

@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from slotwise_protocol.messages import FinishReason
+from slotwise_protocol.messages import FinishReason, Score
 
 
 class Choice(Struct, frozen=True):
@@ -10,6 +10,7 @@ class Choice(Struct, frozen=True):
     tokens: list[int]
     finish_reason: FinishReason
     shifts: int
+    scores: list[Score]
 
 
 class Answer(Struct, frozen=True):
@@ -18,6 +19,7 @@ class Answer(Struct, frozen=True):
     cached_tokens: int
     truncated_tokens: int
     seed: int
+    prompt_scores: list[Score]
 
     @property
     def text(self) -> str:

@@ -10,6 +10,8 @@ from slotwise.supervisor.call import Call
 
 # One crash can be chance.
 STRIKES_BEFORE_TRIAL = 2
+# A runner that was killed or frozen may have used up memory, but it is seldom a request's doing.
+TRIALS_FROM_OUTSIDE = 5
 
 
 def strike(sent: Collection[Call]) -> None:
@@ -21,10 +23,12 @@ def strike(sent: Collection[Call]) -> None:
         call.strikes += 1
 
 
-def guilty(sent: Collection[Call]) -> Call | None:
+def guilty(sent: Collection[Call], from_outside: bool) -> Call | None:
     """The call that was on trial with the runner to itself."""
-    alone = next(iter(sent)) if len(sent) == 1 else None
-    return alone if alone and alone.strikes > STRIKES_BEFORE_TRIAL else None
+    if len(sent) != 1 or (alone := next(iter(sent))).strikes <= STRIKES_BEFORE_TRIAL:
+        return None
+    alone.trials += 1
+    return alone if alone.trials >= (TRIALS_FROM_OUTSIDE if from_outside else 1) else None
 
 
 def next_trial(unsent: Collection[Call]) -> list[Call]:

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from slotwise_protocol import framing
 from slotwise_protocol.errors import ErrorCode, SlotwiseError
-from slotwise_protocol.messages import Failed, Question, Reply
+from slotwise_protocol.messages import Accepted, Failed, Question, Reply, Started
 
 
 class Call:
@@ -21,8 +21,8 @@ class Call:
         self.error: SlotwiseError | None = None
         self.submitted_at = time.monotonic()
         self.ended_at: float | None = None
-        # Crashes in a row that it was part of without getting any further.
-        self.strikes = 0
+        # Crashes in a row that it was part of without getting any further, and those it met alone.
+        self.strikes = self.trials = 0
         self.wire_id: int | None = None
         self.acknowledged = self.begun = self.advanced = False
         self._question = question
@@ -48,9 +48,13 @@ class Call:
         self.acknowledged = self.begun = self.advanced = False
 
     def receive(self, reply: Reply) -> None:
-        self._last_reply = reply
-        self.wire_id = None
-        self.end(SlotwiseError.of(reply.problem) if isinstance(reply, Failed) else None)
+        if isinstance(reply, Accepted):
+            self.acknowledged = True
+        elif isinstance(reply, Started):
+            self.begun = True
+        else:
+            self._last_reply, self.wire_id = reply, None
+            self.end(SlotwiseError.of(reply.problem) if isinstance(reply, Failed) else None)
 
     def end(self, error: SlotwiseError | None) -> None:
         assert self.ended_at is None

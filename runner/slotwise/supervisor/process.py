@@ -31,6 +31,7 @@ _STDERR_BYTES = 2000
 class RunnerProcess:
     def __init__(self, path: Path, settings: Settings, receive: Callable[[Event], None]) -> None:
         self.pid: int | None = None
+        self.ended_from_outside = False
         self._path = path
         self._settings = settings
         self._receive = receive
@@ -126,6 +127,7 @@ class RunnerProcess:
         chosen_s = self._settings.stall_timeout_s
         # The longest sound silence is one heartbeat, so allow a few.
         if self._silent_s > max(chosen_s or MIN_STALL_S, 1.5 if self._ready else _START_S):
+            self.ended_from_outside = True
             return f"it was silent for {self._silent_s:.0f} s"
         if not self._ready:
             return f"it did not load within {load_s:.0f} s" if age_s > load_s else None
@@ -136,6 +138,7 @@ class RunnerProcess:
     def _death(self, process: Process) -> SlotwiseError:
         status = process.returncode or 0
         how = f"exit status {status}" if status >= 0 else f"{signal.strsignal(-status)}"
+        self.ended_from_outside = -status in (signal.SIGKILL, signal.SIGTERM, signal.SIGINT)
         if status == -signal.SIGKILL:
             how += ", perhaps for want of memory"
         last_words = self._stderr.decode(errors="replace").strip().splitlines()[-1:]

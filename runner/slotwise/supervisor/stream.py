@@ -11,12 +11,21 @@ from msgspec.structs import replace
 from slotwise.supervisor.answer import Answer, Choice
 from slotwise.supervisor.call import Call
 from slotwise_protocol.errors import ErrorCode, SlotwiseError
-from slotwise_protocol.messages import Accepted, Delta, Question, Reply, Started, Submit
+from slotwise_protocol.messages import (
+    Accepted,
+    Delta,
+    Question,
+    Reply,
+    Score,
+    Scored,
+    Started,
+    Submit,
+)
 from slotwise_protocol.request import Options, Prompt, Text, Tokens
 
 MAX_UNREAD_BYTES = 2 << 20
-# What a delta takes in memory beside its text.
-_DELTA_BYTES = 200
+# What a delta, or a candidate in it, takes in memory beside its text.
+_OBJECT_BYTES = 200
 
 
 class Stream(Call):
@@ -30,6 +39,8 @@ class Stream(Call):
         self.size_bytes *= options.n
         self.options = options
         self.prompt = array("i")
+        # Whole before the first delta, if `prompt_logprobs` is set.
+        self.prompt_scores: list[Score] = []
         self.truncated_tokens = 0
         self.cached_tokens: int | None = None
         self.started_at: float | None = None
@@ -37,6 +48,7 @@ class Stream(Call):
         self._streamed = streamed
         self._outputs = [array("i") for _ in range(options.n)]
         self._texts = [io.StringIO() for _ in range(options.n)]
+        self._scores: list[list[Score]] = [[] for _ in range(options.n)]
         self._endings: dict[int, Delta] = {}
         self._unread: deque[Delta] = deque()
         self._unread_bytes = 0
@@ -55,7 +67,7 @@ class Stream(Call):
                 raise self.error or StopAsyncIteration
             await self._wait()
         delta = self._unread.popleft()
-        self._unread_bytes -= _DELTA_BYTES + len(delta.text)
+        self._unread_bytes -= _size_bytes(delta)
         return delta
 
     async def answer(self) -> Answer:
@@ -67,12 +79,11 @@ class Stream(Call):
         for index, (text, output) in enumerate(zip(self._texts, self._outputs, strict=True)):
             last = self._endings[index]
             assert last.finish_reason
-            choices.append(Choice(text.getvalue(), list(output), last.finish_reason, last.shifts))
+            ending = last.finish_reason, last.shifts, self._scores[index]
+            choices.append(Choice(text.getvalue(), list(output), *ending))
         assert self.options.seed is not None
-        cached_tokens = self.cached_tokens or 0
-        return Answer(
-            choices, len(self.prompt), cached_tokens, self.truncated_tokens, self.options.seed
-        )
+        counts = len(self.prompt), self.cached_tokens or 0, self.truncated_tokens
+        return Answer(choices, *counts, self.options.seed, self.prompt_scores)
 
     def put(self, wire_id: int) -> Question:
         if not self.prompt:
@@ -84,17 +95,16 @@ class Stream(Call):
     def receive(self, reply: Reply) -> None:
         if isinstance(reply, Delta):
             self._extend(reply)
-        elif isinstance(reply, Accepted):
-            self._accept(reply)
-        elif isinstance(reply, Started):
-            self.begun = True
-            if self.cached_tokens is None:
-                self.cached_tokens, self.started_at = reply.cached_tokens, time.monotonic()
+        elif isinstance(reply, Scored):
+            self.prompt_scores[reply.start : reply.start + len(reply.scores)] = reply.scores
         else:
+            if isinstance(reply, Accepted):
+                self._accept(reply)
+            elif isinstance(reply, Started) and self.cached_tokens is None:
+                self.cached_tokens, self.started_at = reply.cached_tokens, time.monotonic()
             super().receive(reply)
 
     def _accept(self, accepted: Accepted) -> None:
-        self.acknowledged = True
         if not self.prompt:
             # Templates read the date, so a replay sends these ids and never the chat again.
             self.prompt = array("i", accepted.prompt)
@@ -105,18 +115,23 @@ class Stream(Call):
             )
 
     def _extend(self, delta: Delta) -> None:
-        self.advanced, self.strikes = True, 0
+        self.advanced, self.strikes, self.trials = True, 0, 0
         self.first_token_at = self.first_token_at or time.monotonic()
         self._outputs[delta.choice].extend(delta.tokens)
         self._texts[delta.choice].write(delta.text)
+        self._scores[delta.choice] += delta.scores
         if delta.finish_reason:
             self._endings[delta.choice] = delta
         if not self._streamed:
             return
         self._unread.append(delta)
-        self._unread_bytes += _DELTA_BYTES + len(delta.text)
+        self._unread_bytes += _size_bytes(delta)
         self._changed.set()
         if self._unread_bytes > MAX_UNREAD_BYTES:
             self._unread.clear()
             message = f"the reader fell over {MAX_UNREAD_BYTES:,} bytes behind the answer"
             self.end(SlotwiseError(ErrorCode.SLOW_READER, message))
+
+
+def _size_bytes(delta: Delta) -> int:
+    return len(delta.text) + _OBJECT_BYTES * (1 + sum(len(score.top) for score in delta.scores))

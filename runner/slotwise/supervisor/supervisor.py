@@ -7,9 +7,10 @@ Invariants:
 
 import logging
 from collections.abc import Callable, Iterable
+from contextlib import ExitStack
 from itertools import count
 from pathlib import Path
-from typing import Literal, TypeVar
+from typing import Any, Literal, TypeVar
 
 import anyio
 from msgspec.structs import replace
@@ -25,6 +26,8 @@ from slotwise_protocol.messages import (
     Cancel,
     Detokenize,
     Detokenized,
+    Embed,
+    Embedded,
     Event,
     Fatal,
     Hello,
@@ -33,7 +36,7 @@ from slotwise_protocol.messages import (
     Tokenize,
     Tokenized,
 )
-from slotwise_protocol.request import Options, Prompt
+from slotwise_protocol.request import Options, Prompt, Text, Tokens
 
 State = Literal["loading", "ready", "restarting", "stopped"]
 AnyCall = TypeVar("AnyCall", bound=Call)
@@ -118,6 +121,22 @@ class Supervisor:
         """Queues a request, even before the model has loaded, or refuses it at once."""
         return self._add(Stream(prompt, options, streamed, self._ended))
 
+    async def embed(self, inputs: Iterable[Text | Tokens], **fields: Any) -> list[Embedded]:
+        """Queues all the inputs or none, with these fields of `Embed`. An error names its input."""
+        with ExitStack() as calls:
+            questions = (Call(Embed(0, prompt, **fields), self._ended) for prompt in inputs)
+            queued = [calls.enter_context(self._add(call)) for call in questions]
+            vectors: list[Embedded] = []
+            for index, call in enumerate(queued):
+                try:
+                    reply = await call.result()
+                except SlotwiseError as error:
+                    error.field = f"input[{index}]" if error.field == "input" else error.field
+                    raise
+                assert isinstance(reply, Embedded)
+                vectors.append(reply)
+        return vectors
+
     async def tokenize(self, prompt: Prompt, add_special: bool = True) -> list[int]:
         with self._add(Call(Tokenize(0, prompt, add_special), self._ended)) as call:
             reply = await call.result()
@@ -133,8 +152,8 @@ class Supervisor:
     async def _keep_alive(self) -> SlotwiseError:
         failed_loads = 0
         while True:
-            self._process = RunnerProcess(self._path, self._settings, self._receive)
-            self.last_error = error = await self._process.run()
+            self._process = process = RunnerProcess(self._path, self._settings, self._receive)
+            self.last_error = error = await process.run()
             self._process = None
             if self.info is None:
                 code = ErrorCode.LOAD_FAILED if error.code == ErrorCode.RUNNER_DIED else error.code
@@ -143,10 +162,10 @@ class Supervisor:
             if failed_loads == MAX_FAILED_LOADS:
                 return SlotwiseError(ErrorCode.UNAVAILABLE, f"the model will not reload: {error}")
             log.warning("%s: %s; starting another", self._path.name, error)
-            self._bury(error)
+            self._bury(error, process.ended_from_outside)
             await anyio.sleep(BACKOFF_S[min(self._crashes, len(BACKOFF_S)) - 1])
 
-    def _bury(self, error: SlotwiseError) -> None:
+    def _bury(self, error: SlotwiseError, from_outside: bool) -> None:
         self._crashes = self.crashes_in_a_row + 1
         self.state = "restarting"
         self.restarts += 1
@@ -155,7 +174,7 @@ class Supervisor:
         blame.strike(sent)
         for call in sent:
             call.take_back()
-        if call_to_fail := blame.guilty(sent):
+        if call_to_fail := blame.guilty(sent, from_outside):
             message = f"this request kills the runner, even alone: {error}"
             call_to_fail.end(SlotwiseError(ErrorCode.RUNNER_DIED, message))
 
@@ -167,7 +186,8 @@ class Supervisor:
                 log.warning("%s", warning)
             self.state, self.info, self._ready_at = "ready", event, anyio.current_time()
             # A window must mean the same to the next runner, whatever memory is free by then.
-            self._settings = replace(self._settings, kv_tokens=event.pool, slots=event.slots)
+            if event.pool:
+                self._settings = replace(self._settings, kv_tokens=event.pool, slots=event.slots)
             self._loaded.set()
             self._send_unsent()
         elif not isinstance(event, Hello | Fatal) and (call := self._sent.get(event.id)):

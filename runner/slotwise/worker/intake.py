@@ -2,19 +2,21 @@
 
 import threading
 from collections import OrderedDict
-from collections.abc import Callable, Sequence
 from typing import NoReturn
 
+from slotwise.llama.embedder import Embedder
 from slotwise.llama.tokenizer import Tokenizer
-from slotwise.worker.engine import CANCELLED, Engine
+from slotwise.worker import embeddings
+from slotwise.worker.engine import Engine, Work
 from slotwise.worker.generation import Generation
+from slotwise.worker.outbox import CANCELLED, Send
 from slotwise.worker.prompts import Prompts
 from slotwise.worker.stopwatch import Stopwatch
-from slotwise_protocol.errors import SlotwiseError
+from slotwise_protocol.errors import ErrorCode, SlotwiseError
 from slotwise_protocol.messages import (
     Cancel,
     Detokenized,
-    Event,
+    Embed,
     Failed,
     Question,
     Reply,
@@ -33,13 +35,15 @@ class Intake:
         self,
         tokenizer: Tokenizer,
         prompts: Prompts,
+        embedder: Embedder,
         engine: Engine,
-        send: Callable[[Sequence[Event]], None],
+        send: Send,
         max_waiting: int,
     ) -> None:
         self.stopwatch = Stopwatch()
         self._tokenizer = tokenizer
         self._prompts = prompts
+        self._embedder = embedder
         self._engine = engine
         self._send = send
         self._max_waiting = max_waiting
@@ -77,17 +81,22 @@ class Intake:
                 question, _ = next(iter(self._waiting.values()))
             try:
                 with self.stopwatch:
-                    reply, generation = self._answer(question)
+                    reply, work = self._answer(question)
             except SlotwiseError as error:
-                reply, generation = Failed(question.id, error.problem), None
+                reply, work = Failed(question.id, error.problem), None
             with self._changed:
                 if self._remove(question.id):
                     self._reply(reply)
-                    if generation:
-                        self._engine.inbox.put(generation)
+                    if work is not None:
+                        self._engine.inbox.put(work)
 
-    def _answer(self, question: Question) -> tuple[Reply, Generation | None]:
+    def _answer(self, question: Question) -> tuple[Reply, Work | None]:
+        if isinstance(question, Embed):
+            return embeddings.accept(question, self._tokenizer, self._embedder)
         if isinstance(question, Submit):
+            if self._engine.generator is None:
+                message = "model: this is an embedding model, which makes no text"
+                raise SlotwiseError(ErrorCode.INVALID_REQUEST, message, "model")
             accepted = self._prompts.accept(question)
             return accepted, Generation(question, accepted, self._tokenizer)
         if isinstance(question, Tokenize):

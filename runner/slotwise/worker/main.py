@@ -93,7 +93,7 @@ class Runner:
         from slotwise.worker.intake import STACK_BYTES
         from slotwise.worker.session import Session
 
-        self._session = Session(self._path, self._settings, self._wire)
+        self._session = Session(self._path, self._settings, self._wire.send)
         threading.stack_size(STACK_BYTES)
         self._start("intake", self._session.intake.run_forever)
         threading.stack_size(0)

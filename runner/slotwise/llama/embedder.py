@@ -1,0 +1,75 @@
+"""Embeddings, from a small context of their own that is made on first use.
+
+Pooling needs a whole input in one micro-batch, so inputs share no cells and leave none behind.
+"""
+
+from collections.abc import Sequence
+from typing import cast
+
+import llama_cpp
+import numpy as np
+
+from slotwise.core.sequence import TokenArray
+from slotwise.core.step import Run
+from slotwise.llama.batch import Batch
+from slotwise.llama.log import Log
+from slotwise.llama.model import Model
+from slotwise_protocol.errors import ErrorCode, SlotwiseError
+
+MAX_INPUTS = 32
+# The compute buffer grows with the longest input, so a longer one takes --ctx.
+DEFAULT_WINDOW, MAX_WINDOW = 2048, 8192
+_CELL_BLOCK = 256
+
+
+class Embedder:
+    def __init__(self, model: Model, threads: int, ctx: int | None) -> None:
+        wanted = ctx if ctx and not model.generates_text else min(ctx or MAX_WINDOW, DEFAULT_WINDOW)
+        # A model with learned positions aborts beyond them.
+        self.window = min(wanted, model.trained_window or wanted, MAX_WINDOW)
+        self._model = model
+        self._threads = threads
+        self._context: llama_cpp.llama_context_p | None = None
+        self._batch = Batch(self.window)
+        vocab = llama_cpp.llama_model_get_vocab(model.pointer)
+        # What the model was trained to see after every input.
+        self.suffix: list[int] = []
+        if llama_cpp.llama_vocab_type(vocab) == llama_cpp.LLAMA_VOCAB_TYPE_WPM:
+            self.suffix = [llama_cpp.llama_vocab_sep(vocab)]
+        elif llama_cpp.llama_vocab_get_add_eos(vocab):
+            self.suffix = [llama_cpp.llama_vocab_eos(vocab)]
+
+    def embed(self, inputs: Sequence[TokenArray]) -> list[bytes]:
+        """Takes at most MAX_INPUTS, of at most `window` tokens together. Gives float32 vectors."""
+        context = self._context = self._context or self._open()
+        if memory := llama_cpp.llama_get_memory(context):
+            llama_cpp.llama_memory_clear(memory, False)
+        runs = [Run(slot, 0, tokens, len(tokens)) for slot, tokens in enumerate(inputs)]
+        if code := llama_cpp.llama_decode(context, self._batch.fill(runs)):
+            message = f"llama_decode returned {code}: {Log().cause}"
+            raise SlotwiseError(ErrorCode.DECODE_FAILED, message)
+        width = llama_cpp.llama_model_n_embd_out(self._model.pointer)
+        pooled = (llama_cpp.llama_get_embeddings_seq(context, run.slot) for run in runs)
+        return [
+            np.ctypeslib.as_array(vector, (width,)).astype("<f4").tobytes() for vector in pooled
+        ]
+
+    def close(self) -> None:
+        if self._context:
+            llama_cpp.llama_free(self._context)
+
+    def _open(self) -> llama_cpp.llama_context_p:
+        params = llama_cpp.llama_context_default_params()
+        params.n_ctx = params.n_batch = params.n_ubatch = (
+            -(-self.window // _CELL_BLOCK) * _CELL_BLOCK
+        )
+        params.n_seq_max = MAX_INPUTS
+        params.n_threads = params.n_threads_batch = self._threads
+        params.kv_unified = params.embeddings = True
+        params.pooling_type = self._model.pooling or llama_cpp.LLAMA_POOLING_TYPE_MEAN
+        context = llama_cpp.llama_init_from_model(self._model.pointer, params)
+        cause = Log().cause
+        if not context:
+            message = f"there is no room for embeddings: {cause}. Try a smaller --kv-tokens"
+            raise SlotwiseError(ErrorCode.LOAD_FAILED, message)
+        return cast(llama_cpp.llama_context_p, context)

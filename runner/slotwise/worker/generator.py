@@ -1,0 +1,157 @@
+"""Makes text: each step is plan, execute, sample and commit."""
+
+from collections.abc import Iterator
+
+import numpy as np
+from numpy.typing import NDArray
+
+from slotwise.core.limits import Limits
+from slotwise.core.scheduler import Scheduler
+from slotwise.core.sequence import Sequence
+from slotwise.core.step import DecodeError, Plan, Sample
+from slotwise.llama.context import Context
+from slotwise.llama.sampling import Sampler
+from slotwise.llama.tokenizer import Tokenizer
+from slotwise.worker.generation import Generation
+from slotwise.worker.outbox import CANCELLED, Outbox
+from slotwise_protocol.errors import ErrorCode, Problem, SlotwiseError
+from slotwise_protocol.messages import Failed, Finished, Score, Started, Stats
+
+_NO_LOGITS = Problem(
+    ErrorCode.DECODE_FAILED, "the model gave no usable logits: its weights may be damaged"
+)
+# Scores need logits that the sampler has not touched, and this bounds the copy.
+_SCORED_ROWS = 32
+
+
+class Generator:
+    def __init__(
+        self, context: Context, limits: Limits, tokenizer: Tokenizer, outbox: Outbox
+    ) -> None:
+        self._context = context
+        self._scheduler = Scheduler(limits)
+        self._sampler = Sampler(tokenizer.size, sorted(tokenizer.end_tokens), tokenizer.suppressed)
+        self._outbox = outbox
+        self._generations: dict[int, Generation] = {}
+        self._steps = self._computed_tokens = self._cached_tokens = self._generated_tokens = 0
+
+    def __len__(self) -> int:
+        return len(self._generations)
+
+    def add(self, generation: Generation) -> None:
+        try:
+            if generation.unfinished:
+                self._scheduler.submit(list(generation.unfinished))
+        except SlotwiseError as refusal:
+            self._outbox.append(Failed(generation.id, refusal.problem))
+        else:
+            self._generations[generation.id] = generation
+            self._finish_if_done(generation)
+
+    def cancel(self, request_id: int) -> None:
+        self._fail(request_id, CANCELLED)
+
+    def step(self) -> None:
+        plan = self._scheduler.plan()
+        self._announce(plan)
+        try:
+            logits = self._context.execute(plan.operations, plan.runs)
+        except DecodeError as error:
+            if hopeless := self._scheduler.recover(plan, error.damaged):
+                self._fail(hopeless.request.id, Problem(ErrorCode.DECODE_FAILED, str(error)))
+        else:
+            self._advance(plan, self._score_prompts(plan, logits))
+
+    def stats(self) -> Stats:
+        pool = self._scheduler.pool
+        running_cells = pool.cells_held(pool.running)
+        return Stats(
+            running=len(pool.running),
+            waiting=len(self._scheduler.waiting),
+            cached_slots=len(pool.cached),
+            running_cells=running_cells,
+            cached_cells=pool.ledger.used - running_cells,
+            steps=self._steps,
+            computed_tokens=self._computed_tokens,
+            cached_tokens=self._cached_tokens,
+            generated_tokens=self._generated_tokens,
+            preemptions=self._scheduler.preemptions,
+            decode_s=self._context.decode_s,
+        )
+
+    def _announce(self, plan: Plan) -> None:
+        """Sent before the decode, so that a crash in it can be laid at the right doors."""
+        for sequence, run in zip(plan.sequences, plan.runs, strict=True):
+            generation = self._generations[sequence.request.id]
+            if not generation.started:
+                generation.started = True
+                cached_tokens = min(run.position, len(sequence.request.prompt))
+                self._cached_tokens += cached_tokens
+                self._outbox.append(Started(generation.id, cached_tokens))
+                self._outbox.extend(generation.opening())
+        self._outbox.flush()
+
+    def _score_prompts(self, plan: Plan, logits: NDArray[np.float32]) -> NDArray[np.float32]:
+        """Reports the rows that score a prompt, and returns those that are to be sampled."""
+        if len(logits) == len(plan.sampling):
+            return logits
+        start, rows = 0, []
+        for sequence, run in zip(plan.sequences, plan.runs, strict=True):
+            samples = run.end == len(sequence.tokens)
+            if (count := run.outputs - samples) > 0:
+                generation = self._generations[sequence.request.id]
+                first = run.end - run.outputs
+                self._outbox.append(generation.scored(first, logits[start : start + count]))
+                self._outbox.flush()
+            start += run.outputs
+            rows += [start - 1] * samples
+        return logits[rows]
+
+    def _advance(self, plan: Plan, logits: NDArray[np.float32]) -> None:
+        samples, reports, broken = [], [], {}
+        for owner, sequence, token, score in self._draw(plan.sampling, logits):
+            if token is None:
+                broken[owner.id] = _NO_LOGITS
+                continue
+            text, stops = owner.read(sequence, token)
+            samples.append(Sample(sequence, token, stops))
+            reports.append((owner, sequence, text, score))
+        self._scheduler.commit(plan, samples)
+        for owner, sequence, text, score in reports:
+            self._outbox.append(owner.delta(sequence, text, score))
+            self._finish_if_done(owner)
+        for request_id, problem in broken.items():
+            self._fail(request_id, problem)
+        self._steps += 1
+        self._computed_tokens += sum(len(run.tokens) for run in plan.runs)
+        self._generated_tokens += len(samples)
+
+    def _draw(
+        self, sequences: tuple[Sequence, ...], logits: NDArray[np.float32]
+    ) -> Iterator[tuple[Generation, Sequence, int | None, Score | None]]:
+        pairs = [(self._generations[sequence.request.id], sequence) for sequence in sequences]
+        scoring = any(owner.wants_scores for owner, _ in pairs)
+        size = _SCORED_ROWS if scoring else max(1, len(pairs))
+        for start in range(0, len(pairs), size):
+            part, raw = pairs[start : start + size], logits[start : start + size]
+            rows = [owner.row(sequence) for owner, sequence in part]
+            tokens = self._sampler.sample(raw.copy() if scoring else raw, rows)
+            for index, ((owner, sequence), token) in enumerate(zip(part, tokens, strict=True)):
+                scores = owner.wants_scores and token is not None
+                yield (
+                    owner,
+                    sequence,
+                    token,
+                    owner.score(raw[index], token or 0) if scores else None,
+                )
+
+    def _finish_if_done(self, generation: Generation) -> None:
+        if not generation.unfinished:
+            del self._generations[generation.id]
+            self._outbox.append(Finished(generation.id))
+
+    def _fail(self, request_id: int, problem: Problem) -> None:
+        if generation := self._generations.pop(request_id, None):
+            for sequence in generation.unfinished:
+                self._scheduler.remove(sequence)
+            self._outbox.append(Failed(request_id, problem))
