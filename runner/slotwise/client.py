@@ -23,31 +23,38 @@ PromptLike = str | Sequence[Mapping[str, Any]] | Prompt
 class Model:
     def __init__(self, supervisor: Supervisor, info: Ready) -> None:
         self.info = info
-        self._supervisor = supervisor
+        self.supervisor = supervisor
 
     @property
     def stats(self) -> Stats:
-        return self._supervisor.stats
+        return self.supervisor.stats
 
     @property
     def restarts(self) -> int:
-        return self._supervisor.restarts
+        return self.supervisor.restarts
 
     @property
     def pid(self) -> int | None:
         """The runner's process id. There is none between two runners."""
-        return self._supervisor.pid
+        return self.supervisor.pid
 
     async def generate(self, prompt: PromptLike, **options: Any) -> Answer:
-        with self._supervisor.submit(self._prompt(prompt), Options.checked(**options)) as stream:
+        with self.supervisor.submit(self._prompt(prompt), Options.checked(**options)) as stream:
             return await stream.answer()
 
     @asynccontextmanager
     async def stream(self, prompt: PromptLike, **options: Any) -> AsyncIterator[Stream]:
         """Yields a stream of deltas. Leaving the block cancels the request."""
         checked = Options.checked(**options)
-        with self._supervisor.submit(self._prompt(prompt), checked, streamed=True) as stream:
+        with self.supervisor.submit(self._prompt(prompt), checked, streamed=True) as stream:
             yield stream
+
+    async def tokenize(self, prompt: PromptLike) -> list[int]:
+        """The ids that `generate` would run, chat template included."""
+        return await self.supervisor.tokenize(self._prompt(prompt))
+
+    async def detokenize(self, ids: Sequence[int]) -> str:
+        return await self.supervisor.detokenize(list(ids))
 
     def _prompt(self, prompt: PromptLike) -> Prompt:
         if isinstance(prompt, Prompt):
