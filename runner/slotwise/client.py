@@ -23,7 +23,7 @@ PromptLike = str | Sequence[Mapping[str, Any]] | Prompt
 class Model:
     def __init__(self, supervisor: Supervisor, info: Ready) -> None:
         self.info = info
-        self.supervisor = supervisor
+        self.supervisor = self._supervisor = supervisor
 
     @property
     def stats(self) -> Stats:
