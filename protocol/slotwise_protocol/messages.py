@@ -10,7 +10,7 @@ from slotwise_protocol.request import Count, Options, Priority, Prompt, Text, To
 VERSION = 1
 
 RequestId = Annotated[int, Meta(ge=0, le=2**63 - 1)]
-FinishReason = Literal["stop", "length"]
+FinishReason = Literal["stop", "length", "tool_calls"]
 
 
 class _Message(Struct, frozen=True, omit_defaults=True, tag=str.lower):
@@ -112,6 +112,15 @@ class Scored(_Message, frozen=True):
     scores: list[Score]
 
 
+class CallDelta(Struct, frozen=True, omit_defaults=True):
+    """A piece of a tool call. Only a call's first has the id and the name."""
+
+    index: int
+    id: str = ""
+    name: str = ""
+    arguments: str = ""
+
+
 class Delta(_Message, frozen=True):
     id: int
     choice: int
@@ -121,6 +130,8 @@ class Delta(_Message, frozen=True):
     shifts: int = 0
     # One for each token, if `logprobs` is set.
     scores: list[Score] = []
+    reasoning: str = ""
+    calls: list[CallDelta] = []
 
 
 class Finished(_Message, frozen=True):

@@ -1,6 +1,6 @@
 """What a request is made of: a prompt and its options."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import msgspec
 from msgspec import Meta, Struct
@@ -19,15 +19,42 @@ Alternatives = Annotated[int, Meta(ge=0, le=20)]
 StopString = Annotated[str, Meta(min_length=1, max_length=1024)]
 
 
-class Message(Struct, frozen=True):
+class Tool(Struct, frozen=True, omit_defaults=True):
+    name: str
+    description: str = ""
+    # A JSON Schema, as JSON text.
+    parameters: str = '{"type":"object","properties":{}}'
+    strict: bool = False
+
+
+class ToolCall(Struct, frozen=True):
+    id: str
+    name: str
+    # JSON text.
+    arguments: str
+
+
+class Message(Struct, frozen=True, omit_defaults=True):
     role: Annotated[str, Meta(pattern=r"^[a-z_]{1,32}\Z")]
-    content: str
+    content: str = ""
+    reasoning: str | None = None
+    tool_calls: list[ToolCall] = []
+    tool_call_id: str | None = None
+    name: str | None = None
 
 
-class Chat(Struct, frozen=True, tag="chat"):
+class Chat(Struct, frozen=True, omit_defaults=True, tag="chat"):
     """Rendered with the model's template. A final assistant message is continued."""
 
     messages: Annotated[list[Message], Meta(min_length=1, max_length=10_000)]
+    tools: list[Tool] = []
+    tool_choice: Literal["auto", "none", "required"] = "auto"
+    # The name of the one tool that must be called.
+    forced_tool: str | None = None
+    parallel_tools: bool = True
+    # None leaves it to the model.
+    think: bool | None = None
+    reasoning_effort: str | None = None
 
 
 class Text(Struct, frozen=True, tag="text"):
@@ -43,11 +70,28 @@ class Tokens(Struct, frozen=True, tag="tokens"):
 Prompt = Chat | Text | Tokens
 
 
+class JsonSchema(Struct, frozen=True, tag="json_schema"):
+    # JSON text.
+    schema: str
+
+
+class Regex(Struct, frozen=True, tag="regex"):
+    pattern: str
+
+
+class OneOf(Struct, frozen=True, tag="one_of"):
+    choices: tuple[str, ...]
+
+
+Constraint = JsonSchema | Regex | OneOf
+
+
 class Options(Struct, frozen=True, kw_only=True, omit_defaults=True, forbid_unknown_fields=True):
     max_tokens: PositiveCount | None = None
     n: Annotated[int, Meta(ge=1, le=1024)] = 1
     stop: Annotated[tuple[StopString, ...], Meta(max_length=256)] = ()
     ignore_eos: bool = False
+    constraint: Constraint | None = None
 
     seed: Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)] | None = None
     temperature: Annotated[float, Meta(ge=0, le=100)] = 0.8

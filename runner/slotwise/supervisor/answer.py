@@ -3,6 +3,7 @@
 from msgspec import Struct
 
 from slotwise_protocol.messages import FinishReason, Score
+from slotwise_protocol.request import ToolCall
 
 
 class Choice(Struct, frozen=True):
@@ -11,6 +12,8 @@ class Choice(Struct, frozen=True):
     finish_reason: FinishReason
     shifts: int
     scores: list[Score]
+    reasoning: str = ""
+    tool_calls: list[ToolCall] = []
 
 
 class Answer(Struct, frozen=True):
