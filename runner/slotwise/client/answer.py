@@ -1,0 +1,91 @@
+"""An answer whose choices are parsed into the caller's class."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, Generic, cast
+
+from msgspec.structs import asdict
+
+from slotwise.supervisor import answer as plain
+from slotwise_protocol.request import Message, ToolCall
+
+if TYPE_CHECKING:
+    from typing_extensions import TypeVar
+
+    # The default is the type of `parsed` where no class is given. `typing` has it from 3.13.
+    T = TypeVar("T", default=Any)
+else:
+    from typing import TypeVar
+
+    T = TypeVar("T")
+
+Parser = Callable[[str], T]
+
+
+class AnswerError(ValueError):
+    """A choice was asked for its value, and has none."""
+
+
+class Choice(plain.Choice, Generic[T], frozen=True, kw_only=True):
+    # Why there is nothing parsed.
+    error: str | None = None
+    _value: Any = None
+
+    @property
+    def parsed(self) -> T:
+        """The whole, valid value, or an `AnswerError`. Without a schema it is the text."""
+        if self.error:
+            raise AnswerError(self.error)
+        return cast(T, self._value)
+
+    @property
+    def message(self) -> Message:
+        """This choice as a turn to add to the chat."""
+        return Message("assistant", self.text, self.reasoning or None, self.tool_calls)
+
+
+class Answer(plain.Answer, Generic[T], frozen=True, kw_only=True):
+    choices: list[Choice[T]]  # type: ignore[assignment]
+    # The prompt's place in the input of `map`.
+    position: int = 0
+
+    @property
+    def parsed(self) -> T:
+        return self.choices[0].parsed
+
+    @property
+    def error(self) -> str | None:
+        return self.choices[0].error
+
+    @property
+    def reasoning(self) -> str:
+        return self.choices[0].reasoning
+
+    @property
+    def tool_calls(self) -> list[ToolCall]:
+        return self.choices[0].tool_calls
+
+    @property
+    def message(self) -> Message:
+        return self.choices[0].message
+
+
+def parsed(answer: plain.Answer, parse: Parser[T] | None, position: int = 0) -> Answer[T]:
+    choices: list[Choice[T]] = [
+        Choice(**asdict(each), **_outcome(each, parse)) for each in answer.choices
+    ]
+    return Answer(**asdict(answer) | {"choices": choices}, position=position)
+
+
+def _outcome(choice: plain.Choice, parse: Parser[T] | None) -> dict[str, Any]:
+    if parse is None:
+        return {"_value": choice.text}
+    # Even if it parses: 12 may be the start of 125.
+    if choice.finish_reason == "length":
+        count = len(choice.tokens)
+        return {"error": f"the answer was cut off after {count:,} tokens: raise max_tokens or ctx"}
+    if choice.tool_calls:
+        return {"error": "the model called a tool instead of answering"}
+    try:
+        return {"_value": parse(choice.text)}
+    except Exception as error:  # A class's validators may raise anything.
+        return {"error": f"the answer is not valid: {str(error) or type(error).__name__}"}

@@ -1,0 +1,161 @@
+"""A loaded model for plain code and notebooks: the methods of `Model`, blocking."""
+
+import asyncio
+import weakref
+from collections.abc import AsyncIterable, AsyncIterator, Generator, Iterable, Iterator, Sequence
+from concurrent.futures import Future
+from contextlib import contextmanager
+from queue import SimpleQueue
+from typing import TYPE_CHECKING, Any, Generic, Literal, Self, Unpack, overload
+
+from slotwise.client.answer import Answer, T
+from slotwise.client.asking import Asking, Prompts, Schema, Stream
+from slotwise.client.flight import Flight, PromptError
+from slotwise.client.host import Host, result
+from slotwise.client.keywords import EmbedKeywords, Keywords, PromptKeywords
+from slotwise.client.model import Status
+from slotwise.client.prompts import PromptLike
+from slotwise_protocol.messages import Delta
+
+if TYPE_CHECKING:
+    from slotwise.client.vectors import Vectors
+
+_END = object()
+
+
+class BlockingStream(Generic[T]):
+    def __init__(self, host: Host, stream: Stream[T]) -> None:
+        self._host = host
+        self._stream = stream
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Delta:
+        delta = self._host.call(lambda: anext(self._stream, None))
+        if delta is None:
+            raise StopIteration
+        return delta
+
+    def answer(self) -> Answer[T]:
+        return self._host.call(self._stream.answer)
+
+
+class BlockingModel(Status):
+    """Any number of threads may call it at once. Ctrl-C cancels the call that it interrupts."""
+
+    def __init__(self, host: Host) -> None:
+        super().__init__(host.model.supervisor, host.model.info)
+        self._host = host
+        self._model = host.model
+        # Also at exit, and when a notebook cell that runs again drops its earlier model.
+        self._close = weakref.finalize(self, host.close)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Fails the calls in flight, and waits for the runner to end."""
+        self._close()
+
+    def generate(
+        self, prompt: PromptLike, *, schema: Schema[T] = None, **keywords: Unpack[Keywords]
+    ) -> Answer[T]:
+        return self._host.call(lambda: self._model.generate(prompt, schema=schema, **keywords))
+
+    @contextmanager
+    def stream(
+        self, prompt: PromptLike, *, schema: Schema[T] = None, **keywords: Unpack[Keywords]
+    ) -> Iterator[BlockingStream[T]]:
+        """Yields a stream of deltas. Leaving the block cancels the request."""
+        asking = Asking(self.supervisor, self.info, schema, keywords)
+        stream = self._host.call(lambda: asking.stream(prompt))
+        try:
+            yield BlockingStream(self._host, stream)
+        finally:
+            self._host.soon(stream.close)
+
+    @overload
+    def map(
+        self,
+        prompts: Prompts,
+        *,
+        schema: Schema[T] = None,
+        ordered: bool = True,
+        return_exceptions: Literal[False] = False,
+        **keywords: Unpack[Keywords],
+    ) -> Generator[Answer[T]]: ...
+
+    @overload
+    def map(
+        self,
+        prompts: Prompts,
+        *,
+        schema: Schema[T] = None,
+        ordered: bool = True,
+        return_exceptions: bool,
+        **keywords: Unpack[Keywords],
+    ) -> Generator[Answer[T] | PromptError]: ...
+
+    def map(
+        self,
+        prompts: Prompts,
+        *,
+        schema: Schema[T] = None,
+        ordered: bool = True,
+        return_exceptions: bool = False,
+        **keywords: Unpack[Keywords],
+    ) -> Generator[Answer[T] | PromptError]:
+        """Answers each prompt, reading them lazily. Closing or dropping it cancels the rest."""
+        asking = Asking(self.supervisor, self.info, schema, keywords)
+        return self._results(asking.map(prompts, ordered, return_exceptions))
+
+    def embed(self, texts: str | Iterable[str], **keywords: Unpack[EmbedKeywords]) -> "Vectors":
+        """A row for each text, or one vector for one text."""
+        read = texts if isinstance(texts, str) else list(texts)
+        return self._host.call(lambda: self._model.embed(read, **keywords))
+
+    def tokenize(self, prompt: PromptLike, **keywords: Unpack[PromptKeywords]) -> list[int]:
+        """The ids that `generate` would run, chat template included."""
+        return self._host.call(lambda: self._model.tokenize(prompt, **keywords))
+
+    def detokenize(self, ids: Sequence[int]) -> str:
+        return self._host.call(lambda: self._model.detokenize(ids))
+
+    def _results(self, flight: Flight[PromptLike, Answer[T]]) -> Generator[Answer[T] | PromptError]:
+        """Pulls the input on the caller's thread: it may block, or call this very model."""
+        inbox: SimpleQueue[Future[Any]] = SimpleQueue()
+        prompts: Iterator[PromptLike] = iter(())
+        if not isinstance(flight.items, AsyncIterable):
+            prompts, flight.items = iter(flight.items), _asked_of(inbox)
+        try:
+            while True:
+                coming = self._host.start(flight.next)
+                coming.add_done_callback(inbox.put)
+                while (order := inbox.get()) is not coming:
+                    _fill(order, prompts)
+                if (answer := result(coming)) is None:
+                    return
+                yield answer
+        finally:
+            self._host.soon(flight.close)
+
+
+async def _asked_of(inbox: SimpleQueue[Future[Any]]) -> AsyncIterator[PromptLike]:
+    while True:
+        order: Future[Any] = Future()
+        inbox.put(order)
+        if (prompt := await asyncio.wrap_future(order)) is _END:
+            return
+        yield prompt
+
+
+def _fill(order: Future[Any], prompts: Iterator[PromptLike]) -> None:
+    if order.set_running_or_notify_cancel():
+        try:
+            order.set_result(next(prompts, _END))
+        except Exception as error:
+            order.set_exception(error)
