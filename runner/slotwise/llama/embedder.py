@@ -32,9 +32,11 @@ class Embedder:
         self._context: llama_cpp.llama_context_p | None = None
         self._batch = Batch(self.window)
         vocab = llama_cpp.llama_model_get_vocab(model.pointer)
-        # What the model was trained to see after every input.
+        # What the model was trained to see around every input, whatever its file says of a BOS.
+        self.prefix: list[int] = []
         self.suffix: list[int] = []
         if llama_cpp.llama_vocab_type(vocab) == llama_cpp.LLAMA_VOCAB_TYPE_WPM:
+            self.prefix = [llama_cpp.llama_vocab_bos(vocab)]
             self.suffix = [llama_cpp.llama_vocab_sep(vocab)]
         elif llama_cpp.llama_vocab_get_add_eos(vocab):
             self.suffix = [llama_cpp.llama_vocab_eos(vocab)]

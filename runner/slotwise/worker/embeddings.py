@@ -27,7 +27,7 @@ def accept(embed: Embed, tokenizer: Tokenizer, embedder: Embedder) -> tuple[Acce
     """Runs on the intake thread."""
     window = min(embed.window or embedder.window, embedder.window)
     if isinstance(embed.prompt, Text):
-        ids, suffix = tokenizer.encode(embed.prompt.text, add_bos=True), embedder.suffix
+        ids, suffix = _encode(embed.prompt.text, tokenizer, embedder.prefix), embedder.suffix
     else:
         ids, suffix = embed.prompt.ids, []
         tokenizer.check(ids, "input")
@@ -45,6 +45,15 @@ def accept(embed: Embed, tokenizer: Tokenizer, embedder: Embedder) -> tuple[Acce
     cut = count - len(ids)
     accepted = Accepted(embed.id, ids, seed=0, window=window, keep=0, truncated_tokens=cut)
     return accepted, Input(embed.id, array("i", ids), cut, embed.priority)
+
+
+def _encode(text: str, tokenizer: Tokenizer, prefix: list[int]) -> list[int]:
+    try:
+        ids = tokenizer.encode(text, add_bos=True)
+    except SlotwiseError as error:
+        message = "input" + error.message.removeprefix(error.field or "")
+        raise SlotwiseError(error.code, message, "input") from None
+    return ids if ids[: len(prefix)] == prefix else prefix + ids
 
 
 class Embeddings:

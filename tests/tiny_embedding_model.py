@@ -1,0 +1,74 @@
+"""A tiny random-weight BERT: it attends both ways, has no KV memory and makes no text.
+
+Its WordPiece vocabulary spells a lower-case word letter by letter, so a letter costs one token.
+"""
+
+from pathlib import Path
+from string import ascii_lowercase
+
+import numpy as np
+from gguf import GGUFWriter, LlamaFileType, PoolingType, TokenType
+
+LAYERS, WIDTH, FFN_WIDTH, HEADS = 2, 64, 128, 4
+PAD, UNKNOWN, CLS, SEP, MASK = range(5)
+_CONTROLS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"]
+# GGUF marks the piece that starts a word, where BERT marks those that go on with one.
+TOKENS = [*_CONTROLS, *(f"▁{letter}" for letter in ascii_lowercase), *ascii_lowercase]
+
+
+def bert_weights(context):
+    rng = np.random.default_rng(0)
+    weights = {
+        "token_embd.weight": rng.normal(0, 1, (len(TOKENS), WIDTH)),
+        "token_types.weight": rng.normal(0, 0.1, (2, WIDTH)),
+        "position_embd.weight": rng.normal(0, 0.5, (context, WIDTH)),
+    }
+    shapes = dict.fromkeys(("attn_q", "attn_k", "attn_v", "attn_output"), (WIDTH, WIDTH))
+    shapes |= {"ffn_up": (FFN_WIDTH, WIDTH), "ffn_down": (WIDTH, FFN_WIDTH)}
+    norms = ["token_embd_norm"]
+    for block in (f"blk.{layer}" for layer in range(LAYERS)):
+        norms += [f"{block}.attn_output_norm", f"{block}.layer_output_norm"]
+        for name, (rows, columns) in shapes.items():
+            weights[f"{block}.{name}.weight"] = rng.normal(0, columns**-0.5, (rows, columns))
+            weights[f"{block}.{name}.bias"] = rng.normal(0, 0.05, rows)
+    for norm in norms:
+        weights[f"{norm}.weight"] = rng.normal(1, 0.05, WIDTH)
+        weights[f"{norm}.bias"] = rng.normal(0, 0.05, WIDTH)
+    return {name: values.astype(np.float32) for name, values in weights.items()}
+
+
+def write_tiny_bert(path, *, pooling="mean", context=128, says_add_bos=None) -> Path:
+    """`pooling` is mean, cls or none."""
+    model = GGUFWriter(path, "bert")
+    model.add_name("tiny-bert")
+    model.add_file_type(LlamaFileType.ALL_F32)
+    model.add_context_length(context)
+    model.add_block_count(LAYERS)
+    model.add_embedding_length(WIDTH)
+    model.add_feed_forward_length(FFN_WIDTH)
+    model.add_head_count(HEADS)
+    model.add_layer_norm_eps(1e-12)
+    model.add_causal_attention(False)
+    model.add_pooling_type(PoolingType[pooling.upper()])
+
+    model.add_tokenizer_model("bert")
+    model.add_token_list(TOKENS)
+    model.add_token_types(
+        [TokenType.CONTROL if t in _CONTROLS else TokenType.NORMAL for t in TOKENS]
+    )
+    model.add_token_type_count(2)
+    model.add_pad_token_id(PAD)
+    model.add_unk_token_id(UNKNOWN)
+    model.add_bos_token_id(CLS)
+    model.add_sep_token_id(SEP)
+    model.add_mask_token_id(MASK)
+    if says_add_bos is not None:
+        model.add_add_bos_token(says_add_bos)
+
+    for name, values in bert_weights(context).items():
+        model.add_tensor(name, values)
+    model.write_header_to_file()
+    model.write_kv_data_to_file()
+    model.write_tensors_to_file()
+    model.close()
+    return Path(path)
