@@ -1,21 +1,19 @@
 """What every handler works with: names become models, and models take requests."""
 
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
 
 import anyio
 from aiohttp import web
 
+from slotwise.api.catalog import Catalog
 from slotwise.api.config import ServerConfig
+from slotwise.api.link import Link
 from slotwise.api.metrics import Metrics
 from slotwise.models import installed
 from slotwise.models.installed import Installed
 from slotwise.supervisor.fleet import Fleet
-from slotwise.supervisor.stream import Stream
 from slotwise.supervisor.supervisor import Supervisor
 from slotwise_protocol.errors import ErrorCode, SlotwiseError
-from slotwise_protocol.request import Options, Prompt
 
 MAX_NAME_LENGTH = 512
 
@@ -25,6 +23,7 @@ class Service:
         self.config = config
         self.fleet = fleet
         self.metrics = Metrics(fleet)
+        self.catalog = Catalog()
         self.draining = False
         self._served_names = {
             _plain(name) for name in (config.served.name, "", *config.aliases)
@@ -35,7 +34,7 @@ class Service:
         served = self.config.served
         return [served, *(m for m in models if m.name != served.name)] if served else models
 
-    def find(self, name: str | None) -> Installed:
+    async def find(self, name: str | None) -> Installed:
         """Only among served and installed names: never a path, and never a download."""
         name = name or ""
         if self.config.served and _plain(name) in self._served_names:
@@ -43,7 +42,7 @@ class Service:
         if not 0 < len(name) <= MAX_NAME_LENGTH:
             message = f"model: a name of 1 to {MAX_NAME_LENGTH} characters is required"
             raise SlotwiseError(ErrorCode.INVALID_REQUEST, message, "model")
-        if model := installed.find(name):
+        if model := await self.catalog.find(name):
             return model
         way_out = "Get it with `slotwise pull`"
         if served := self.config.served:
@@ -60,27 +59,18 @@ class Service:
             keep_alive_s = (resident and resident.keep_alive_s) or default_s
         return self.fleet.use(model, keep_alive_s)
 
-    @contextmanager
-    def generate(
-        self,
-        request: web.Request,
-        model: Installed,
-        prompt: Prompt,
-        options: Options,
-        *,
-        streamed: bool,
-        keep_alive_s: float | None = None,
-    ) -> Iterator[Stream]:
-        """Submits a request. Leaving the block cancels it, as when the client has gone."""
-        stream = self.supervisor(model, keep_alive_s).submit(prompt, options, streamed)
-        try:
-            with stream:
-                yield stream
-        finally:
-            self.metrics.observe(model.name, stream)
-            _, prompt_tokens, output_tokens = request.get(USAGE, ("", 0, 0))
-            prompt_tokens += len(stream.prompt)
-            request[USAGE] = model.name, prompt_tokens, output_tokens + stream.completion_tokens
+    def link(
+        self, request: web.Request, model: Installed, keep_alive_s: float | None = None
+    ) -> Link:
+        def count(prompt_tokens: int, output_tokens: int) -> None:
+            _, prompt_before, output_before = request.get(USAGE, ("", 0, 0))
+            request[USAGE] = (
+                model.name,
+                prompt_before + prompt_tokens,
+                output_before + output_tokens,
+            )
+
+        return Link(model, lambda: self.supervisor(model, keep_alive_s), self.metrics, count)
 
 
 def _plain(name: str) -> str:

@@ -2,11 +2,9 @@
 
 from aiohttp import web
 
-from slotwise.api.ollama import generate, meta, models, pull
-from slotwise.api.ollama.facts import FACTS, FactsCache
+from slotwise.api.ollama import embed, generate, meta, models, pull
 
 
 def install(app: web.Application) -> None:
-    app[FACTS] = FactsCache()
     app[pull.PULLS] = pull.Pulls()
-    app.add_routes([*meta.routes, *generate.routes, *models.routes, *pull.routes])
+    app.add_routes([*meta.routes, *generate.routes, *embed.routes, *models.routes, *pull.routes])

@@ -14,9 +14,7 @@ API_VERSION = "0.24.0"
 _VERSION = {"version": API_VERSION, "slotwise": installed_version("slotwise")}
 
 _READ_ONLY = "it reads Ollama's store but never changes it. Use the `ollama` command"
-_LACKING = dict.fromkeys(("embed", "embeddings"), "it makes no embeddings") | dict.fromkeys(
-    ("create", "copy", "delete", "push", "blobs"), _READ_ONLY
-)
+_LACKING = ("create", "copy", "delete", "push", "blobs")
 
 
 @routes.get("/")
@@ -34,4 +32,4 @@ async def version(request: web.Request) -> web.Response:
 async def lacking(request: web.Request) -> web.Response:
     route = request.match_info.get("route", "blobs")
     # Not 404, which clients take to mean that the model must be pulled.
-    raise HttpError(400, f"slotwise has no /api/{route}: {_LACKING[route]}")
+    raise HttpError(400, f"slotwise has no /api/{route}: {_READ_ONLY}")

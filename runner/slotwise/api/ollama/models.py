@@ -7,7 +7,7 @@ from aiohttp import web
 
 from slotwise.api.body import read_body
 from slotwise.api.duration import FOREVER_S
-from slotwise.api.ollama.facts import FACTS, Facts
+from slotwise.api.facts import Facts
 from slotwise.api.ollama.requests import Named
 from slotwise.api.responses import json_response
 from slotwise.api.service import SERVICE
@@ -51,8 +51,8 @@ async def ps(request: web.Request) -> web.Response:
 @routes.post("/api/show")
 async def show(request: web.Request) -> web.Response:
     body = await read_body(request, Named)
-    model = request.app[SERVICE].find(body.model or body.name)
-    facts = await request.app[FACTS].of(model)
+    model = await request.app[SERVICE].find(body.model or body.name)
+    facts = await request.app[SERVICE].catalog.facts(model)
     parameters = [
         f"{name} {msgspec.json.encode(item).decode()}"
         for name, value in model.parameters.items()
@@ -67,7 +67,7 @@ async def show(request: web.Request) -> web.Response:
             "messages": model.messages,
             "details": facts.details,
             "model_info": facts.metadata,
-            "capabilities": ["completion"],
+            "capabilities": facts.capabilities,
             "modified_at": model.modified,
         }
     )
@@ -75,7 +75,7 @@ async def show(request: web.Request) -> web.Response:
 
 async def _entry(request: web.Request, model: Installed) -> dict[str, object]:
     try:
-        facts = await request.app[FACTS].of(model)
+        facts = await request.app[SERVICE].catalog.facts(model)
     except SlotwiseError:
         facts = Facts()  # One damaged file hides no other model. Using it tells what is wrong.
     name = model.name

@@ -10,8 +10,10 @@ from contextlib import aclosing, suppress
 from aiohttp import web
 
 from slotwise.api.body import read_body
+from slotwise.api.catalog import Catalog
 from slotwise.api.ollama.ndjson import line, stream_lines
-from slotwise.api.ollama.requests import PullRequest, refusal
+from slotwise.api.ollama.requests import PullRequest
+from slotwise.api.refusals import refusal
 from slotwise.api.responses import json_response
 from slotwise.api.service import MAX_NAME_LENGTH, SERVICE, Service
 from slotwise.models import resolve
@@ -31,7 +33,7 @@ class Pulls:
         self._threads = ThreadPoolExecutor(MAX_DOWNLOADS)
         self._live = 0
 
-    async def progress(self, name: str) -> AsyncGenerator[bytes, None]:
+    async def progress(self, name: str, catalog: Catalog) -> AsyncGenerator[bytes, None]:
         """Closing it stops the download."""
         if self._live == MAX_PULLS:
             raise SlotwiseError.queue_full(retry_after_s=10)
@@ -53,6 +55,7 @@ class Pulls:
                 if latest != sent:
                     yield (sent := latest)
             work.result()
+            catalog.forget()
         finally:
             self._live -= 1
             abandoned.set()
@@ -69,9 +72,9 @@ async def pull(request: web.Request) -> web.StreamResponse:
     name = body.model or body.name or ""
     if not 0 < len(name) <= MAX_NAME_LENGTH:
         raise refusal("model", f"a name of 1 to {MAX_NAME_LENGTH} characters is required")
-    lines = (
-        _present() if _is_local(request.app[SERVICE], name) else request.app[PULLS].progress(name)
-    )
+    service = request.app[SERVICE]
+    local = await _is_local(service, name)
+    lines = _present() if local else request.app[PULLS].progress(name, service.catalog)
     if body.stream is not False:
         return await stream_lines(request, lines)
     async with aclosing(lines):
@@ -80,11 +83,11 @@ async def pull(request: web.Request) -> web.StreamResponse:
     return json_response(_SUCCESS)
 
 
-def _is_local(service: Service, name: str) -> bool:
+async def _is_local(service: Service, name: str) -> bool:
     """Applications pull their model at each start, even one that is not the hub's to update."""
     hub_name = parse_hub_name(name)
     with suppress(SlotwiseError):
-        return not (hub_name and hub_name.has_host) and service.find(name).source != "hub"
+        return not (hub_name and hub_name.has_host) and (await service.find(name)).source != "hub"
     return False
 
 

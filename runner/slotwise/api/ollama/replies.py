@@ -1,11 +1,17 @@
 """An answer in the shapes of /api/generate and /api/chat."""
 
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
 
+import msgspec
+
 from slotwise.api.ollama.ndjson import line
+from slotwise.api.scores import token_scores
+from slotwise.supervisor.answer import Answer
 from slotwise.supervisor.stream import Stream
+from slotwise_protocol.messages import Score
+from slotwise_protocol.request import ToolCall
 
 Json = dict[str, object]
 
@@ -16,25 +22,47 @@ class Reply:
     chat: bool
     with_context: bool = False
 
-    def part(self, text: str) -> Json:
-        said = {"message": {"role": "assistant", "content": text}}
-        content = said if self.chat else {"response": text}
-        return {"model": self.model, "created_at": datetime.now(UTC), **content, "done": False}
+    def part(
+        self,
+        text: str = "",
+        thinking: str = "",
+        scores: Sequence[Score] = (),
+        calls: Sequence[ToolCall] = (),
+    ) -> Json:
+        more: Json = {"thinking": thinking} if thinking else {}
+        whole, broken = _sorted_out(calls)
+        if whole:
+            more["tool_calls"] = whole
+        message = {"role": "assistant", "content": text + broken, **more}
+        said: Json = {"message": message} if self.chat else {"response": text, **more}
+        if scores:
+            said["logprobs"] = token_scores(scores)
+        return {"model": self.model, "created_at": datetime.now(UTC), **said, "done": False}
 
-    def done(self, reason: str, text: str = "") -> Json:
-        return self.part(text) | {"done": True, "done_reason": reason}
+    def done(self, reason: str) -> Json:
+        return self.part() | {"done": True, "done_reason": reason}
+
+    async def whole(self, stream: Stream, cold: bool) -> Json:
+        answer = await stream.answer()
+        (choice,) = answer.choices
+        said = self.part(choice.text, choice.reasoning, choice.scores, choice.tool_calls)
+        return said | self._ending(stream, answer, cold)
 
     async def lines(self, stream: Stream, cold: bool) -> AsyncGenerator[bytes, None]:
         async for delta in stream:
-            if delta.text:
-                yield line(self.part(delta.text))
-        yield line(await self.last(stream, cold, with_text=False))
-
-    async def last(self, stream: Stream, cold: bool, with_text: bool) -> Json:
-        """`cold` says that the request had to wait for its model."""
+            if delta.text or delta.reasoning or delta.scores:
+                yield line(self.part(delta.text, delta.reasoning, delta.scores))
         answer = await stream.answer()
+        if calls := answer.choices[0].tool_calls:
+            yield line(self.part(calls=calls))
+        yield line(self.part() | self._ending(stream, answer, cold))
+
+    def _ending(self, stream: Stream, answer: Answer, cold: bool) -> Json:
+        """`cold` says that the request had to wait for its model."""
         (choice,) = answer.choices
-        body = self.done(choice.finish_reason, choice.text if with_text else "")
+        # Ollama has no reason of its own for calls.
+        reason = "stop" if choice.finish_reason == "tool_calls" else choice.finish_reason
+        body: Json = {"done": True, "done_reason": reason}
         if self.with_context:
             body["context"] = [*stream.prompt, *choice.tokens]
         return body | {
@@ -48,6 +76,21 @@ class Reply:
             "truncated_tokens": answer.truncated_tokens,
             "shifts": choice.shifts,
         }
+
+
+def _sorted_out(calls: Sequence[ToolCall]) -> tuple[list[Json], str]:
+    """Arguments must be an object here, so a call that is cut off or malformed becomes text."""
+    whole: list[Json] = []
+    broken = ""
+    for call in calls:
+        try:
+            arguments = msgspec.json.decode(call.arguments, type=dict)
+        except (msgspec.DecodeError, RecursionError):
+            broken += f"{call.name}({call.arguments}"
+        else:
+            function = {"index": len(whole), "name": call.name, "arguments": arguments}
+            whole.append({"id": call.id, "function": function})
+    return whole, broken
 
 
 def _ns(start: float | None, end: float | None) -> int:

@@ -1,23 +1,14 @@
 """/v1/chat/completions."""
 
-from contextlib import suppress
-
-from aiohttp import web
-
-from slotwise.api.body import parse_body, read_bytes
-from slotwise.api.openai.fields import Fields
-from slotwise.api.openai.generation import respond
-from slotwise.api.openai.messages import ChatMessage, check_ending, to_chat
-from slotwise.api.openai.rate_limits import find_model
-from slotwise.api.openai.refusals import lacking, refusal, refuse_lacking
+from slotwise.api.link import Link
+from slotwise.api.openai.generation import Generation
+from slotwise.api.openai.messages import ChatFields
 from slotwise.api.openai.replies import Json, Reply
-from slotwise_protocol.errors import SlotwiseError
-
-
-class ChatFields(Fields):
-    messages: list[ChatMessage] | None = None
-    add_generation_prompt: bool | None = None
-    continue_final_message: bool | None = None
+from slotwise.api.scores import token_scores
+from slotwise.supervisor.answer import Choice
+from slotwise.supervisor.stream import Stream
+from slotwise_protocol.messages import CallDelta, Delta
+from slotwise_protocol.request import ToolCall
 
 
 class ChatReply(Reply):
@@ -25,30 +16,47 @@ class ChatReply(Reply):
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
 
-    def whole_text(self, index: int, text: str) -> Json:
-        return {"message": {"role": "assistant", "content": text}}
+    def whole_choice(self, index: int, choice: Choice, stream: Stream) -> Json:
+        message: Json = {"role": "assistant", "content": choice.text, **_reasoning(choice)}
+        if choice.tool_calls:
+            message["content"] = choice.text or None
+            message["tool_calls"] = [_call(call) for call in choice.tool_calls]
+        return {"message": message, "logprobs": _logprobs(choice)}
 
-    def chunk_text(self, index: int, text: str, first: bool) -> Json:
-        return {"delta": {"role": "assistant", "content": text} if first else {"content": text}}
+    def chunk_choice(self, index: int, delta: Delta, stream: Stream, first: bool) -> Json:
+        said: Json = {"role": "assistant"} if first else {}
+        if delta.text or not (delta.reasoning or delta.calls):
+            said["content"] = delta.text
+        if delta.calls:
+            said["tool_calls"] = [_call_piece(piece) for piece in delta.calls]
+        return {"delta": said | _reasoning(delta), "logprobs": _logprobs(delta)}
+
+    def opens_apart(self, delta: Delta) -> bool:
+        # OpenAI's client counts the scores of a choice's first chunk twice.
+        return bool(delta.scores or delta.calls)
 
 
-async def complete(request: web.Request) -> web.StreamResponse:
-    fields = _parse(await read_bytes(request))
-    if not fields.messages:
-        # Curator sends this to read the model's rate limits off the refusal.
-        with suppress(SlotwiseError):
-            find_model(request, fields.model)
-        raise refusal("messages", "at least one message is required")
-    model = find_model(request, fields.model)
-    chat = to_chat(model, fields.messages)
-    check_ending(chat, fields.add_generation_prompt, fields.continue_final_message)
-    reply = ChatReply(fields, model)
-    return await respond(request, model, {"messages": chat}, fields.options(model), reply)
+def chat_generation(fields: ChatFields, link: Link) -> Generation:
+    prompts, reply = {"messages": fields.chat(link.model)}, ChatReply(fields, link.model)
+    return Generation(link, prompts, fields.options(link.model), fields.spellings(), reply)
 
 
-def _parse(body: bytearray) -> ChatFields:
-    fields = parse_body(body, ChatFields)
-    refuse_lacking(body)
-    if fields.echo:
-        raise lacking("echo")
-    return fields
+def _reasoning(source: Choice | Delta) -> Json:
+    # Clients are split between the two names.
+    text = source.reasoning
+    return {"reasoning": text, "reasoning_content": text} if text else {}
+
+
+def _logprobs(source: Choice | Delta) -> Json | None:
+    return {"content": token_scores(source.scores), "refusal": None} if source.scores else None
+
+
+def _call(call: ToolCall | CallDelta) -> Json:
+    function = {"name": call.name, "arguments": call.arguments}
+    return {"id": call.id, "type": "function", "function": function}
+
+
+def _call_piece(piece: CallDelta) -> Json:
+    # Clients join whatever pieces repeat, so only the first has the id and the name.
+    rest = _call(piece) if piece.name else {"function": {"arguments": piece.arguments}}
+    return {"index": piece.index, **rest}

@@ -1,20 +1,20 @@
 """/v1/completions."""
 
-from typing import Annotated
+from collections import defaultdict
 
-from aiohttp import web
-from msgspec import Meta
+from msgspec.structs import replace
 
-from slotwise.api.body import parse_body, read_bytes
+from slotwise.api.link import Link
 from slotwise.api.openai.fields import Fields
-from slotwise.api.openai.generation import respond
-from slotwise.api.openai.rate_limits import find_model
-from slotwise.api.openai.refusals import refusal, refuse_lacking, renamed
+from slotwise.api.openai.generation import Generation
+from slotwise.api.openai.prompts import Prompts, named_prompts
 from slotwise.api.openai.replies import Json, Reply
-from slotwise.api.service import SERVICE, Service
+from slotwise.api.openai.transcript import Transcript
 from slotwise.models.installed import Installed
-from slotwise_protocol.errors import SlotwiseError
-from slotwise_protocol.request import Count, Text, Tokens
+from slotwise.supervisor.answer import Choice
+from slotwise.supervisor.stream import Stream
+from slotwise_protocol.messages import Delta
+from slotwise_protocol.request import Text
 
 DEFAULT_MAX_TOKENS = 16
 # Prompts times n.
@@ -22,67 +22,61 @@ MAX_CHOICES = 1024
 
 
 class TextFields(Fields):
-    prompt: str | Annotated[list[str | Count | list[Count]], Meta(min_length=1)] | None = None
+    prompt: Prompts = None
+    echo: bool | None = None
+
+    @property
+    def only_echoes(self) -> bool:
+        return bool(self.echo) and self.max_tokens == 0 and self.max_completion_tokens is None
 
 
 class TextReply(Reply):
     id_prefix = "cmpl"
     whole_object = chunk_object = "text_completion"
 
-    def __init__(self, fields: Fields, model: Installed, echoes: list[str]) -> None:
+    def __init__(self, fields: TextFields, model: Installed, echoes: list[str | None]) -> None:
         super().__init__(fields, model)
-        # What each choice's text starts with.
+        self._only_echoes = fields.only_echoes
+        # What each prompt's choices start with. None leaves it to its scores.
         self._echoes = echoes
+        self._transcripts: defaultdict[int, Transcript] = defaultdict(Transcript)
 
-    def whole_text(self, index: int, text: str) -> Json:
-        return {"text": self._echoes[index] + text}
+    def whole_choice(self, index: int, choice: Choice, stream: Stream) -> Json:
+        return self._said(index, choice, stream)
 
-    def chunk_text(self, index: int, text: str, first: bool) -> Json:
-        return {"text": self._echoes[index] + text if first else text}
+    def chunk_choice(self, index: int, delta: Delta, stream: Stream, first: bool) -> Json:
+        return self._said(index, delta, stream) if delta.tokens else {"text": "", "logprobs": None}
 
+    def completion_tokens(self, stream: Stream) -> int:
+        return 0 if self._only_echoes else stream.completion_tokens
 
-async def complete(request: web.Request) -> web.StreamResponse:
-    fields = _parse(await read_bytes(request))
-    model = find_model(request, fields.model)
-    options = fields.options(model, DEFAULT_MAX_TOKENS)
-    prompts = _prompts(fields, options.n)
-    echoes = []
-    for field, prompt in prompts.items():
-        echo = await _spelled(request.app[SERVICE], model, field, prompt) if fields.echo else ""
-        echoes += [echo] * options.n
-    return await respond(request, model, prompts, options, TextReply(fields, model, echoes))
-
-
-def _parse(body: bytearray) -> TextFields:
-    fields = parse_body(body, TextFields)
-    refuse_lacking(body)
-    return fields
+    def _said(self, index: int, source: Choice | Delta, stream: Stream) -> Json:
+        first, transcript, echo = index not in self._transcripts, self._transcripts[index], ""
+        if first and self._echoes:
+            prompt, scores = self._echoes[index // stream.options.n], stream.prompt_scores
+            echo = transcript.echo(prompt, scores) if scores else prompt or ""
+        if self._only_echoes:
+            said: Json = {"text": echo, "finish_reason": "length"}
+        else:
+            said = {"text": echo + source.text}
+            transcript.add(source.scores)
+        return said | {"logprobs": None if stream.options.logprobs is None else transcript.take()}
 
 
-def _prompts(fields: TextFields, n: int) -> dict[str, Text | Tokens]:
-    """Each prompt, under the name that a refusal gives it."""
-    prompt = fields.prompt
-    if prompt is None:
-        raise refusal("prompt", "a string, a token array or a list of either is required")
-    if isinstance(prompt, str):
-        return {"prompt": Text(prompt)}
-    if ids := [item for item in prompt if isinstance(item, int)]:
-        if len(ids) < len(prompt):
-            raise refusal("prompt", "a token array holds nothing but token ids")
-        return {"prompt": Tokens(ids)}
-    if len(prompt) * n > MAX_CHOICES:
-        raise refusal("prompt", f"the number of prompts times n is over {MAX_CHOICES:,}")
-    return {
-        f"prompt[{at}]": Text(item) if isinstance(item, str) else Tokens(item)
-        for at, item in enumerate(prompt)
-        if not isinstance(item, int)
-    }
-
-
-async def _spelled(service: Service, model: Installed, field: str, prompt: Text | Tokens) -> str:
-    if isinstance(prompt, Text):
-        return prompt.text
-    try:
-        return await service.supervisor(model).detokenize(prompt.ids)
-    except SlotwiseError as error:
-        raise renamed(error, {"ids": field}) from None
+async def text_generation(fields: TextFields, link: Link) -> Generation:
+    # The runner always makes a token, which the reply then leaves out.
+    asked = replace(fields, max_tokens=1) if fields.only_echoes else fields
+    options = asked.options(link.model, DEFAULT_MAX_TOKENS)
+    prompts = named_prompts(fields.prompt, "prompt", MAX_CHOICES // options.n)
+    echoes: list[str | None] = []
+    if fields.echo:
+        options = replace(options, prompt_logprobs=options.logprobs)
+        for field, prompt in prompts.items():
+            if isinstance(prompt, Text):
+                echoes.append(prompt.text)
+            elif options.logprobs is None:
+                echoes.append(await link.detokenize(prompt.ids, field))
+            else:
+                echoes.append(None)
+    reply = TextReply(fields, link.model, echoes)
+    return Generation(link, prompts, options, fields.spellings(), reply)

@@ -3,16 +3,23 @@
 from typing import Any
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from slotwise.api.defaults import model_options
-from slotwise.api.openai.refusals import refusal, renamed
+from slotwise.api.openai.formats import FormatFields
+from slotwise.api.refusals import refusal, renamed
+from slotwise.api.scores import alternatives
 from slotwise.models.installed import Installed
 from slotwise_protocol.errors import SlotwiseError
 from slotwise_protocol.request import Options
 
 _DEFAULTS = {"temperature": 1.0, "top_p": 1.0, "min_p": 0.0, "top_k": 40}
+_SAME_NAMES = """
+    n stop ignore_eos seed temperature top_k top_p min_p repeat_last_n frequency_penalty
+    presence_penalty logit_bias truncate shift priority cache_salt
+"""
 # The caller's names for an option. The first that is set wins.
-_SPELLINGS = {name: (name,) for name in Options.__struct_fields__} | {
+_SPELLINGS = {name: (name,) for name in _SAME_NAMES.split()} | {
     "max_tokens": ("max_completion_tokens", "max_tokens", "n_predict"),
     "repeat_penalty": ("repeat_penalty", "repetition_penalty"),
     "window": ("num_ctx",),
@@ -24,15 +31,16 @@ class StreamOptions(Struct):
     include_usage: bool | None = None
 
 
-class Fields(Struct):
+class Fields(FormatFields):
     """Types only: the ranges are those of Options."""
 
     model: str | None = None
     stream: bool | None = None
     stream_options: StreamOptions | None = None
-    echo: bool | None = None
     n: int | None = None
     best_of: int | None = None
+    logprobs: bool | int | None = None
+    top_logprobs: int | None = None
 
     max_completion_tokens: int | None = None
     max_tokens: int | None = None
@@ -77,7 +85,12 @@ class Fields(Struct):
             raise renamed(error, spellings) from None
         if not 0 <= (self.best_of or 0) <= options.n:
             raise refusal("best_of", "choices are not ranked, so it can only be n")
-        return options
+        logprobs = alternatives(self.logprobs, self.top_logprobs)
+        return replace(options, constraint=self.constraint()[1], logprobs=logprobs)
+
+    def spellings(self) -> dict[str, str]:
+        """The caller's names for what the runner may refuse."""
+        return {"constraint": self.constraint()[0]}
 
 
 def _translated(option: str, value: Any) -> Any:

@@ -1,65 +1,68 @@
 """Runs a request's prompts as one: all are admitted or none, and one failing ends the rest."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Mapping
-from contextlib import ExitStack, aclosing
+from collections.abc import AsyncGenerator, Iterator, Mapping
+from contextlib import ExitStack, aclosing, contextmanager
+from dataclasses import dataclass
 
-from aiohttp import web
-
-from slotwise.api.openai.refusals import refusal, renamed
-from slotwise.api.openai.replies import DONE, Reply, event
-from slotwise.api.responses import json_response
-from slotwise.api.service import SERVICE
-from slotwise.api.streaming import stream_response
-from slotwise.models.installed import Installed
+from slotwise.api.link import Link
+from slotwise.api.openai.replies import DONE, Json, Reply
+from slotwise.api.refusals import refusal, renamed
 from slotwise.supervisor.stream import Stream
 from slotwise_protocol.errors import ErrorCode, SlotwiseError
 from slotwise_protocol.request import Options, Prompt
 
 
-async def respond(
-    request: web.Request,
-    model: Installed,
-    prompts: Mapping[str, Prompt],
-    options: Options,
-    reply: Reply,
-) -> web.StreamResponse:
-    """`prompts` holds each under the name that its caller knows it by."""
-    service = request.app[SERVICE]
-    streams: list[Stream] = []
-    with ExitStack() as live:
-        try:
-            for prompt in prompts.values():
-                submit = service.generate(request, model, prompt, options, streamed=reply.streamed)
-                streams.append(live.enter_context(submit))
-        except SlotwiseError as error:
-            full = error.code == ErrorCode.QUEUE_FULL
-            if full and len(service.supervisor(model).backlog.calls) == len(streams):
-                # A retry could not help.
-                raise refusal("prompt", "these prompts overfill even an empty queue") from None
-            raise
-        try:
-            if reply.streamed:
-                chunks = _chunks(streams, reply)
-                return await stream_response(request, "text/event-stream", chunks, event)
-            answers = await asyncio.gather(*(stream.answer() for stream in streams))
-            return json_response(reply.whole(answers, streams))
-        except SlotwiseError as error:
-            failed = (name for name, s in zip(prompts, streams, strict=True) if s.error is error)
-            raise renamed(error, {"prompt": next(failed, "prompt")}) from None
+@dataclass(frozen=True)
+class Generation:
+    link: Link
+    # Each under the name that its caller knows it by.
+    prompts: Mapping[str, Prompt]
+    options: Options
+    spellings: dict[str, str]
+    reply: Reply
 
+    async def whole(self) -> Json:
+        with self.submitted() as streams:
+            if len(streams) == 1:
+                answers = [await streams[0].answer()]
+            else:
+                answers = await asyncio.gather(*(stream.answer() for stream in streams))
+        return await self.reply.whole(answers, streams)
 
-async def _chunks(streams: list[Stream], reply: Reply) -> AsyncGenerator[bytes, None]:
-    if len(streams) == 1:
-        stream = streams[0]
-        async for delta in stream:
-            if chunk := reply.chunk(delta.choice, delta, stream.truncated_tokens):
-                yield chunk
-    else:
-        async with aclosing(_interleaved(streams, reply)) as chunks:
-            async for chunk in chunks:
-                yield chunk
-    yield reply.usage_chunk(streams) + DONE if reply.include_usage else DONE
+    @contextmanager
+    def submitted(self) -> Iterator[list[Stream]]:
+        streams: list[Stream] = []
+        with ExitStack() as live:
+            try:
+                for prompt in self.prompts.values():
+                    submit = self.link.generate(prompt, self.options, self.reply.streamed)
+                    streams.append(live.enter_context(submit))
+            except SlotwiseError as error:
+                full = error.code == ErrorCode.QUEUE_FULL
+                if full and len(self.link.supervisor().backlog.calls) == len(streams):
+                    # A retry could not help.
+                    raise refusal("prompt", "these prompts overfill even an empty queue") from None
+                raise
+            try:
+                yield streams
+            except SlotwiseError as error:
+                named = zip(self.prompts, streams, strict=True)
+                failed = next((name for name, stream in named if stream.error is error), "prompt")
+                raise renamed(error, self.spellings | {"prompt": failed}) from None
+
+    async def chunks(self, streams: list[Stream]) -> AsyncGenerator[bytes, None]:
+        reply = self.reply
+        if len(streams) == 1:
+            stream = streams[0]
+            async for delta in stream:
+                if chunk := reply.chunk(delta.choice, delta, stream):
+                    yield chunk
+        else:
+            async with aclosing(_interleaved(streams, reply)) as chunks:
+                async for chunk in chunks:
+                    yield chunk
+        yield reply.usage_chunk(streams) + DONE if reply.include_usage else DONE
 
 
 async def _interleaved(streams: list[Stream], reply: Reply) -> AsyncGenerator[bytes, None]:
@@ -71,7 +74,7 @@ async def _interleaved(streams: list[Stream], reply: Reply) -> AsyncGenerator[by
         try:
             async for delta in stream:
                 index = first_index + delta.choice
-                if chunk := reply.chunk(index, delta, stream.truncated_tokens):
+                if chunk := reply.chunk(index, delta, stream):
                     await queue.put(chunk)
             await queue.put(None)
         except Exception as error:

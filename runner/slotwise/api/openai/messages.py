@@ -1,15 +1,21 @@
-"""OpenAI's messages, as the chat that a template renders."""
+"""OpenAI's messages, tools and thinking switches, as the chat that a template renders."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
 from slotwise.api.defaults import with_model_messages
-from slotwise.api.openai.refusals import lacking, refusal
+from slotwise.api.openai.fields import Fields
+from slotwise.api.refusals import lacking, refusal
+from slotwise.api.tools import ToolEntries, ToolEntry, to_calls, to_tools
 from slotwise.models.installed import Installed
 from slotwise_protocol.request import Chat, Message
 
 MAX_MESSAGES = 10_000
+# What templates call the switch.
+_SWITCHES = ("enable_thinking", "thinking")
+
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
 
 class Part(Struct):
@@ -20,40 +26,95 @@ class Part(Struct):
 class ChatMessage(Struct):
     role: Annotated[str, Meta(pattern=r"^[a-z_]{1,32}\Z")]
     content: str | list[Part] | None = None
-    tool_calls: Any = None
+    reasoning: str | None = None
+    reasoning_content: str | None = None
+    tool_calls: ToolEntries | None = None
+    tool_call_id: str | None = None
+    name: str | None = None
     function_call: Any = None
     audio: Any = None
     images: Any = None
 
 
-def to_chat(model: Installed, messages: list[ChatMessage]) -> Chat:
-    own = [_message(message, f"messages[{at}]") for at, message in enumerate(messages)]
-    chat = Chat(with_model_messages(model, own))
-    if not own or len(chat.messages) > MAX_MESSAGES:
-        raise refusal("messages", f"1 to {MAX_MESSAGES:,} messages are required")
-    return chat
+class ChatFields(Fields):
+    messages: list[ChatMessage] | None = None
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool | None = None
 
+    tools: ToolEntries | None = None
+    tool_choice: Literal["auto", "none", "required"] | ToolEntry | None = None
+    parallel_tool_calls: bool | None = None
 
-def check_ending(chat: Chat, opens_answer: bool | None, continues: bool | None) -> None:
-    """vLLM's two switches pass when they say what happens anyway."""
-    continued = chat.messages[-1].role == "assistant"
-    rule = "a final assistant message is always continued, and any other is always answered"
-    if opens_answer is continued:
-        raise refusal("add_generation_prompt", rule)
-    if continues is (not continued):
-        raise refusal("continue_final_message", rule)
+    reasoning_effort: Effort | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
+    think: bool | None = None
+
+    def chat(self, model: Installed) -> Chat:
+        own = [_message(each, f"messages[{at}]") for at, each in enumerate(self.messages or ())]
+        messages = with_model_messages(model, own)
+        if not own or len(messages) > MAX_MESSAGES:
+            raise refusal("messages", f"1 to {MAX_MESSAGES:,} messages are required")
+        self._check_ending(continued=messages[-1].role == "assistant")
+        choice, forced = self.tool_choice or "auto", None
+        if isinstance(choice, ToolEntry):
+            forced, choice = choice.checked("tool_choice").name, "required"
+        _, think = self._switch()
+        return Chat(
+            messages,
+            tools=to_tools(self.tools),
+            tool_choice=choice,
+            forced_tool=forced,
+            parallel_tools=self.parallel_tool_calls is not False,
+            think=think,
+            reasoning_effort=self.reasoning_effort if think and self._effort_thinks else None,
+        )
+
+    def spellings(self) -> dict[str, str]:
+        return super().spellings() | {"think": self._switch()[0]}
+
+    @property
+    def _effort_thinks(self) -> bool | None:
+        return None if self.reasoning_effort is None else self.reasoning_effort != "none"
+
+    def _switch(self) -> tuple[str, bool | None]:
+        """Whether to think, and the field that says so. The first that is set wins."""
+        switches: dict[str, bool | None] = {}
+        for name, value in (self.chat_template_kwargs or {}).items():
+            field = f"chat_template_kwargs.{name[:64]}"
+            if value is not None and name not in _SWITCHES:
+                raise lacking(field)
+            if not isinstance(value, bool | None):
+                raise refusal(field, "true or false is required")
+            switches[field] = value
+        switches |= {"think": self.think, "reasoning_effort": self._effort_thinks}
+        return next((pair for pair in switches.items() if pair[1] is not None), ("think", None))
+
+    def _check_ending(self, continued: bool) -> None:
+        """vLLM's two switches pass when they say what happens anyway."""
+        rule = "a final assistant message is always continued, and any other is always answered"
+        if self.add_generation_prompt is continued:
+            raise refusal("add_generation_prompt", rule)
+        if self.continue_final_message is (not continued):
+            raise refusal("continue_final_message", rule)
 
 
 def _message(message: ChatMessage, field: str) -> Message:
-    for name in ("tool_calls", "function_call", "audio", "images"):
+    for name in ("function_call", "audio", "images"):
         if getattr(message, name):
             raise lacking(f"{field}.{name}")
     content = message.content or ""
     if isinstance(content, list):
         texts = (_text(part, f"{field}.content[{at}]") for at, part in enumerate(content))
         content = "\n".join(texts)
-    # Few templates know the developer role, and those that do read a system message as it.
-    return Message("system" if message.role == "developer" else message.role, content)
+    return Message(
+        # Few templates know the developer role, and those that do read a system message as it.
+        "system" if message.role == "developer" else message.role,
+        content,
+        reasoning=message.reasoning or message.reasoning_content,
+        tool_calls=to_calls(message.tool_calls, f"{field}.tool_calls"),
+        tool_call_id=message.tool_call_id,
+        name=message.name,
+    )
 
 
 def _text(part: Part, field: str) -> str:

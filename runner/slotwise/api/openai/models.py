@@ -20,7 +20,7 @@ async def list_models(request: web.Request) -> web.Response:
 
 async def show_model(request: web.Request) -> web.Response:
     name = request.match_info["name"]
-    return json_response(_describe(name, find_model(request, name)))
+    return json_response(_describe(name, await find_model(request, name)))
 
 
 def _describe(name: str, model: Installed) -> dict[str, object]:

@@ -20,13 +20,13 @@ MIN_ANSWERS = 32
 # With fewer requests at once the batches are thin, and the pace is only a lower bound.
 FULL_LOAD = 8
 
-_PREFIXES = ("/v1/", "/chat/completions", "/completions", "/models")
+_PREFIXES = ("/v1/", "/chat/completions", "/completions", "/embeddings", "/models")
 _MODEL = web.RequestKey("model", Installed)
 
 
-def find_model(request: web.Request, name: str | None) -> Installed:
+async def find_model(request: web.Request, name: str | None) -> Installed:
     """The response then carries this model's limits."""
-    request[_MODEL] = model = request.app[SERVICE].find(name)
+    request[_MODEL] = model = await request.app[SERVICE].find(name)
     return model
 
 

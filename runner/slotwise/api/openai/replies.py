@@ -1,4 +1,4 @@
-"""The JSON of an answer, whole or in chunks. Each route says where its text goes."""
+"""The JSON of an answer, whole or in chunks. Each route says what a choice holds."""
 
 import secrets
 import time
@@ -6,6 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import ClassVar
 
+import anyio.lowlevel
 import msgspec
 
 from slotwise.api.openai.fields import Fields
@@ -46,59 +47,70 @@ class Reply(ABC):
         self._begun = 0
 
     @abstractmethod
-    def whole_text(self, index: int, text: str) -> Json: ...
+    def whole_choice(self, index: int, choice: Choice, stream: Stream) -> Json: ...
 
     @abstractmethod
-    def chunk_text(self, index: int, text: str, first: bool) -> Json: ...
+    def chunk_choice(self, index: int, delta: Delta, stream: Stream, first: bool) -> Json: ...
 
-    def whole(self, answers: Sequence[Answer], streams: Sequence[Stream]) -> Json:
+    def opens_apart(self, delta: Delta) -> bool:
+        """Whether a choice that begins with this delta needs an empty chunk before it."""
+        return False
+
+    def completion_tokens(self, stream: Stream) -> int:
+        return stream.completion_tokens
+
+    async def whole(self, answers: Sequence[Answer], streams: Sequence[Stream]) -> Json:
         choices: list[Json] = []
-        for answer in answers:
+        for answer, stream in zip(answers, streams, strict=True):
             for choice in answer.choices:
-                text = self.whole_text(len(choices), choice.text)
-                choices.append(_choice(text, len(choices), choice, answer.truncated_tokens))
-        return self._head | {"choices": choices, "usage": _usage(streams)}
+                said = self.whole_choice(len(choices), choice, stream)
+                choices.append(_choice(said, len(choices), choice, stream))
+                if choice.scores:
+                    # Spelling out scores takes milliseconds, and there may be a thousand choices.
+                    await anyio.lowlevel.checkpoint()
+        return self._head | {"choices": choices, "usage": self._usage(streams)}
 
-    def chunk(self, index: int, delta: Delta, truncated_tokens: int) -> bytes:
+    def chunk(self, index: int, delta: Delta, stream: Stream) -> bytes:
         """Nothing for a delta with no news, but for the very first: that commits the status."""
-        if not (delta.text or delta.finish_reason) and self._begun:
+        news = delta.text or delta.reasoning or delta.calls or delta.scores or delta.finish_reason
+        if not news and self._begun:
             return b""
         first, earlier = index >= self._begun, b""
         if first:
+            first = not self.opens_apart(delta)
             # OpenAI's client fails unless the choices begin in order.
-            earlier = b"".join(self._chunk(at, _SILENCE, True) for at in range(self._begun, index))
+            silent = range(self._begun, index if first else index + 1)
+            earlier = b"".join(self._chunk(at, _SILENCE, stream, True) for at in silent)
             self._begun = index + 1
-        return earlier + self._chunk(index, delta, first, truncated_tokens)
+        return earlier + self._chunk(index, delta, stream, first)
 
     def usage_chunk(self, streams: Sequence[Stream]) -> bytes:
-        return event(self._head | {"choices": [], "usage": _usage(streams)})
+        return event(self._head | {"choices": [], "usage": self._usage(streams)})
 
-    def _chunk(self, index: int, delta: Delta, first: bool, truncated_tokens: int = 0) -> bytes:
-        choice = _choice(self.chunk_text(index, delta.text, first), index, delta, truncated_tokens)
+    def _chunk(self, index: int, delta: Delta, stream: Stream, first: bool) -> bytes:
+        choice = _choice(self.chunk_choice(index, delta, stream, first), index, delta, stream)
         return b"%b%b]}\n\n" % (self._opening, _encode(choice))
 
+    def _usage(self, streams: Sequence[Stream]) -> Json:
+        prompt_tokens = sum(len(stream.prompt) for stream in streams)
+        completion_tokens = sum(map(self.completion_tokens, streams))
+        usage: Json = {
+            "prompt_tokens": prompt_tokens,
+            "completion_tokens": completion_tokens,
+            "total_tokens": prompt_tokens + completion_tokens,
+            "prompt_tokens_details": {"cached_tokens": sum(s.cached_tokens or 0 for s in streams)},
+        }
+        if truncated_tokens := sum(stream.truncated_tokens for stream in streams):
+            usage["truncated_tokens"] = truncated_tokens
+        return usage
 
-def _choice(choice: Json, index: int, source: Choice | Delta, truncated_tokens: int) -> Json:
+
+def _choice(choice: Json, index: int, source: Choice | Delta, stream: Stream) -> Json:
     choice["index"] = index
-    choice["logprobs"] = None
-    choice["finish_reason"] = source.finish_reason
+    choice.setdefault("finish_reason", source.finish_reason)
     if source.shifts:
         choice["shifts"] = source.shifts
     # Here too, since a stream has no usage unless it was asked for.
-    if truncated_tokens and source.finish_reason:
-        choice["truncated_tokens"] = truncated_tokens
+    if stream.truncated_tokens and source.finish_reason:
+        choice["truncated_tokens"] = stream.truncated_tokens
     return choice
-
-
-def _usage(streams: Sequence[Stream]) -> Json:
-    prompt_tokens = sum(len(stream.prompt) for stream in streams)
-    completion_tokens = sum(stream.completion_tokens for stream in streams)
-    usage: Json = {
-        "prompt_tokens": prompt_tokens,
-        "completion_tokens": completion_tokens,
-        "total_tokens": prompt_tokens + completion_tokens,
-        "prompt_tokens_details": {"cached_tokens": sum(s.cached_tokens or 0 for s in streams)},
-    }
-    if truncated_tokens := sum(stream.truncated_tokens for stream in streams):
-        usage["truncated_tokens"] = truncated_tokens
-    return usage

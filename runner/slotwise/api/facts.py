@@ -1,14 +1,10 @@
 """What a model's header says of it. Nothing here loads a model."""
 
+import re
 from collections import Counter
 from dataclasses import dataclass, field
 
-import anyio
-from aiohttp import web
-
-from slotwise.models.check import check_model
 from slotwise.models.header import Header
-from slotwise.models.installed import Installed
 
 # GGUF's general.file_type. The `gguf` package has this table too, but it imports numpy.
 _FILE_TYPES = {
@@ -19,6 +15,7 @@ _FILE_TYPES = {
     29: "IQ2_M", 30: "IQ4_XS", 31: "IQ1_M", 32: "BF16", 36: "TQ1_0", 37: "TQ2_0",
 }  # fmt: skip
 _TEMPLATE = "tokenizer.chat_template"
+_THINKING = re.compile(r"<think>|\[THINK\]|enable_thinking")
 
 
 @dataclass(frozen=True)
@@ -40,34 +37,27 @@ class Facts:
             "quantization_level": self.quantization,
         }
 
+    @property
+    def capabilities(self) -> list[str]:
+        causal = self.metadata.get(f"{self.family}.attention.causal", True)
+        if self.metadata.get(f"{self.family}.pooling_type") or not causal:
+            return ["embedding"]
+        known = {"tools": "tools" in self.template, "thinking": _THINKING.search(self.template)}
+        return ["completion", *(name for name, present in known.items() if present)]
 
-class FactsCache:
-    def __init__(self) -> None:
-        self._by_digest: dict[str, Facts] = {}
-        self._reading = anyio.Lock()
-
-    async def of(self, model: Installed) -> Facts:
-        """Raises BAD_MODEL for a file that is no model."""
-        if model.digest not in self._by_digest:
-            async with self._reading:
-                if model.digest not in self._by_digest:
-                    header = await anyio.to_thread.run_sync(check_model, model.path)
-                    self._by_digest[model.digest] = _facts(header)
-        return self._by_digest[model.digest]
-
-
-def _facts(header: Header) -> Facts:
-    # As in Ollama, a long array such as the vocabulary is null.
-    metadata = {**dict.fromkeys(header.array_lengths), **header.arrays, **header.metadata}
-    metadata["general.parameter_count"] = header.parameter_count
-    metadata.pop("tokenizer.huggingface.json", None)
-    return Facts(
-        family=header.architecture,
-        parameter_size=_rounded(header.parameter_count),
-        quantization=_quantization(header),
-        template=str(metadata.pop(_TEMPLATE, "")),
-        metadata=metadata,
-    )
+    @classmethod
+    def of(cls, header: Header) -> "Facts":
+        # As in Ollama, a long array such as the vocabulary is null.
+        metadata = {**dict.fromkeys(header.array_lengths), **header.arrays, **header.metadata}
+        metadata["general.parameter_count"] = header.parameter_count
+        metadata.pop("tokenizer.huggingface.json", None)
+        return cls(
+            family=header.architecture,
+            parameter_size=_rounded(header.parameter_count),
+            quantization=_quantization(header),
+            template=str(metadata.pop(_TEMPLATE, "")),
+            metadata=metadata,
+        )
 
 
 def _rounded(count: int) -> str:
@@ -85,6 +75,3 @@ def _quantization(header: Header) -> str:
     for tensor in header.tensors:
         sizes[tensor.type] += tensor.size_bytes
     return sizes.most_common(1)[0][0]
-
-
-FACTS = web.AppKey("facts", FactsCache)

@@ -1,0 +1,75 @@
+"""The models on disk, looked up and checked off the event loop, once for a burst of requests."""
+
+import asyncio
+from collections.abc import Callable, Hashable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
+
+from slotwise.api.facts import Facts
+from slotwise.models import installed
+from slotwise.models.check import check_model
+from slotwise.models.installed import Installed
+from slotwise_protocol.errors import ErrorCode, Problem, SlotwiseError
+
+T = TypeVar("T")
+
+# How long a change to a model on disk may go unnoticed.
+FRESH_S = 1.0
+
+
+class Catalog:
+    def __init__(self) -> None:
+        # Reading is Python's work, so more threads would only take the GIL from the loop.
+        self._thread = ThreadPoolExecutor(1)
+        self._reads: dict[Hashable, asyncio.Future[Any]] = {}
+        self._facts: dict[Hashable, Facts] = {}
+
+    async def find(self, name: str) -> Installed | None:
+        """Raises BAD_MODEL for a model that is there but cut off, or no model at all."""
+        if model := await self._read(name, lambda: installed.find(name)):
+            await self.facts(model)
+        return model
+
+    async def facts(self, model: Installed) -> Facts:
+        key = model.digest, model.size_bytes, model.modified
+        if key not in self._facts:
+            self._facts[key] = await self._read(key, lambda: _checked_facts(model))
+        return self._facts[key]
+
+    def forget(self) -> None:
+        """For when the disk is known to have changed."""
+        self._reads.clear()
+
+    async def _read(self, key: Hashable, read: Callable[[], T]) -> T:
+        if (reading := self._reads.get(key)) is None:
+            loop = asyncio.get_running_loop()
+            reading = self._reads[key] = loop.run_in_executor(self._thread, _caught, read)
+            reading.add_done_callback(lambda done: self._expire(key, done))
+        # A client that leaves must not cancel the read for the others.
+        result: T | Problem = reading.result() if reading.done() else await asyncio.shield(reading)
+        if isinstance(result, Problem):
+            raise SlotwiseError.of(result)
+        return result
+
+    def _expire(self, key: Hashable, reading: asyncio.Future[Any]) -> None:
+        if reading.exception() or reading.result() is None:
+            # A name that was missing may be pulled, and asked for again at once.
+            self._reads.pop(key, None)
+        else:
+            reading.get_loop().call_later(FRESH_S, self._reads.pop, key, None)
+
+
+def _caught(read: Callable[[], T]) -> T | Problem:
+    try:
+        return read()
+    except SlotwiseError as error:
+        return error.problem
+
+
+def _checked_facts(model: Installed) -> Facts:
+    try:
+        return Facts.of(check_model(model.path))
+    except SlotwiseError as error:
+        # A blob's path tells a client nothing.
+        message = error.message.replace(str(model.path), model.name)
+        raise SlotwiseError(ErrorCode.BAD_MODEL, message, "model") from None

@@ -1,0 +1,113 @@
+"""One request's way to its model. What passes through is counted for the log and the metrics."""
+
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, cast
+
+from slotwise.api.metrics import Metrics
+from slotwise.api.refusals import refusal, renamed
+from slotwise.models.installed import Installed
+from slotwise.supervisor.stream import Stream
+from slotwise.supervisor.supervisor import Supervisor
+from slotwise_protocol.errors import ErrorCode, SlotwiseError
+from slotwise_protocol.messages import Embedded, Ready
+from slotwise_protocol.request import Options, Prompt, Text, Tokens
+
+_PATCHED_BY_OLLAMA = (
+    "Many models in Ollama's store load only in Ollama. "
+    "Get this one as a GGUF from Hugging Face, with `slotwise pull ORG/REPO`"
+)
+
+
+@dataclass
+class _Timeline:
+    """What Metrics reads of a stream, for a request that makes no token."""
+
+    submitted_at: float
+    ended_at: float | None = None
+    error: SlotwiseError | None = None
+    started_at: None = None
+    first_token_at: None = None
+
+
+@dataclass(frozen=True)
+class Link:
+    model: Installed
+    # Called for each question, as a model may be unloaded between two.
+    supervisor: Callable[[], Supervisor]
+    metrics: Metrics | None = None
+    # Takes prompt tokens and output tokens.
+    on_usage: Callable[[int, int], None] = lambda *_: None
+
+    @contextmanager
+    def generate(self, prompt: Prompt, options: Options, streamed: bool) -> Iterator[Stream]:
+        """Submits a request. Leaving the block cancels it, as when the client has gone."""
+        with self._asking() as supervisor:
+            stream = supervisor.submit(prompt, options, streamed)
+            try:
+                with stream:
+                    yield stream
+            finally:
+                self._record(stream, len(stream.prompt), stream.completion_tokens)
+
+    async def embed(self, inputs: Mapping[str, Text | Tokens], **fields: Any) -> list[Embedded]:
+        """`inputs` holds each under the name that its caller knows it by."""
+        timeline, replies = _Timeline(time.monotonic()), []
+        timeline.error = SlotwiseError(ErrorCode.CANCELLED, "the request was cancelled")
+        try:
+            with self._asking() as supervisor:
+                replies = await supervisor.embed(inputs.values(), **fields)
+            timeline.error = None
+            return replies
+        except SlotwiseError as error:
+            timeline.error = error
+            if error.code == ErrorCode.QUEUE_FULL and not supervisor.backlog.calls:
+                # A retry could not help.
+                raise refusal("input", "these inputs overfill even an empty queue") from None
+            raise _naming_input(error, list(inputs)) from None
+        finally:
+            timeline.ended_at = time.monotonic()
+            self._record(cast(Stream, timeline), sum(reply.prompt_tokens for reply in replies), 0)
+
+    async def loaded(self) -> Ready:
+        with self._asking() as supervisor:
+            return await supervisor.loaded()
+
+    async def tokenize(self, prompt: Prompt, add_special: bool = True) -> list[int]:
+        with self._asking() as supervisor:
+            return await supervisor.tokenize(prompt, add_special)
+
+    async def detokenize(self, ids: list[int], field: str) -> str:
+        try:
+            with self._asking() as supervisor:
+                return await supervisor.detokenize(ids)
+        except SlotwiseError as error:
+            raise renamed(error, {"ids": field}) from None
+
+    @contextmanager
+    def _asking(self) -> Iterator[Supervisor]:
+        try:
+            yield self.supervisor()
+        except SlotwiseError as error:
+            unloadable = error.code in (ErrorCode.BAD_MODEL, ErrorCode.LOAD_FAILED)
+            if not unloadable or error.field or self.model.source != "ollama":
+                raise
+            cause = error.message.replace(self.model.path.name, self.model.name).rstrip(".")
+            raise SlotwiseError(error.code, f"{cause}. {_PATCHED_BY_OLLAMA}", "model") from None
+
+    def _record(self, stream: Stream, prompt_tokens: int, output_tokens: int) -> None:
+        if self.metrics:
+            self.metrics.observe(self.model.name, stream)
+        self.on_usage(prompt_tokens, output_tokens)
+
+
+def _naming_input(error: SlotwiseError, names: list[str]) -> SlotwiseError:
+    root, _, index = (error.field or "").partition("[")
+    if root != "input":
+        return error
+    name = names[int(index.removesuffix("]"))]
+    error = renamed(error, {"input": name})
+    # Ollama's errors have no place for a field but their text.
+    return SlotwiseError(error.code, error.message.replace("the input has", f"{name} has"), name)

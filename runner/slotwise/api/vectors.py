@@ -1,0 +1,38 @@
+"""Embeddings as callers get them. Plain arrays, since the server holds no numpy."""
+
+import math
+from array import array
+from collections.abc import Sequence
+
+import anyio.lowlevel
+
+from slotwise.api.refusals import refusal
+from slotwise_protocol.errors import ErrorCode, SlotwiseError
+from slotwise_protocol.messages import Embedded
+
+MAX_INPUTS = 2048
+# A few milliseconds of arithmetic, after which other requests get their turn.
+_VECTORS_A_TURN = 32
+
+
+async def unit_vectors(replies: Sequence[Embedded], dimensions: int | None) -> "list[array[float]]":
+    """Each cut to its first `dimensions`, then scaled to length 1."""
+    vectors = []
+    for count, reply in enumerate(replies, 1):
+        vector = raw_vector(reply)
+        if (dimensions or 0) > len(vector):
+            raise refusal("dimensions", f"this model's vectors have only {len(vector)}")
+        vector = vector[: dimensions or None]
+        length = math.hypot(*vector) or 1.0
+        vectors.append(array("f", [value / length for value in vector]))
+        if count % _VECTORS_A_TURN == 0:
+            await anyio.lowlevel.checkpoint()
+    return vectors
+
+
+def raw_vector(reply: Embedded) -> "array[float]":
+    vector = array("f", reply.vector)
+    if not math.isfinite(sum(vector)):
+        message = "the model gave no usable vector: its weights may be damaged"
+        raise SlotwiseError(ErrorCode.DECODE_FAILED, message)
+    return vector

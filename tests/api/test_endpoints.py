@@ -1,0 +1,78 @@
+"""Answers with no HTTP request, as batch lines get them, and the catalog under a burst."""
+
+import asyncio
+import json
+
+import anyio
+import pytest
+
+from slotwise.api import catalog
+from slotwise.api.openai.endpoints import answer
+from slotwise.models.served import as_installed
+from slotwise.settings import Settings
+from slotwise.supervisor.supervisor import Supervisor
+from tests.ollama_store import add_model
+
+
+@pytest.fixture(scope="module")
+async def ask(tiny_model):
+    model = as_installed(str(tiny_model()), tiny_model())
+    supervisor = Supervisor(model.path, Settings(threads=1, kv_tokens=256, slots=2))
+
+    async def ask(url, body, **more):
+        return await answer(url, json.dumps(body).encode(), supervisor, model, **more)
+
+    async with anyio.create_task_group() as tasks:
+        tasks.start_soon(supervisor.run)
+        yield ask
+        tasks.cancel_scope.cancel()
+
+
+async def test_each_url_answers_whichever_model_is_named(ask):
+    body = {"model": "gpt", "messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1}
+    for url, kind, tokens in (
+        ("/v1/chat/completions", "chat.completion", 22),
+        ("/v1/completions", "text_completion", 3),
+        ("/v1/embeddings", "list", 2),
+    ):
+        status, reply = await ask(url, body | {"prompt": "Hi", "input": "Hi"}, priority=100)
+        assert (status, reply["object"], reply["usage"]["total_tokens"]) == (200, kind, tokens)
+
+
+async def test_the_default_seed_yields_to_the_body_s(ask):
+    async def text(default, **fields):
+        body = {"prompt": "Hi", "ignore_eos": True, **fields}
+        return (await ask("/v1/completions", body, seed=default))[1]["choices"][0]["text"]
+
+    assert await text(1) == await text(2, seed=1) != await text(2)
+
+
+async def test_a_refusal_is_a_status_and_a_body(ask):
+    for url, body, wanted in (
+        ("/v1/images", {}, (404, None)),
+        ("/v1/completions", [], (400, None)),
+        ("/v1/completions", {"prompt": "a", "stream": True}, (400, "stream")),
+        ("/v1/completions", {"prompt": ["a", "a" * 256]}, (400, "prompt[1]")),
+        ("/v1/chat/completions", {}, (400, "messages")),
+    ):
+        status, reply = await ask(url, body)
+        assert (status, reply["error"]["param"]) == wanted
+
+
+async def test_a_burst_reads_a_model_once(tiny_model, tmp_path, monkeypatch):
+    monkeypatch.setenv("OLLAMA_MODELS", str(tmp_path))
+    monkeypatch.setenv("SLOTWISE_CACHE", str(tmp_path))
+    models, reads = catalog.Catalog(), []
+    assert await models.find("tiny") is None
+    add_model(tmp_path, "tiny", tiny_model())
+    find, check = catalog.installed.find, catalog.check_model
+    monkeypatch.setattr(catalog.installed, "find", lambda name: reads.append("name") or find(name))
+    monkeypatch.setattr(catalog, "check_model", lambda path: reads.append("header") or check(path))
+
+    gone, *burst = (asyncio.create_task(models.find("tiny")) for _ in range(500))
+    await asyncio.sleep(0)
+    gone.cancel()
+    assert {model.name for model in await asyncio.gather(*burst)} == {"tiny:latest"}
+    models.forget()
+    await models.find("tiny")
+    assert reads == ["name", "header", "name"]
