@@ -43,7 +43,7 @@ class Choice(plain.Choice, Generic[T], frozen=True, kw_only=True):
         return Message("assistant", self.text, self.reasoning or None, self.tool_calls)
 
 
-class Answer(plain.Answer, Generic[T], frozen=True, kw_only=True):
+class Answer(plain.Answer, Generic[T], frozen=True):
     choices: list[Choice[T]]  # type: ignore[assignment]
     # The prompt's place in the input of `map`.
     position: int = 0
@@ -70,10 +70,9 @@ class Answer(plain.Answer, Generic[T], frozen=True, kw_only=True):
 
 
 def parsed(answer: plain.Answer, parse: Parser[T] | None, position: int = 0) -> Answer[T]:
-    choices: list[Choice[T]] = [
-        Choice(**asdict(each), **_outcome(each, parse)) for each in answer.choices
-    ]
-    return Answer(**asdict(answer) | {"choices": choices}, position=position)
+    fields = asdict(answer)
+    fields["choices"] = [Choice(**asdict(each), **_outcome(each, parse)) for each in answer.choices]
+    return Answer(**fields, position=position)
 
 
 def _outcome(choice: plain.Choice, parse: Parser[T] | None) -> dict[str, Any]:

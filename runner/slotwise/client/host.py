@@ -56,6 +56,8 @@ class Host:
 
     def close(self) -> None:
         if os.getpid() != self._process_id:
+            # A fork has no loop thread, and would wait at exit for a live portal to answer.
+            asyncio.run(self._portal.stop())
             return
         if threading.current_thread() is self._thread:
             # The garbage collector got here, and a thread cannot wait for its own end.
