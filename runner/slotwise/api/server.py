@@ -4,20 +4,22 @@ import logging
 import resource
 import signal
 from collections.abc import AsyncIterator
+from functools import partial
 
 import anyio
 from aiohttp import web
 
 from slotwise.api.app import create_app
 from slotwise.api.config import ServerConfig
+from slotwise.api.doorway import admit, listen
 from slotwise.api.guard import is_loopback
+from slotwise.api.heap import tend_heap
 from slotwise.api.service import Service
 from slotwise.supervisor.fleet import Fleet
 from slotwise_protocol.errors import ErrorCode, SlotwiseError
 
 log = logging.getLogger(__name__)
 
-LISTEN_BACKLOG = 8192
 MAX_OPEN_FILES = 65_536
 # For the last responses to go out, once no request is left.
 _FLUSH_S = 5.0
@@ -35,10 +37,10 @@ async def serve(config: ServerConfig) -> None:
     most = MAX_OPEN_FILES if hard == resource.RLIM_INFINITY else min(hard, MAX_OPEN_FILES)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, hard))
 
-    failure: OSError | SlotwiseError | None = None
+    listeners = listen(config.host, config.port)
     with anyio.open_signal_receiver(signal.SIGINT, signal.SIGTERM) as signals:
-        async with anyio.create_task_group() as runners:
-            service = Service(config, Fleet(runners, config.settings, config.max_models))
+        async with anyio.create_task_group() as tasks:
+            service = Service(config, Fleet(tasks, config.settings, config.max_models))
             http = web.AppRunner(
                 create_app(service),
                 access_log=None,
@@ -46,27 +48,23 @@ async def serve(config: ServerConfig) -> None:
                 shutdown_timeout=_FLUSH_S,
             )
             await http.setup()
-            try:
-                await _listen(http, config)
-                failure = await _until_stopped(service, signals)
-            except OSError as error:
-                failure = error
+            assert http.server
+            for listener in listeners:
+                tasks.start_soon(admit, listener, http.server)
+            tasks.start_soon(tend_heap, partial(_is_busy, service))
+            host, port = listeners[0].getsockname()[:2]
+            log.info("listening on http://%s:%d", f"[{host}]" if ":" in host else host, port)
+            failure = await _until_stopped(service, signals)
             service.draining = True
             # Requests that are still live end with an error, which their handlers then send.
-            runners.cancel_scope.cancel()
+            tasks.cancel_scope.cancel()
         await http.cleanup()
     if failure:
         raise failure
 
 
-async def _listen(http: web.AppRunner, config: ServerConfig) -> None:
-    try:
-        await web.TCPSite(http, config.host, config.port, backlog=LISTEN_BACKLOG).start()
-    except OSError as error:
-        way_out = "Stop the server that is there, or choose another --port"
-        raise OSError(f"cannot listen: {error.strerror}. {way_out}") from None
-    host, port = http.addresses[0][:2]
-    log.info("listening on http://%s:%d", f"[{host}]" if ":" in host else host, port)
+def _is_busy(service: Service) -> bool:
+    return any(resident.busy for resident in service.fleet.residents)
 
 
 async def _until_stopped(service: Service, signals: AsyncIterator[int]) -> SlotwiseError | None:
@@ -86,7 +84,7 @@ async def _until_stopped(service: Service, signals: AsyncIterator[int]) -> Slotw
         service.draining = True
         log.info("draining; send the signal again to stop at once")
         with anyio.move_on_after(service.config.drain_s):
-            while any(resident.busy for resident in service.fleet.residents):
+            while _is_busy(service):
                 await anyio.sleep(_DRAIN_POLL_S)
         tasks.cancel_scope.cancel()
 
