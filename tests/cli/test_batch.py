@@ -1,8 +1,11 @@
 import os
 import resource
+import shutil
 import signal
+import subprocess
 import time
 
+import duckdb
 import pytest
 
 from tests.cli.command import (
@@ -24,15 +27,15 @@ def output(tmp_path):
 
 
 @pytest.fixture
-def thousand(tmp_path, tiny_model, output):
-    rows = [{"id": i, "prompt": f"question {i}"} for i in range(1000)]
+def many(tmp_path, tiny_model, output):
+    rows = [{"id": i, "prompt": f"q{i}", "note": "." * 600} for i in range(240)]
     source = write_rows(tmp_path / "in.jsonl", rows)
-    return ("batch", tiny_model(), source, "-o", output, "--max-tokens", 6, *SAY_A)
+    return ("batch", tiny_model(), source, "-o", output, "--max-tokens", 3, *SAY_A)
 
 
 def assert_whole(output):
     assert [(row["id"], row["response"]) for row in read_rows(output)] == [
-        (i, "AAAAAA") for i in range(1000)
+        (i, "AAA") for i in range(240)
     ]
 
 
@@ -83,25 +86,25 @@ def test_standard_input_with_a_template_and_choices(tiny_model, output):
     assert "68 prompt tokens and 48 generated" in done.stderr
 
 
-def test_killed_half_way_then_run_again(thousand, output):
-    process = start(*thousand, "--slots", 1)
-    wait_for_rows(process, output, 450)
+def test_killed_half_way_then_run_again(many, output):
+    process = start(*many, "--slots", 1, "--ctx", 64)
+    wait_for_rows(process, output, 20)
     runners = children(process)
     process.kill()
     finish(process)
     before = output.read_bytes()
-    assert before.count(b"\n") < 1000
+    assert before.count(b"\n") < 240
     while any(map(alive, runners)):
         time.sleep(0.02)
 
-    done = slotwise(*thousand, "--kv-tokens", 1024)
+    done = slotwise(*many, "--kv-tokens", 1024)
     assert done.returncode == 0
     assert "Resuming" in done.stderr
     assert output.read_bytes().startswith(before)
     assert_whole(output)
 
     files = {path: (path.stat().st_mtime_ns, path.read_bytes()) for path in output.parent.iterdir()}
-    again = slotwise(*thousand)
+    again = slotwise(*many)
     assert again.returncode == 0
     assert "Nothing to run" in again.stderr
     assert "Loaded" not in again.stderr
@@ -109,8 +112,8 @@ def test_killed_half_way_then_run_again(thousand, output):
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
-def test_a_signal_leaves_no_process_and_no_false_failure(thousand, output, number):
-    process = start(*thousand, "--slots", 1, "--max-tokens", 200)
+def test_a_signal_leaves_no_process_and_no_false_failure(many, output, number):
+    process = start(*many, "--slots", 1, "--max-tokens", 200)
     wait_for_rows(process, output, 1)
     runners = children(process)
     os.killpg(process.pid, number)  # as a terminal does
@@ -121,15 +124,73 @@ def test_a_signal_leaves_no_process_and_no_false_failure(thousand, output, numbe
     assert {row["response"] for row in read_rows(output)} == {"A" * 200}
 
 
-def test_a_full_disk_loses_nothing(thousand, output):
-    def fill_at_100_kb():
-        resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))
+@pytest.fixture
+def small_disk(tmp_path):
+    """A folder with too little room, and the options under which a command finds it so."""
+    folder = tmp_path / "disk"
+    folder.mkdir()
+    mount = ["mount", "-t", "tmpfs", "-o", "size=200k", "tmpfs", folder]
+    if shutil.which("mount") and subprocess.run(mount, capture_output=True).returncode == 0:
+        yield folder, {}
+        subprocess.run(["umount", folder], check=True)
+    else:
+        limit = resource.RLIMIT_FSIZE, (100_000, 100_000)
+        yield folder, {"preexec_fn": lambda: resource.setrlimit(*limit)}
 
-    done = slotwise(*thousand, preexec_fn=fill_at_100_kb)
+
+def test_a_full_disk_loses_nothing_and_the_job_moves_to_another(many, output, small_disk):
+    folder, options = small_disk
+    done = slotwise(*many, "-o", folder / output.name, "--slots", 4, **options)
     assert done.returncode == 1
-    assert done.stderr.splitlines()[-1].startswith(f"slotwise: {output}")
-    assert slotwise(*thousand).returncode == 0
+    assert done.stderr.splitlines()[-1].startswith(f"slotwise: {folder / output.name}")
+    shutil.copytree(folder, output.parent, dirs_exist_ok=True)
+    before = output.read_bytes()
+    assert slotwise(*many).returncode == 0
+    assert output.read_bytes().startswith(before)
     assert_whole(output)
+
+
+def test_a_dry_run_shows_prompts_and_writes_nothing(tmp_path, tiny_model):
+    (tmp_path / "in.csv").write_text(f"id;q\n1;hi\n2;{'x' * 100}\n3\n")
+    (tmp_path / "prompt.txt").write_text("Q: {{q}}\n")
+    (tmp_path / "system.txt").write_text("\ufeffS\r\n")
+    flags = ("--prompt-file", "prompt.txt", "--system-file", "system.txt", "--ctx", 64)
+    flags += ("--max-tokens", 40, "--dry-run", "-o", "out.jsonl", "--log", "log")
+    done = slotwise("batch", tiny_model(), "in.csv", *flags, cwd=tmp_path)
+    shown = done.stdout.decode()
+    assert done.returncode == 3
+    assert shown.startswith(
+        "--- row 1: 35 tokens ---\n"
+        "<|im_start|>system\nS<|im_end|>\n<|im_start|>user\nQ: hi<|im_end|>"
+    )
+    assert "168 prompt tokens: 35 to 133 a row" in shown
+    assert "less room than --max-tokens: 1 row" in shown
+    assert "row 2: 133 tokens do not fit the window\nrow 3: line 4 has 1 cell" in shown
+    assert len(list(tmp_path.iterdir())) == 3
+
+
+def test_a_schema_from_csv_to_parquet_with_a_log(tmp_path, tiny_model):
+    (tmp_path / "in.CSV").write_text(f"id,prompt\n007,hi\n008,{'x' * 100}\n")
+    (tmp_path / "schema.json").write_text('{"const": {"ok": true}}')
+    job = ("batch", tiny_model(), "in.CSV", "-o", "out.parquet", "--schema", "schema.json")
+    job += ("--log", "job.log", "--retries", 1)
+    assert slotwise(*job, "--ctx", 100, cwd=tmp_path).returncode == 3
+    assert slotwise(*job, "--ctx", 512, cwd=tmp_path).returncode == 0
+    table = duckdb.read_parquet(str(tmp_path / "out.parquet"))
+    assert table.select("id, response.ok").fetchall() == [("007", True), ("008", True)]
+    log = (tmp_path / "job.log").read_text()
+    assert "context_length_exceeded: run again with a larger --ctx" in log
+    assert "2 rows in out.parquet, none failed" in log
+
+
+def test_a_schema_that_cannot_be_enforced_stops_the_job(tmp_path, tiny_model, output):
+    source = write_rows(tmp_path / "in.jsonl", [{"bad": "row"}, {"prompt": "hi"}])
+    (schema := tmp_path / "schema.json").write_text('{"type": "array", "uniqueItems": true}')
+    done = slotwise("batch", tiny_model(), source, "-o", output, "--schema", schema)
+    assert done.returncode == 1
+    assert done.stderr.splitlines()[-1].startswith("slotwise: --schema: ")
+    assert "uniqueItems" in done.stderr
+    assert set(tmp_path.iterdir()) == {source, schema}
 
 
 @pytest.mark.parametrize(
@@ -143,12 +204,13 @@ def test_a_full_disk_loses_nothing(thousand, output):
         ("MODEL in.jsonl -o no/new.jsonl", "no/new.jsonl: No such file"),
         ("MODEL in.jsonl -o ./in.jsonl --overwrite", "would destroy the input"),
         ("MODEL in.jsonl -o old.jsonl", "is not this job's"),
-        ("MODEL table.csv -o new.jsonl", "CSV"),
+        ("MODEL in.jsonl -o old.parquet", "is not this job's"),
+        ("MODEL table.txt -o new.jsonl", ".csv"),
     ],
 )
 def test_a_bad_job_stops_in_one_line_and_harms_nothing(tmp_path, tiny_model, arguments, cause):
     write_rows(tmp_path / "in.jsonl", [{"prompt": "hi"}])
-    for name in ("old.jsonl", "junk.gguf", "table.csv"):
+    for name in ("old.jsonl", "old.parquet", "junk.gguf", "table.txt"):
         (tmp_path / name).write_text("id,prompt\n1,hi\n")
     before = {path: path.read_bytes() for path in tmp_path.iterdir()}
     words = [tiny_model() if word == "MODEL" else word for word in arguments.split()]

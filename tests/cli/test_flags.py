@@ -7,7 +7,7 @@ import typer
 from slotwise.cli.flags import Generation, Loading
 from slotwise.cli.main import app
 from slotwise.settings import Settings
-from slotwise_protocol.request import Options
+from slotwise_protocol.request import JsonSchema, OneOf, Options, Regex
 from tests.cli.command import slotwise
 
 
@@ -31,6 +31,7 @@ def test_completion():
 
 def test_every_setting_has_a_flag_and_every_flag_a_variable():
     elsewhere = {"n", "window", "priority", "cache_salt", "max_queue", "load_timeout_s"}
+    elsewhere |= {"constraint", "logprobs", "prompt_logprobs"}
     flags = {field.name for field in fields(Generation) + fields(Loading)}
     assert {*Options.__struct_fields__, *Settings.__struct_fields__} - flags == elsewhere
     batch = typer.main.get_command(app).commands["batch"]
@@ -43,6 +44,18 @@ def test_flags_become_settings_and_options():
     assert Loading(tensor_split="2.3,1").settings() == Settings(tensor_split=(2.3, 1))
     options = Generation(stop=["a"], logit_bias=["7=-5"], shift=False).options(shift=True)
     assert options == Options(stop=("a",), logit_bias={7: -5})
+
+
+def test_constraints(tmp_path):
+    (schema := tmp_path / "schema.json").write_text('\ufeff{\n  "maximum": 1.10\n}\n')
+    assert Generation(schema=schema).options().constraint == JsonSchema('{"maximum":1.10}')
+    assert Generation(regex="a+").options().constraint == Regex("a+")
+    assert Generation(choice=["a", "b"]).options().constraint == OneOf(("a", "b"))
+    with pytest.raises(typer.BadParameter, match="only one"):
+        Generation(regex="a", choice=["a"]).options()
+    schema.write_text("{type: object}")
+    with pytest.raises(typer.BadParameter, match=r"schema\.json: JSON is malformed"):
+        Generation(schema=schema).options()
 
 
 @pytest.mark.parametrize(

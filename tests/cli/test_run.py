@@ -4,7 +4,7 @@ import re
 import signal
 
 from slotwise_protocol.framing import FrameReader, decode_events, encode
-from slotwise_protocol.messages import VERSION, Hello, Ready
+from slotwise_protocol.messages import VERSION, Hello, Ready, Stats
 from tests.cli.command import SAY_A, alive, children, finish, slotwise, start
 
 
@@ -58,6 +58,7 @@ def test_runner_writes_nothing_but_the_wire(tiny_model):
         data = process.stdout.read(4096)
         assert data, process.stderr.read()
         events += [event for body in reader.feed(data) for event in decode_events(body)]
+        events = [event for event in events if not isinstance(event, Stats)]
     assert finish(process).returncode == 0
     assert events[0] == Hello(VERSION)
     assert isinstance(events[1], Ready)

@@ -4,70 +4,27 @@ from contextlib import closing
 
 import anyio
 import pytest
-from msgspec.structs import replace
 
 from slotwise import client
 from slotwise.jobs import flight
-from slotwise.jobs.job import open_job
-from slotwise.jobs.recipe import Recipe
+from slotwise.jobs.fingerprint import fingerprint
+from slotwise.jobs.job import Job
+from slotwise.jobs.task import Demand, Result
 from slotwise_protocol.errors import ErrorCode, SlotwiseError
-from slotwise_protocol.request import Options
-from tests.cli.command import read_rows, write_rows
-
-OPTIONS = Options(max_tokens=8, ignore_eos=True, seed=1)
+from slotwise_protocol.request import JsonSchema, OneOf, Regex
+from tests.jobs.bench import Bench, tell_the_seed
+from tests.waiting import until
 
 
 @pytest.fixture(scope="module")
 async def model(tiny_model):
-    # One slot, so that rounding does not depend on which rows share a step.
-    async with client.open(tiny_model(), threads=1, slots=1, kv_tokens=512) as model:
+    async with client.open(tiny_model(), threads=1, slots=4, kv_tokens=2048) as model:
         yield model
 
 
-class Bench:
-    def __init__(self, folder, path, model):
-        self.source = write_rows(folder / "in.jsonl", [{"id": i, "prompt": "hi"} for i in range(6)])
-        self.output = folder / "out.jsonl"
-        self.journal = folder / "out.jsonl.journal"
-        self.path, self.model = path, model
-
-    def open(self, limit=None, overwrite=False, options=OPTIONS, **recipe):
-        recipe = Recipe(options=options, **recipe)
-        return open_job(self.source, self.output, recipe, lambda: self.path, limit, overwrite)
-
-    async def run(self, model=None, max_queue=8192, **changes):
-        with self.open(**changes) as job:
-            await job.run(model or self.model, max_queue)
-        return self.output.read_bytes()
-
-    async def refuses(self, cause, **changes):
-        before = self.output.read_bytes()
-        with pytest.raises(SlotwiseError, match=f"{cause}.*--overwrite"):
-            await self.run(**changes)
-        assert self.output.read_bytes() == before
-
-
-class Faulty:
-    """The real model, with `fault(number of the call)` awaited before each request."""
-
-    def __init__(self, model, fault):
-        self.model, self.info, self.fault = model, model.info, fault
-        self.calls = self.live = self.most_live = self.answered = 0
-
-    async def generate(self, prompt, **options):
-        self.calls += 1
-        self.live += 1
-        self.most_live = max(self.most_live, self.live)
-        await self.fault(self.calls)
-        answer = await self.model.generate(prompt, **options)
-        self.live -= 1
-        self.answered += 1
-        return answer
-
-
 @pytest.fixture
-def bench(tmp_path, tiny_model, model):
-    return Bench(tmp_path, tiny_model(), model)
+def bench(tmp_path):
+    return Bench(tmp_path).given([{"id": i, "prompt": "hi"} for i in range(6)])
 
 
 async def test_own_fields_are_kept_to_the_digit(bench):
@@ -79,35 +36,46 @@ async def test_own_fields_are_kept_to_the_digit(bench):
 
 async def test_answers_depend_on_seed_and_position_but_not_on_stops(bench):
     whole = await bench.run()
-    assert len({row["response"] for row in read_rows(bench.output)}) == 6
-    assert await bench.run(overwrite=True, options=replace(OPTIONS, seed=2)) != whole
+    assert len(set(bench.column("response"))) == 6
+    assert await bench.run(overwrite=True, seed=2) != whole
     assert (await bench.run(overwrite=True, limit=2)).count(b"\n") == 2
-    assert await bench.run(options=replace(OPTIONS, seed=None)) == whole
+    assert await bench.run(seed=None) == whole
+    assert len(bench.asked) == 4
     assert await bench.run(limit=1) == whole
 
 
-async def test_appended_rows_and_a_moved_model_resume(bench, tmp_path):
+async def test_appended_rows_resume_in_another_place(bench, tmp_path):
     before = await bench.run()
-    bench.path = shutil.copy(bench.path, tmp_path / "moved.gguf")
-    bench.source.write_text(bench.source.read_text().replace("\n", "\r\n\n") + '{"prompt": "new"}')
-    assert (await bench.run()).startswith(before)
-    assert [row["prompt"] for row in read_rows(bench.output)] == ["hi"] * 6 + ["new"]
+    moved = Bench(tmp_path, "other.jsonl", "moved.jsonl")
+    moved.source.write_text(bench.source.read_text().replace("\n", "\r\n\n") + '{"prompt": "new"}')
+    bench.journal.rename(moved.journal)
+    assert (await moved.run()).startswith(before)
+    assert moved.asked == ["new"]
+
+
+def test_a_model_is_known_by_its_content(tiny_model, tmp_path):
+    moved = shutil.copy(tiny_model(), tmp_path / "moved.gguf")
+    assert fingerprint(moved) == fingerprint(tiny_model()) != fingerprint(tiny_model(seed=1))
 
 
 async def test_a_lost_or_torn_output_comes_back_from_the_journal(bench):
     whole = await bench.run()
-    for torn in (whole[:-9], b"", whole[:300].ljust(len(whole), b"\0")):
+    hole = whole[:100] + bytes(300) + whole[400:]
+    for torn in (whole[:-9], b"", whole[:300].ljust(len(whole), b"\0"), hole):
         bench.output.write_bytes(torn)
-        with bench.open() as job:
-            assert job.tally.done == 6
-        assert bench.output.read_bytes() == whole
+        assert (await bench.run(), bench.asked) == (whole, [])
 
 
-async def test_changes_are_refused_by_name(bench, tiny_model):
-    whole = await bench.run()
-    await bench.refuses("--top-k was 40 and is now 7", options=replace(OPTIONS, top_k=7))
-    await bench.refuses("--seed was 1 and is now 2", options=replace(OPTIONS, seed=2))
+async def test_changes_are_refused_by_name(bench):
+    await bench.run(max_tokens=9)
+    await bench.refuses("--max-tokens was 9 and is now 10", max_tokens=10)
+    whole = await bench.run(overwrite=True)
+    await bench.refuses("--top-k was 40 and is now 7", top_k=7)
+    await bench.refuses("--seed was 1 and is now 2", seed=2)
     await bench.refuses("--prompt was unset", prompt="{{id}}")
+    await bench.refuses("--system has changed", system="long " * 20)
+    await bench.refuses("--think was unset and is now false", think=False)
+    await bench.refuses("--schema was unset and is now {}", constraint=JsonSchema("{}"))
     rows = bench.source.read_text()
     bench.source.write_text(rows.replace('"id": 3', '"id": 9'))
     await bench.refuses("row 4 of .* has changed")
@@ -119,7 +87,7 @@ async def test_changes_are_refused_by_name(bench, tiny_model):
         bench.output.write_bytes(edited)
         await bench.refuses("edited")
     bench.output.write_bytes(whole)
-    bench.path = tiny_model(seed=1)
+    bench.model = "another"
     await bench.refuses("the model")
 
 
@@ -140,30 +108,92 @@ async def test_two_runs_cannot_share_an_output(bench):
         assert bench.output.exists()
 
 
-async def test_an_unavailable_runner_stops_the_job_and_fails_no_row(bench):
-    async def fault(call):
-        if call == 4:
+async def test_a_full_queue_waits_and_a_lost_runner_stops_the_job_but_fails_no_row(bench):
+    async def script(text, options):
+        if len(bench.asked) == 2:
+            raise SlotwiseError.queue_full(0)
+        if len(bench.asked) == 5:
             raise SlotwiseError(ErrorCode.UNAVAILABLE, "gone")
+        return await tell_the_seed(text, options)
 
+    bench.script = script
     with pytest.raises(SlotwiseError, match="gone"):
-        await bench.run(Faulty(bench.model, fault), max_queue=1)
-    assert [row["id"] for row in read_rows(bench.output)] == [0, 1, 2]
+        await bench.run(max_queue=1)
+    assert bench.column("id") == [0, 1, 2]
     await bench.run()
-    assert [row["error"] for row in read_rows(bench.output)] == [None] * 6
+    assert bench.column("error") == [None] * 6
 
 
-@pytest.mark.parametrize(("max_queue", "max_bytes"), [(5, 1 << 20), (100, 1500)])
+@pytest.mark.parametrize(("max_queue", "max_bytes"), [(5, 1 << 20), (100, 500)])
 async def test_a_slow_row_idles_no_other_and_few_are_in_flight(
     bench, monkeypatch, max_queue, max_bytes
 ):
-    async def fault(call):
-        while call == 1 and slow.answered < 5:
-            await anyio.sleep(0.01)
+    ended, live = [], []
+
+    async def script(text, options):
+        live.append(len(bench.asked) - len(ended))
+        await until(lambda: text != "0" or len(ended) == 5)
+        await anyio.sleep(0.01)
+        ended.append(text)
+        return await tell_the_seed(text, options)
 
     monkeypatch.setattr(flight, "MAX_BYTES", max_bytes)
-    slow = Faulty(bench.model, fault)
-    await bench.run(slow, max_queue, options=replace(OPTIONS, n=2))
-    assert slow.most_live == 2
-    assert [(row["id"], row["choice"]) for row in read_rows(bench.output)] == [
-        (i, choice) for i in range(6) for choice in (0, 1)
-    ]
+    bench.script = script
+    await bench.run(max_queue=max_queue, n=2, prompt="{{id}}")
+    assert max(live) == 2
+    assert bench.column("id") == [i for i in range(6) for _ in (0, 1)]
+    assert bench.column("choice") == [0, 1] * 6
+
+
+async def test_rows_can_be_read_while_the_job_runs_and_outlive_its_cancelling(bench):
+    async def script(text, options):
+        await until(lambda: text != "3")
+        return await tell_the_seed(text, options)
+
+    bench.script = script
+    async with anyio.create_task_group() as tasks:
+        tasks.start_soon(lambda: bench.run(prompt="{{id}}"))
+        await until(lambda: bench.output.exists() and bench.output.read_text().count("\n") == 3)
+        tasks.cancel_scope.cancel()
+    bench.script = tell_the_seed
+    await bench.run(prompt="{{id}}")
+    assert bench.asked == ["3"]
+
+
+async def test_another_kind_of_task_runs_on_the_engine(bench):
+    class Echo:
+        kind, wanted_columns = "echo", ()
+
+        def settings(self):
+            return "{}"
+
+        def demand(self, row):
+            return Demand()
+
+    async def answer(attempt):
+        return Result(attempt.row.source + b"\n")
+
+    with closing(Job(bench.source, bench.output, Echo(), lambda: bench.model)) as job:
+        await job.run(answer, 8)
+        job.finish()
+    assert bench.output.read_bytes() == bench.source.read_bytes()
+    await bench.refuses("another kind of job")
+
+
+async def test_a_real_runner_computes_each_shuffled_document_once(bench, model, monkeypatch):
+    monkeypatch.setattr(flight, "MAX_ROWS", 4)
+    documents = [letter * 200 for letter in "abcdefghijkl"]
+    bench.given([{"prompt": f"{text} {question}"} for question in range(4) for text in documents])
+    before = model.stats
+    await bench.run(model, max_tokens=1, ignore_eos=True)
+    await until(lambda: model.stats.generated_tokens >= before.generated_tokens + 48)
+    assert model.stats.computed_tokens - before.computed_tokens < 12 * 210 + 48 * 20
+
+
+async def test_a_real_runner_keeps_to_a_pattern_or_a_choice(bench, model):
+    await bench.run(model, constraint=OneOf(("007", "7")))
+    assert set(bench.column("response")) <= {"007", "7"}
+    await bench.run(model, overwrite=True, constraint=Regex("a{5}"), max_tokens=3)
+    assert bench.tally.failures == {"cut_off": 6}
+    await bench.run(model, constraint=Regex("a{5}"), max_tokens=9, retries=1)
+    assert bench.column("response") == ["aaaaa"] * 6

@@ -1,4 +1,5 @@
-import msgspec
+import json
+
 import pytest
 
 from slotwise.jobs.prompts import Prompter
@@ -12,7 +13,7 @@ TURN = '{"role": "user", "content": "hi"}'
 
 
 def prompt_of(line, **recipe):
-    row = Row(1, line.encode(), msgspec.json.decode(line, type=dict[str, msgspec.Raw]))
+    row = Row(1, line.encode())
     return Prompter(Recipe(**recipe))(row)
 
 
@@ -29,6 +30,9 @@ def prompt_of(line, **recipe):
             {"system": "other"},
             Chat([SYSTEM, USER]),
         ),
+        ('{"prompt": "hi"}', {"think": False}, Chat([USER], think=False)),
+        ('{"messages": [{"role": "user", "content": "hi", "tool_calls": null}]}', {}, Chat([USER])),
+        (json.dumps({"messages": f"[{TURN}]"}), {}, Chat([USER])),
         ('{"q": "{{ 7 * 7 }} <b>"}', {"prompt": "{{q}}\n"}, "{{ 7 * 7 }} <b>\n"),
         ('{"first name": "Al"}', {"prompt": "{{columns['first name']}}"}, "Al"),
         ('{"a": 1.10, "b": [true, 2.50, "é"]}', {"prompt": "{{a}} {{b}}"}, '1.10 [true,2.50,"é"]'),

@@ -1,6 +1,5 @@
 """Answers streamed to standard output, and a chat made of them."""
 
-import io
 import sys
 from contextlib import suppress
 from queue import SimpleQueue
@@ -8,6 +7,8 @@ from queue import SimpleQueue
 from anyio.from_thread import BlockingPortal
 from msgspec.structs import asdict
 
+from slotwise.cli.flags import Generation
+from slotwise.cli.session import escape_output
 from slotwise.client import Model
 from slotwise_protocol.errors import ErrorCode, SlotwiseError
 from slotwise_protocol.messages import Delta
@@ -16,13 +17,13 @@ from slotwise_protocol.request import Chat, Message, Options, Text
 
 class Conversation:
     def __init__(
-        self, portal: BlockingPortal, model: Model, options: Options, system: str | None, raw: bool
+        self, portal: BlockingPortal, model: Model, options: Options, flags: Generation
     ) -> None:
+        system, self._think = flags.system, flags.think
         self._portal, self._model, self._options = portal, model, options
         self._history = [] if system is None else [Message("system", system)]
-        self._raw = raw or (system is None and model.info.chat_template is None)
-        if isinstance(sys.stdout, io.TextIOWrapper):
-            sys.stdout.reconfigure(errors="replace")  # a model may say what the locale cannot
+        self._raw = flags.raw or (system is None and model.info.chat_template is None)
+        escape_output()
 
     def chat(self) -> None:
         with suppress(ImportError):
@@ -50,13 +51,18 @@ class Conversation:
         turns = [*self._history, Message("user", text)]
         deltas: SimpleQueue[Delta | None] = SimpleQueue()
         said: list[Delta] = []
+        thinking = False
         work = self._portal.start_task_soon(
-            self._stream, Text(text) if self._raw else Chat(turns), deltas
+            self._stream, Text(text) if self._raw else Chat(turns, think=self._think), deltas
         )
         try:
             work.add_done_callback(lambda _: deltas.put(None))
             while delta := deltas.get():
                 said.append(delta)
+                print(delta.reasoning, end="", file=sys.stderr, flush=True)
+                if thinking and delta.text:
+                    print(file=sys.stderr)
+                thinking = (thinking or bool(delta.reasoning)) and not delta.text
                 print(delta.text, end="", flush=True)
             work.result()
         finally:

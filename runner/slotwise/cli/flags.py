@@ -4,13 +4,15 @@ import functools
 import inspect
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, is_dataclass
+from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
+import msgspec
 import typer
 
 from slotwise.settings import KvType, Settings
 from slotwise_protocol.errors import SlotwiseError
-from slotwise_protocol.request import Options
+from slotwise_protocol.request import Constraint, JsonSchema, OneOf, Options, Regex
 
 _T = TypeVar("_T")
 _DEFAULT = Options()
@@ -58,6 +60,21 @@ class Loading:
 @dataclass
 class Generation:
     system: Annotated[str | None, flag("--system", "TEXT", "The system message.")] = None
+    system_file: Annotated[
+        Path | None, flag("--system-file", "FILE", "Read the system message from a file.")
+    ] = None
+    think: Annotated[
+        bool | None, flag("--think/--no-think", None, "Whether a reasoning model thinks first.")
+    ] = None
+    schema: Annotated[
+        Path | None, flag("--schema", "FILE", "Answer in JSON that fits this JSON Schema.")
+    ] = None
+    regex: Annotated[
+        str | None, flag("--regex", "PATTERN", "Answer with text that matches, as a whole.")
+    ] = None
+    choice: Annotated[
+        list[str] | None, flag("--choice", "TEXT", "Answer with one of these. Repeatable.")
+    ] = None
     raw: Annotated[bool, flag("--raw", None, "Send the prompt without the chat template.")] = False
     max_tokens: Annotated[int | None, flag("--max-tokens", "N", "Most tokens in an answer.")] = None
     stop: Annotated[
@@ -104,19 +121,36 @@ class Generation:
         int | None, flag("--keep", "N", "First tokens that a shift keeps; -1 is the prompt.")
     ] = None
 
+    def __post_init__(self) -> None:
+        self.system = text_of("--system", self.system, self.system_file)
+        for name, value in (("--system", self.system), ("--think", self.think)):
+            if self.raw and value is not None:
+                raise bad_flag(name, "it needs the chat template, which --raw leaves out")
+
     def options(self, **defaults: Any) -> Options:
         """`defaults` fill in what no flag has set."""
-        if self.raw and self.system is not None:
-            raise bad_flag("--system", "it needs the chat template, which --raw leaves out")
-        fields = {name: value for name, value in asdict(self).items() if value is not None}
-        for name in ("system", "raw"):
-            fields.pop(name, None)
+        given = {name: value for name, value in asdict(self).items() if value is not None}
+        fields = {name: given[name] for name in Options.__struct_fields__ if name in given}
+        fields["constraint"] = self._constraint()
         try:
             pairs = (entry.split("=") for entry in self.logit_bias or ())
             fields["logit_bias"] = {int(token): float(bias) for token, bias in pairs}
         except ValueError:
             raise bad_flag("--logit-bias", "expected ID=BIAS, such as 50256=-100") from None
         return _checked(Options.checked, defaults | fields)
+
+    def _constraint(self) -> Constraint | None:
+        if sum(value is not None for value in (self.schema, self.regex, self.choice)) > 1:
+            raise bad_flag("--schema", "give only one of --schema, --regex and --choice")
+        if self.schema is None:
+            if self.regex is not None:
+                return Regex(self.regex)
+            return OneOf(tuple(self.choice)) if self.choice else None
+        try:
+            # Compact, so that a job outlives the reformatting of its schema.
+            return JsonSchema(msgspec.json.format(_read("--schema", self.schema), indent=-1))
+        except (msgspec.DecodeError, RecursionError) as error:
+            raise bad_flag("--schema", f"{self.schema}: {error}") from None
 
 
 def with_groups(command: Callable[..., None]) -> Callable[..., None]:
@@ -144,6 +178,24 @@ def with_groups(command: Callable[..., None]) -> Callable[..., None]:
 
 def bad_flag(name: str, message: str) -> typer.BadParameter:
     return typer.BadParameter(message, param_hint=name)
+
+
+def text_of(name: str, text: str | None, path: Path | None) -> str | None:
+    """The value of a flag, or of its -file twin without the line break that ends a file."""
+    if path is None:
+        return text
+    if text is not None:
+        raise bad_flag(name, f"give it or {name}-file, not both")
+    return _read(f"{name}-file", path).removesuffix("\n")
+
+
+def _read(name: str, path: Path) -> str:
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except OSError as error:
+        raise bad_flag(name, f"{path}: {error.strerror}") from None
+    except UnicodeError:
+        raise bad_flag(name, f"{path} is not UTF-8 text") from None
 
 
 def _checked(build: Callable[..., _T], fields: dict[str, Any]) -> _T:

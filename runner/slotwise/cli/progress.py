@@ -1,11 +1,14 @@
-"""What a batch job says on standard error."""
+"""What a batch job says on standard error, and in its log."""
 
 import sys
 import time
+from collections import Counter
 from concurrent.futures import Future, wait
+from contextlib import suppress
 from copy import copy
 from datetime import timedelta
 from pathlib import Path
+from typing import Self
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
@@ -16,30 +19,49 @@ from slotwise.jobs.job import Job
 _REDRAW_S = 0.5
 _FIRST_LINE_S = 5.0
 _LINE_EVERY_S = 30.0
+_DATASETS_CHUNK_BYTES = 10 << 20  # Hugging Face datasets takes its types from this much JSONL
+_RETRY = "--retries N gives them new attempts"
+_FIX = "correct them in the input and run again"
+_WAYS_OUT = {
+    "context_length_exceeded": "run again with a larger --ctx and --retries 1",
+    "cut_off": "run again with --retries N, and a larger --max-tokens or --ctx",
+    "failed_earlier": "mend the earlier job, then run this one again",
+} | dict.fromkeys(("broken_row", "missing_column", "bad_column", "template_error"), _FIX)
 
 
 class Report:
-    def __init__(self, job: Job, output: Path) -> None:
-        self._job, self._tally, self._output = job, job.tally, output
+    def __init__(self, job: Job, seed: int | None, log: Path | None) -> None:
+        self._job, self._tally, self._seed, self._log = job, job.tally, seed, log
         self._done_before = job.tally.done
         self._elapsed_s = 0.0
         self._shown_errors = 0
 
-    def opening(self) -> None:
+    def __enter__(self) -> Self:
+        if self._log:
+            self._log.touch()  # a wrong path shows now, and later lines may fail in silence
         survey, tally = self._job.survey, self._tally
         if tally.done == tally.total:
-            _say("Nothing to run: every row was finished earlier.")
+            self._say("Nothing to run: every row was finished earlier.")
         elif tally.done:
-            _say(f"Resuming: {tally.done:,} of {_rows(tally.total)} finished earlier.")
-        if self._tally.failures:
-            _say("Rows that failed are not tried again; --overwrite starts the job afresh.")
-        elif survey.broken:
-            _say(f"{_rows(survey.broken)} cannot be read and will fail; {survey.first_broken}")
+            self._say(f"Resuming: {tally.done:,} of {counted(tally.total)} finished earlier.")
+        if survey.again:
+            self._say(f"Running {counted(survey.again)} again that failed earlier.")
+        if survey.unfit:
+            self._say(f"{counted(survey.unfit)} cannot run and will fail; {survey.first_unfit}")
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if isinstance(error, KeyboardInterrupt | SystemExit):
+            self._say("Stopped. The same command (without --overwrite) resumes the job.")
+        elif error:
+            self._write_log(f"Stopped: {error}")
 
     def follow(self, work: Future[None], model: Model) -> None:
         """Shows progress until the work ends, and raises what it raised."""
         info = model.info
-        _say(f"Loaded: window {info.window:,}, pool {info.pool:,}, slots {info.slots}.")
+        self._say(f"Loaded: window {info.window:,}, pool {info.pool:,}, slots {info.slots}.")
+        if (output := self._job.output).lines_path != output.path:
+            self._say(f"Until the job is complete, its rows are in {output.lines_path}.")
         console = Console(stderr=True)
         drawn = console.is_interactive and sys.stderr.isatty()
         columns = BarColumn(bar_width=20), TextColumn("{task.description}")
@@ -56,13 +78,10 @@ class Report:
                 self._show_errors()
                 state = self._state(model.stats.generated_tokens)
                 bar.update(task, completed=self._tally.done, description=state, refresh=True)
-                if not drawn and self._elapsed_s >= line_at_s:
+                if self._elapsed_s >= line_at_s:
                     line_at_s = self._elapsed_s + _LINE_EVERY_S
-                    _say(state)
+                    (self._write_log if drawn else self._say)(state)
             work.result()
-        except (KeyboardInterrupt, SystemExit):
-            _say("Stopped. The same command (without --overwrite) resumes the job.")
-            raise
         finally:
             if drawn:
                 bar.stop()
@@ -70,20 +89,28 @@ class Report:
 
     def summary(self) -> None:
         tally = self._tally
-        causes = ", ".join(f"{count:,} {cause}" for cause, count in tally.failures.most_common())
-        failures = f"{tally.failures.total():,} failed ({causes})" if causes else "none failed"
-        _say(f"{_rows(tally.done)} in {self._output}, {failures}.")
+        output = self._job.output
+        self._say(f"{counted(tally.done)} in {output.path}, {by_cause(tally.failures, 'failed')}.")
+        for cause, _ in tally.failures.most_common():
+            self._say(f"  {cause}: {_WAYS_OUT.get(cause, _RETRY)}.")
+        if output.lines_path == output.path and self._job.clean_bytes() > _DATASETS_CHUNK_BYTES:
+            self._say(
+                "`error` is null for the first 10 MiB, so Hugging Face's load_dataset needs "
+                f"chunksize={output.path.stat().st_size}."
+            )
         if self._elapsed_s:
-            _say(
+            self._say(
                 f"{tally.prompt_tokens:,} prompt tokens and {tally.completion_tokens:,} generated "
                 f"in {self._elapsed_s:,.1f} s: {tally.completion_tokens / self._elapsed_s:,.0f} "
-                f"tokens/s. Seed {self._job.recipe.options.seed}."
+                f"tokens/s. Seed {self._seed}."
+                + f" Retries: {tally.retries:,}."
+                * bool(tally.retries)
             )
 
     def _show_errors(self) -> None:
         for error in self._tally.first_errors[self._shown_errors :]:
             self._shown_errors += 1
-            _say(error)
+            self._say(error)
 
     def _state(self, generated_tokens: int) -> str:
         tally = copy(self._tally)  # the event loop's thread goes on counting
@@ -100,10 +127,20 @@ class Report:
             parts.append(f"{timedelta(seconds=round(left_s))} left")
         return ", ".join(parts)
 
+    def _say(self, line: str) -> None:
+        print(line, file=sys.stderr)
+        self._write_log(line)
 
-def _rows(count: int) -> str:
-    return f"{count:,} row{'s' * (count != 1)}"
+    def _write_log(self, line: str) -> None:
+        if self._log:
+            with suppress(OSError), self._log.open("a", encoding="utf-8", errors="replace") as file:
+                print(time.strftime("%Y-%m-%d %H:%M:%S"), line, file=file)
 
 
-def _say(line: str) -> None:
-    print(line, file=sys.stderr)
+def counted(rows: int) -> str:
+    return f"{rows:,} row{'s' * (rows != 1)}"
+
+
+def by_cause(failures: Counter[str], verb: str) -> str:
+    causes = ", ".join(f"{count:,} {cause}" for cause, count in failures.most_common())
+    return f"{failures.total():,} {verb} ({causes})" if causes else f"none {verb}"

@@ -32,7 +32,7 @@ def run(
     if prompt is not None and not prompt.strip():
         raise bad_flag("PROMPT", "it is empty")
     with loaded(fetch(model), settings) as (portal, running):
-        conversation = Conversation(portal, running, options, generation.system, generation.raw)
+        conversation = Conversation(portal, running, options, generation)
         if prompt is None:
             conversation.chat()
         else:

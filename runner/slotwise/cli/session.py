@@ -4,6 +4,8 @@ The event loop has its own thread. The main thread keeps the terminal and the si
 prompt nor a slow pipe keeps the supervisor from draining the wire.
 """
 
+import io
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -30,3 +32,9 @@ def loaded(path: Path, settings: Settings) -> Iterator[tuple[BlockingPortal, cli
         holder, model = portal.start_task(hold)
         yield portal, model
         holder.cancel()
+
+
+def escape_output() -> None:
+    """A model may say what the locale cannot."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")

@@ -1,48 +1,44 @@
-"""A batch job: check everything, run the rows that are left, keep the journal and the output."""
+"""A job: check everything, run the rows that are left, keep the journal and the output."""
 
 import os
-import sqlite3
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, field
-from itertools import islice
 from pathlib import Path
 
 import anyio
 
-from slotwise.client import Model
-from slotwise.jobs.fingerprint import fingerprint
-from slotwise.jobs.flight import Flight
-from slotwise.jobs.journal import Journal
-from slotwise.jobs.jsonl import JsonlFile, open_jsonl
+from slotwise.jobs.agenda import Agenda
+from slotwise.jobs.flight import fly
+from slotwise.jobs.formats import STDIN, name_of, read_rows
+from slotwise.jobs.journal import Journal, State
 from slotwise.jobs.output import Output
-from slotwise.jobs.prompts import Prompter
-from slotwise.jobs.recipe import Recipe
-from slotwise.jobs.results import RESERVED_COLUMNS, Result
+from slotwise.jobs.parquet_output import ParquetOutput
+from slotwise.jobs.recorder import Recorder
 from slotwise.jobs.rows import refusal
 from slotwise.jobs.survey import survey
-from slotwise_protocol.errors import SlotwiseError
+from slotwise.jobs.task import Answerer, Attempt, Result, Task
+from slotwise_protocol.errors import ErrorCode, SlotwiseError
 
-COMMIT_EVERY_S = 0.2
 SHOWN_ERRORS = 5
+_NOT_WRITTEN = {".csv", ".tsv", ".xlsx", ".gz", ".zst"}
 
 
 @dataclass
 class Tally:
-    """Rows are counted over all runs of the job, tokens and errors over this one."""
+    """Rows are counted over all runs of the job, the rest over this one."""
 
     total: int
     done: int = 0
     failures: Counter[str] = field(default_factory=Counter)
+    retries: int = 0
     prompt_tokens: int = 0
     completion_tokens: int = 0
     first_errors: list[str] = field(default_factory=list)
 
     def add(self, result: Result) -> None:
         self.done += 1
-        self.prompt_tokens += result.prompt_tokens
-        self.completion_tokens += result.completion_tokens
         if result.cause and result.error:
             self.failures[result.cause] += 1
             if len(self.first_errors) < SHOWN_ERRORS:
@@ -50,118 +46,135 @@ class Tally:
 
 
 class Job:
-    """No existing file is harmed before `run`, which needs a loaded model."""
+    """Opening and `finish` block, so a running event loop gives them to a thread.
+
+    `identify` tells the model from others. It may download, so every other check comes first.
+    No existing file is harmed before `run`.
+    """
 
     def __init__(
         self,
-        rows: JsonlFile,
-        output: Output,
-        journal: Journal | None,
-        recipe: Recipe,
-        limit: int | None,
-        find_model: Callable[[], Path],
+        source: Path,
+        target: Path,
+        task: Task,
+        identify: Callable[[], str],
+        *,
+        limit: int | None = None,
+        retries: int = 0,
+        overwrite: bool = False,
     ) -> None:
-        self._rows, self._output, self._journal = rows, output, journal
-        self.recipe = recipe.seeded(journal.recipe if journal else None)
-        self.survey = survey(rows.name, rows, limit, Prompter(recipe), journal)
-        self.tally = Tally(self.survey.rows)
-        if journal:
-            self._refuse_if(*self.recipe.changes_since(journal.recipe), self.survey.change)
-            self._refuse_if(None if output.follows(journal) else "the file was edited or replaced")
-        self.model_path = find_model()
-        if output.path.samefile(self.model_path):
-            raise refusal(f"the output {output.path} is the model")
-        self._model = fingerprint(self.model_path)
-        if journal:
-            self._refuse_if(None if self._model == journal.model else "the model is another one")
-            output.extend(journal)
-            causes = journal.causes(self.tally.total)
-            self.tally.done = causes.total()
-            self.tally.failures.update({cause: n for cause, n in causes.items() if cause})
+        self._retries = retries
+        with ExitStack() as stack:
+            self.output = output = stack.enter_context(_open_output(source, target))
+            self._journal = journal = None if overwrite else Journal.find(output.journal_path)
+            if journal:
+                stack.callback(journal.close)
+                self._refuse_if(journal.state.kind != task.kind and "it is another kind of job")
+                self._refuse_if(*task.resume(journal.state.settings))
+            elif not overwrite:
+                for path in output.files:
+                    if path.exists() and path.stat().st_size:
+                        raise refusal(
+                            f"{path} exists and is not this job's; --overwrite replaces it"
+                        )
+            self._state = state = journal.state if journal else State(task.kind, "", "")
+            self._round = state.round + (state.round_retries != retries)
+            self._agenda = stack.enter_context(closing(Agenda()))
+            with closing(read_rows(source, task.wanted_columns)) as rows:
+                before = self._round if retries else 0
+                found = survey(name_of(source), rows, task, self._agenda, limit, journal, before)
+            self.survey, self.tally = found, Tally(found.rows, found.done, found.failures.copy())
+            if journal:
+                edited = "the file was edited or replaced, or its journal is an older copy"
+                self._refuse_if(found.change, not output.follows(journal) and edited)
+            model = identify()
+            if journal:
+                self._refuse_if(model != state.model and "the model is another one")
+                output.settle(journal)
+            state.model, self._settings = model, task.settings()
+            self._stack = stack.pop_all()
 
-    async def run(self, model: Model, max_queue: int) -> None:
-        self._check_fit(model)
-        if self._journal:
-            await self._run(model, max_queue, self._journal)
-            return
-        # In this order, a crash leaves the old job or the new one, never a mix.
-        self._output.clear()
-        journal = Journal.create(self._output.journal_path, self._model, self.recipe)
-        with closing(journal):
-            await self._run(model, max_queue, journal)
+    async def run(self, answer: Answerer, max_choices: int) -> None:
+        """Cancelling it saves the rows that have ended."""
+        recorder = Recorder(await anyio.to_thread.run_sync(self._begin), self.output)
 
-    async def _run(self, model: Model, max_queue: int, journal: Journal) -> None:
-        def finish(result: Result) -> None:
-            journal.add(result)
+        async def work(attempt: Attempt) -> None:
+            last = max(attempt.number - 1, 0) + self._retries
+            result = await self._ask(answer, attempt)
+            while result.worth_retrying and attempt.number < last:
+                attempt = Attempt(attempt.row, attempt.number + 1, result.lines)
+                result = await self._ask(answer, attempt)
             self.tally.add(result)
+            await recorder.add(attempt, result)
 
-        def save() -> None:
-            journal.commit()
-            self._output.extend(journal)
+        async with recorder.saving():
+            await fly(self._agenda, work, max_choices)
 
-        async def keep_saving() -> None:
-            while True:
-                await anyio.sleep(COMMIT_EVERY_S)
-                save()
+    def finish(self) -> None:
+        """Once every row is done, whether or not this run had any left."""
+        assert self._journal and self.tally.done == self.tally.total
+        self.output.publish(self._journal)
+        self._state.round_retries = None
+        self._journal.save_state()
 
-        rows = islice(self._rows, self.tally.total)
-        left = (row for row in rows if journal.digest(row.position) is None)
-        try:
-            async with anyio.create_task_group() as tasks:
-                tasks.start_soon(keep_saving)
-                await Flight(model, self.recipe, max_queue, finish).run(left)
-                tasks.cancel_scope.cancel()
-        except* (SlotwiseError, OSError, sqlite3.Error) as group:
-            error: BaseException = group
-            while isinstance(error, BaseExceptionGroup):
-                error = error.exceptions[0]
-            raise error from None
-        finally:
-            save()
-        if self.tally.done < self.tally.total:
-            raise refusal(f"{self._rows.name} became shorter while the job ran")
+    def clean_bytes(self) -> int:
+        """How much output comes before the first failed row, if there is one."""
+        assert self._journal
+        return self._journal.bytes_before(self._journal.first_failed())
 
-    def _refuse_if(self, *changes: str | None) -> None:
-        if any(changes):
+    def close(self) -> None:
+        self._stack.close()
+
+    def _begin(self) -> Journal:
+        state = self._state
+        state.settings, state.round, state.round_retries = (
+            self._settings,
+            self._round,
+            self._retries,
+        )
+        if self._journal:
+            self._journal.save_state()
+        else:
+            # In this order, a crash leaves the old job or the new one, never a mix.
+            self.output.clear()
+            self._journal = Journal.create(self.output.journal_path, state)
+            self._stack.callback(self._journal.close)
+        return self._journal
+
+    async def _ask(self, answer: Answerer, attempt: Attempt) -> Result:
+        while True:
+            try:
+                result = await answer(attempt)
+                break
+            except SlotwiseError as error:
+                if error.code is not ErrorCode.QUEUE_FULL:  # which others can fill, in a server
+                    raise
+                await anyio.sleep(error.retry_after_s or 0)
+        self.tally.retries += attempt.number > 0
+        self.tally.prompt_tokens += result.prompt_tokens
+        self.tally.completion_tokens += result.completion_tokens
+        return result
+
+    def _refuse_if(self, *changes: str | bool | None) -> None:
+        if named := [change for change in changes if isinstance(change, str)]:
             raise refusal(
-                f"cannot resume {self._output.path}: {'; '.join(filter(None, changes))}. "
+                f"cannot resume {self.output.path}: {'; '.join(named)}. "
                 "Use --overwrite to start again, or another -o"
             )
 
-    def _check_fit(self, model: Model) -> None:
-        """Mistakes that would fail every row."""
-        if self.recipe.system is not None and model.info.chat_template is None:
-            raise refusal("--system needs a chat template, and this model has none")
-        if max(self.recipe.options.logit_bias, default=0) >= model.info.vocabulary:
-            raise refusal(f"--logit-bias: the model's last token is {model.info.vocabulary - 1}")
-
 
 @contextmanager
-def open_job(
-    source: Path,
-    target: Path,
-    recipe: Recipe,
-    find_model: Callable[[], Path],
-    limit: int | None = None,
-    overwrite: bool = False,
-) -> Iterator[Job]:
-    """`find_model` may download, so it is called after every check that can do without it."""
-    if recipe.output_column in ("", *RESERVED_COLUMNS):
-        raise refusal(f"--output-column cannot be {recipe.output_column!r}")
-    with ExitStack() as stack:
-        rows = stack.enter_context(open_jsonl(source))
-        output = stack.enter_context(closing(Output(target)))
-        for path in (target, output.journal_path):
-            if path.exists() and os.path.samestat(path.stat(), os.fstat(rows.descriptor)):
+def _open_output(source: Path, target: Path) -> Iterator[Output]:
+    suffix = target.suffix.lower()
+    if target == Path("-") or (target.exists() and not target.is_file()):
+        raise refusal(f"the output must be a regular file, and {target} is not")
+    if suffix in _NOT_WRITTEN:
+        raise refusal(f"the output is JSONL or Parquet, not {suffix}: name it {target.stem}.jsonl")
+    read = os.fstat(0) if source == STDIN else source.stat()
+    with closing(ParquetOutput(target) if suffix == ".parquet" else Output(target)) as output:
+        for path in (*output.files, output.journal_path):
+            if path.exists() and os.path.samestat(path.stat(), read):
                 raise refusal(f"writing {path} would destroy the input; choose another -o")
         if not os.access(output.journal_path.parent, os.W_OK):
             raise refusal(f"cannot write the journal {output.journal_path}: permission denied")
-        try:
-            journal = None if overwrite else Journal.find(output.journal_path)
-            if journal:
-                stack.callback(journal.close)
-            elif output.size and not overwrite:
-                raise refusal(f"{target} exists and is not this job's; --overwrite replaces it")
-            yield Job(rows, output, journal, recipe, limit, find_model)
-        except sqlite3.Error as error:
-            raise OSError(f"{output.journal_path}: {error}") from error
+        yield output

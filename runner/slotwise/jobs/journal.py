@@ -1,129 +1,175 @@
 """The record of a job: what it is, and every finished row. docs/batch.md gives the format.
 
 A row is finished once it is committed here. Only committed rows reach the output.
+A new result for a row waits in `replacements` until the output has given up the old one.
 """
 
 import sqlite3
-from collections import Counter
-from collections.abc import Iterator
-from contextlib import closing
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from typing import NamedTuple
 
 import msgspec
 
-from slotwise.jobs.recipe import Recipe
-from slotwise.jobs.results import Result
 from slotwise.jobs.rows import refusal
+from slotwise.jobs.task import Attempt, Result
 
 VERSION = 1
 _APPLICATION_ID = int.from_bytes(b"slot")
+_COLUMNS = """
+    position INTEGER PRIMARY KEY,
+    digest BLOB NOT NULL,
+    round INTEGER NOT NULL,
+    attempt INTEGER NOT NULL,
+    cause TEXT,
+    lines BLOB NOT NULL
+"""
 _SCHEMA = f"""
 PRAGMA journal_mode = WAL;
 BEGIN;
 PRAGMA application_id = {_APPLICATION_ID};
 PRAGMA user_version = {VERSION};
-CREATE TABLE job (model TEXT NOT NULL, recipe TEXT NOT NULL);
-CREATE TABLE rows (
-    position INTEGER PRIMARY KEY,
-    digest BLOB NOT NULL,
-    attempt INTEGER NOT NULL,
-    cause TEXT,
-    prompt_tokens INTEGER NOT NULL,
-    completion_tokens INTEGER NOT NULL,
-    lines BLOB NOT NULL
-);
+CREATE TABLE job (state TEXT NOT NULL);
+CREATE TABLE rows ({_COLUMNS});
+CREATE TABLE replacements ({_COLUMNS});
+"""
+_PRAGMAS = """
+PRAGMA locking_mode = EXCLUSIVE;  -- needs no shared memory, which network disks lack
+PRAGMA synchronous = FULL;        -- a power cut never leaves the output ahead of the journal
+PRAGMA fullfsync = ON;            -- on macOS too
+PRAGMA wal_autocheckpoint = 1;    -- between commits, the main file alone is the whole journal
 """
 
 
+class State(msgspec.Struct):
+    kind: str
+    model: str
+    settings: str
+    # A round is a run with all its resumptions. It gives a failed row its retries once.
+    round: int = 0
+    round_retries: int | None = None  # None once the round is complete
+    # The digests of the last Parquet files written, each with that of the lines that it holds.
+    published: dict[str, str] = {}
+
+
+class Entry(NamedTuple):
+    digest: bytes
+    round: int
+    attempt: int
+    cause: str | None
+    failed_lines: bytes
+
+
 class Journal:
-    def __init__(self, database: sqlite3.Connection, model: str, recipe: Recipe) -> None:
-        self._database = database
-        self.model = model
-        self.recipe = recipe
+    def __init__(self, path: Path, database: sqlite3.Connection, state: State) -> None:
+        self._path, self._database = path, database
+        self.state = state
 
     @classmethod
-    def create(cls, path: Path, model: str, recipe: Recipe) -> "Journal":
+    def create(cls, path: Path, state: State) -> "Journal":
         for suffix in ("", "-wal", "-shm"):
             Path(f"{path}{suffix}").unlink(missing_ok=True)
-        database = _connect(path)
-        database.executescript(_SCHEMA)
-        database.execute("INSERT INTO job VALUES (?, ?)", (model, recipe.to_json()))
-        database.commit()
-        return cls(database, model, recipe)
+        with _named(path), ExitStack() as failing:
+            database = _connect(path, failing)
+            database.executescript(_SCHEMA)
+            database.execute("INSERT INTO job VALUES (?)", (msgspec.json.encode(state).decode(),))
+            database.commit()
+            failing.pop_all()
+        return cls(path, database, state)
 
     @classmethod
     def find(cls, path: Path) -> "Journal | None":
         """The journal at `path`, if it holds any finished row."""
         if not path.exists():
             return None
-        try:
-            with closing(_connect(path)) as database:
-                job = _read_job(database)
-        except sqlite3.OperationalError:  # the disk or a lock, which says nothing about the file
-            raise
-        except (sqlite3.DatabaseError, msgspec.DecodeError) as error:
-            raise refusal(
-                f"{path} is no usable journal: {error}; --overwrite replaces it"
-            ) from None
-        return cls(_connect(path), *job) if job else None
+        with _named(path), ExitStack() as unused:
+            try:
+                database = _connect(path, unused)
+                state = _read_state(database)
+            except sqlite3.OperationalError:  # the disk or a lock, which says nothing of the file
+                raise
+            except (sqlite3.DatabaseError, msgspec.DecodeError) as error:
+                cause = f"{path} is no usable journal: {error}; --overwrite replaces it"
+                raise refusal(cause) from None
+            if state is None:
+                return None
+            unused.pop_all()
+        return cls(path, database, state)
 
-    def add(self, result: Result) -> None:
-        self._database.execute(
-            "INSERT INTO rows VALUES (?, ?, ?, ?, ?, ?, ?)",
-            (
-                result.row.position,
-                result.row.digest,
-                result.attempt,
-                result.cause,
-                result.prompt_tokens,
-                result.completion_tokens,
-                result.lines,
-            ),
-        )
+    def record(self, finished: Iterable[tuple[Attempt, Result]]) -> None:
+        insert = "INSERT OR {} INTO {} VALUES (?, ?, ?, ?, ?, ?)".format
+        with _named(self._path), self._database as database:
+            for attempt, result in finished:
+                key = (attempt.row.position, attempt.row.digest, self.state.round, attempt.number)
+                values = (*key, result.cause, result.lines)
+                if not database.execute(insert("IGNORE", "rows"), values).rowcount:
+                    database.execute(insert("REPLACE", "replacements"), values)
 
-    def commit(self) -> None:
-        self._database.commit()
+    def save_state(self) -> None:
+        with _named(self._path), self._database as database:
+            state = msgspec.json.encode(self.state).decode()
+            database.execute("UPDATE job SET state = ?1 WHERE state != ?1", (state,))
+
+    def first_replaced(self) -> int:
+        return self._number("SELECT min(position) FROM replacements")
+
+    def replace(self) -> None:
+        with _named(self._path), self._database as database:
+            database.execute("INSERT OR REPLACE INTO rows SELECT * FROM replacements")
+            database.execute("DELETE FROM replacements")
+
+    def entry(self, position: int) -> Entry | None:
+        select = "SELECT digest, round, attempt, cause, iif(cause IS NULL, x'', lines) FROM"
+        where = "WHERE position = ?1"
+        query = f"{select} replacements {where} UNION ALL {select} rows {where} LIMIT 1"
+        found = self._database.execute(query, (position,)).fetchone()
+        return Entry(*found) if found else None
+
+    def lines_after(self, position: int) -> Iterator[bytes]:
+        """The output of the rows after `position`, up to the first that is not finished."""
+        query = "SELECT lines FROM rows WHERE position = ?"
+        while found := self._database.execute(query, (position + 1,)).fetchone():
+            yield found[0]
+            position += 1
+
+    def bytes_before(self, position: int) -> int:
+        return self._number("SELECT sum(length(lines)) FROM rows WHERE position < ?", position)
+
+    def first_failed(self) -> int:
+        return self._number("SELECT min(position) FROM rows WHERE cause IS NOT NULL")
+
+    def last_position(self) -> int:
+        return self._number("SELECT max(position) FROM rows")
 
     def close(self) -> None:
         self._database.close()
 
-    def digest(self, position: int) -> bytes | None:
-        return self._bytes("SELECT digest FROM rows WHERE position = ?", position)
-
-    def lines_after(self, position: int) -> Iterator[bytes]:
-        """The output of the rows after `position`, up to the first that is not finished."""
-        while lines := self._bytes("SELECT lines FROM rows WHERE position = ?", position + 1):
-            yield lines
-            position += 1
-
-    def last_position(self) -> int:
-        return self._database.execute("SELECT max(position) FROM rows").fetchone()[0] or 0
-
-    def causes(self, limit: int) -> Counter[str | None]:
-        """Counts the finished rows up to `limit` by why they failed; None if they did not."""
-        query = "SELECT cause, count(*) FROM rows WHERE position <= ? GROUP BY cause"
-        return Counter(dict(self._database.execute(query, (limit,))))
-
-    def _bytes(self, query: str, position: int) -> bytes | None:
-        found = self._database.execute(query, (position,)).fetchone()
-        return found[0] if found else None
+    def _number(self, query: str, *values: int) -> int:
+        return self._database.execute(query, values).fetchone()[0] or 0
 
 
-def _connect(path: Path) -> sqlite3.Connection:
+@contextmanager
+def _named(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except sqlite3.Error as error:
+        raise OSError(f"{path}: {error}") from error
+
+
+def _connect(path: Path, stack: ExitStack) -> sqlite3.Connection:
     database = sqlite3.connect(path, timeout=0, check_same_thread=False)
-    # Exclusive WAL needs no shared memory, which network disks lack. FULL keeps the output from
-    # being ahead of the journal after a power cut.
-    database.executescript("PRAGMA locking_mode = EXCLUSIVE; PRAGMA synchronous = FULL")
+    stack.callback(database.close)
+    database.executescript(_PRAGMAS)
     return database
 
 
-def _read_job(database: sqlite3.Connection) -> tuple[str, Recipe] | None:
+def _read_state(database: sqlite3.Connection) -> State | None:
     if not database.execute("SELECT 1 FROM sqlite_master").fetchall():
         return None  # killed while it was being created
     if database.execute("PRAGMA application_id").fetchone()[0] != _APPLICATION_ID:
         raise sqlite3.DatabaseError("another program wrote it")
     if database.execute("PRAGMA user_version").fetchone()[0] > VERSION:
         raise sqlite3.DatabaseError("a newer slotwise wrote it")
-    query = "SELECT model, recipe FROM job WHERE EXISTS (SELECT 1 FROM rows)"
-    job = database.execute(query).fetchone()
-    return (job[0], msgspec.json.decode(job[1], type=Recipe)) if job else None
+    job = database.execute("SELECT state FROM job WHERE EXISTS (SELECT 1 FROM rows)").fetchone()
+    return msgspec.json.decode(job[0], type=State) if job else None

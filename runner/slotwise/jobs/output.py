@@ -7,23 +7,17 @@ from pathlib import Path
 from slotwise.jobs.journal import Journal
 from slotwise.jobs.rows import refusal
 
-_OTHER_FORMATS = {".csv", ".tsv", ".xlsx", ".parquet", ".gz", ".zst"}
-
 
 class Output:
     """Holds the file's lock. Until `clear` or `extend`, opening and closing leave no trace."""
 
-    def __init__(self, path: Path) -> None:
-        if path == Path("-") or (path.exists() and not path.is_file()):
-            raise refusal(f"the output must be a regular file, and {path} is not")
-        if path.suffix.lower() in _OTHER_FORMATS:
-            raise refusal(f"the output is JSONL, not {path.suffix}: name it {path.stem}.jsonl")
+    def __init__(self, path: Path, lines_path: Path | None = None) -> None:
         self.path = path
-        self._target = Path(os.path.realpath(path))
-        self.journal_path = Path(f"{self._target}.journal")
-        self._provisional = not path.exists()
+        self.lines_path = lines_path or path
+        self.journal_path = Path(f"{os.path.realpath(path)}.journal")
+        self._provisional = not self.lines_path.exists()
         self._rows = self._offset = 0
-        self._descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
+        self._descriptor = os.open(self.lines_path, os.O_RDWR | os.O_CREAT, 0o666)
         try:
             fcntl.flock(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
@@ -31,19 +25,27 @@ class Output:
             raise refusal(f"another run is writing {path}") from None
 
     @property
-    def size(self) -> int:
-        return os.fstat(self._descriptor).st_size
+    def files(self) -> list[Path]:
+        """All that a run may replace, but for the journal."""
+        return [self.lines_path]
 
     def follows(self, journal: Journal) -> bool:
-        """Whether the file holds nothing but the journal's rows. The last may be torn."""
+        """Whether the file holds only the journal's rows. `extend` starts at the first torn one."""
+        offset, size = 0, os.fstat(self._descriptor).st_size
         for lines in journal.lines_after(0):
-            found = os.pread(self._descriptor, len(lines), self._offset)
-            if found != lines:
-                # A power cut can leave zeros where the last writes should be.
-                return lines.startswith(found.rstrip(b"\0")) and self._only_zeros(len(lines))
-            self._rows += 1
-            self._offset += len(lines)
-        return self._offset == self.size
+            if offset >= size:
+                break
+            found = os.pread(self._descriptor, len(lines), offset)
+            if found == lines and offset == self._offset:
+                self._rows += 1
+                self._offset += len(lines)
+            # A power cut leaves zeros for any page that had not reached the disk.
+            elif found != lines and any(
+                a not in (0, b) for a, b in zip(found, lines, strict=False)
+            ):
+                return False
+            offset += len(lines)
+        return offset >= size
 
     def extend(self, journal: Journal) -> None:
         self._provisional = False
@@ -53,20 +55,34 @@ class Output:
                 while written < len(lines):
                     written += os.pwrite(self._descriptor, lines[written:], self._offset + written)
             except OSError as error:
-                raise OSError(error.errno, error.strerror, str(self.path)) from None
+                os.ftruncate(self._descriptor, self._offset)  # readers get whole lines
+                raise OSError(error.errno, error.strerror, str(self.lines_path)) from None
             self._rows += 1
             self._offset += written
 
+    def settle(self, journal: Journal) -> None:
+        """Brings in the rows that were replaced, and puts the file on the disk."""
+        if position := journal.first_replaced():
+            # The old lines must be off the disk before the journal forgets them.
+            if position <= self._rows:
+                self._rows, self._offset = position - 1, journal.bytes_before(position)
+            self._cut()
+            journal.replace()
+        self.extend(journal)
+        os.fsync(self._descriptor)
+
+    def publish(self, journal: Journal) -> None:
+        """Called once every row is in. Lines need nothing more."""
+
     def clear(self) -> None:
         self._provisional = False
-        os.ftruncate(self._descriptor, 0)
-        os.fsync(self._descriptor)
+        self._cut()
 
     def close(self) -> None:
         if self._provisional:
-            self._target.unlink(missing_ok=True)
+            self.lines_path.resolve().unlink(missing_ok=True)
         os.close(self._descriptor)
 
-    def _only_zeros(self, skip: int) -> bool:
-        offsets = range(self._offset + skip, self.size, 1 << 20)
-        return not any(os.pread(self._descriptor, 1 << 20, at).strip(b"\0") for at in offsets)
+    def _cut(self) -> None:
+        os.ftruncate(self._descriptor, self._offset)
+        os.fsync(self._descriptor)

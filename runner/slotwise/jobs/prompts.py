@@ -5,9 +5,12 @@ from typing import Any, Self
 
 import jinja2
 import jinja2.meta
+import jinja2.nodes
 import msgspec
 from jinja2.sandbox import ImmutableSandboxedEnvironment
+from msgspec.structs import replace
 
+from slotwise.jobs.chaining import earlier_error
 from slotwise.jobs.recipe import Recipe
 from slotwise.jobs.rows import Row, RowError, refusal
 from slotwise_protocol.errors import SlotwiseError
@@ -36,10 +39,18 @@ class Prompter:
     def __init__(self, recipe: Recipe) -> None:
         self._recipe = recipe
         self._template = None if recipe.prompt is None else _compile(recipe.prompt)
+        self.wanted_columns = {"prompt", "messages"}
+        if self._template and recipe.prompt:
+            tree = self._template.environment.parse(recipe.prompt)
+            keys = (item.arg for item in tree.find_all(jinja2.nodes.Getitem))
+            names = {str(key.value) for key in keys if isinstance(key, jinja2.nodes.Const)}
+            self.wanted_columns = jinja2.meta.find_undeclared_variables(tree) | names
 
     def __call__(self, row: Row) -> RowPrompt:
         if row.broken:
-            raise RowError("broken_line", row.broken)
+            raise RowError("broken_row", row.broken)
+        if error := earlier_error(row):
+            raise RowError("failed_earlier", error)
         try:
             content = _render(self._template, row) if self._template else _own_prompt(row)
             return self._text(content) if isinstance(content, str) else self._chat(content)
@@ -51,27 +62,29 @@ class Prompter:
             raise RowError("bad_column", "the prompt is empty")
         if self._recipe.raw:
             return Text(text)
-        return text if self._recipe.system is None else self._chat(Chat([Message("user", text)]))
+        if self._recipe.system is None and self._recipe.think is None:
+            return text
+        return self._chat(Chat([Message("user", text)]))
 
     def _chat(self, chat: Chat) -> Chat:
         if self._recipe.raw:
             raise RowError("bad_column", "--raw needs text, and this row holds messages")
-        if self._recipe.system is None or chat.messages[0].role == "system":
-            return chat
-        return Chat([Message("system", self._recipe.system), *chat.messages])
+        messages = chat.messages
+        if self._recipe.system is not None and messages[0].role != "system":
+            messages = [Message("system", self._recipe.system), *messages]
+        return replace(chat, messages=messages, think=self._recipe.think)
 
 
 def _own_prompt(row: Row) -> str | Chat:
     for name in ("messages", "prompt"):
         value = _values.decode(row.columns.get(name, b"null"))
         if isinstance(value, list):
-            try:
-                return msgspec.convert({"messages": value}, Chat)
-            except msgspec.ValidationError as error:
-                raise RowError("bad_column", SlotwiseError.invalid(error).message) from None
+            return _own_chat(value)
+        if name == "messages" and isinstance(value, str) and value.lstrip().startswith("["):
+            return _own_chat(_values.decode(value))  # a table's cell holds JSON as text
         if name == "prompt" and isinstance(value, str):
             return value
-        if value is not None:
+        if value not in (None, ""):
             wanted = "text" if name == "prompt" else "a list of messages"
             raise RowError("bad_column", f"`{name}` must be {wanted}")
     raise RowError(
@@ -79,6 +92,22 @@ def _own_prompt(row: Row) -> str | Chat:
         f"no value for `prompt` or `messages` ({_listing(row)}); "
         "--prompt '{{name}}' takes any column",
     )
+
+
+def _own_chat(turns: list[Any]) -> Chat:
+    # Parquet gives every message the keys of all the others, as nulls.
+    turns = [
+        {k: v for k, v in turn.items() if v is not None} if isinstance(turn, dict) else turn
+        for turn in turns
+    ]
+    try:
+        chat = msgspec.convert({"messages": turns}, Chat)
+    except msgspec.ValidationError as error:
+        raise RowError("bad_column", SlotwiseError.invalid(error).message) from None
+    for index, turn in enumerate(turns):
+        if "content" not in turn and "tool_calls" not in turn:
+            raise RowError("bad_column", f"messages[{index}] has no `content`")
+    return chat
 
 
 def _compile(source: str) -> jinja2.Template:

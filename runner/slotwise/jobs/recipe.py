@@ -1,6 +1,5 @@
-"""Everything but the model and the rows that decides what a job writes."""
+"""Everything but the model and the rows that decides what `slotwise batch` writes."""
 
-import secrets
 from collections.abc import Iterator
 from hashlib import blake2b
 from typing import Any
@@ -8,7 +7,9 @@ from typing import Any
 import msgspec
 from msgspec.structs import asdict, replace
 
-from slotwise_protocol.request import Options
+from slotwise_protocol.request import JsonSchema, OneOf, Options, Regex
+
+_SHOWN_CHARS = 60
 
 
 class Recipe(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -17,37 +18,39 @@ class Recipe(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
     prompt: str | None = None
     system: str | None = None
     raw: bool = False
+    think: bool | None = None
     output_column: str = "response"
     options: Options = Options()
 
-    def seeded(self, earlier: "Recipe | None" = None) -> "Recipe":
-        """A job without a seed draws one, and keeps it when it resumes."""
-        if self.options.seed is not None:
-            return self
-        seed = earlier.options.seed if earlier else secrets.randbits(32)
-        return replace(self, options=replace(self.options, seed=seed))
-
-    def options_for(self, position: int, attempt: int) -> dict[str, Any]:
+    def options_for(self, position: int, attempt: int, n: int) -> Options:
         digest = blake2b(f"{self.options.seed} {position} {attempt}".encode(), digest_size=8)
-        return asdict(self.options) | {"seed": int.from_bytes(digest.digest()) >> 1}
+        return replace(self.options, seed=int.from_bytes(digest.digest()) >> 1, n=n)
 
     def changes_since(self, earlier: "Recipe") -> Iterator[str]:
-        before = earlier._flat()
-        for name, value in self._flat().items():
-            if value != before[name]:
-                flag = "-n" if name == "n" else "--" + name.replace("_", "-")
-                yield f"{flag} was {_shown(before[name])} and is now {_shown(value)}"
+        before, now = earlier.flags(), self.flags()
+        # Under a constraint, an answer that met the limit failed. A higher one changes no other.
+        old, new = earlier.options.max_tokens, self.options.max_tokens
+        if self.options.constraint and old and (new is None or new > old):
+            del now["--max-tokens"]
+        for flag, value in now.items():
+            if value != before[flag]:
+                was, shown = _shown(before[flag]), _shown(value)
+                short = max(len(was), len(shown)) <= _SHOWN_CHARS
+                yield f"{flag} was {was} and is now {shown}" if short else f"{flag} has changed"
+
+    def flags(self) -> dict[str, Any]:
+        fields = asdict(self) | asdict(self.options)
+        del fields["options"]
+        rule = fields.pop("constraint")
+        fields["schema"] = msgspec.Raw(rule.schema) if isinstance(rule, JsonSchema) else None
+        fields["regex"] = rule.pattern if isinstance(rule, Regex) else None
+        fields["choice"] = rule.choices if isinstance(rule, OneOf) else None
+        return {"-n" if k == "n" else "--" + k.replace("_", "-"): v for k, v in fields.items()}
 
     def to_json(self) -> str:
         # Defaults are spelled out, so that a release that changes one is noticed.
         return msgspec.json.encode(asdict(self) | {"options": asdict(self.options)}).decode()
 
-    def _flat(self) -> dict[str, Any]:
-        fields = asdict(self) | asdict(self.options)
-        del fields["options"]
-        return fields
-
 
 def _shown(value: object) -> str:
-    text = "unset" if value is None else msgspec.json.encode(value).decode()
-    return text if len(text) <= 60 else text[:60] + "..."
+    return "unset" if value is None else msgspec.json.encode(value).decode()

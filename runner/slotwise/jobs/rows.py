@@ -1,12 +1,17 @@
 """One row of input, whatever kind of file it came from."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 from hashlib import blake2b
 
+import msgspec
 from msgspec import Raw
 
 from slotwise_protocol.errors import ErrorCode, SlotwiseError
+
+MAX_ROW_CHARS = 32 << 20
+
+decode_columns = msgspec.json.Decoder(dict[str, Raw]).decode
 
 
 class RowError(Exception):
@@ -22,13 +27,20 @@ def refusal(message: str) -> SlotwiseError:
     return SlotwiseError(ErrorCode.INVALID_REQUEST, message)
 
 
+def excerpt(text: str) -> str:
+    return repr(text if len(text) <= 40 else text[:40] + "...")
+
+
 @dataclass(frozen=True)
 class Row:
-    position: int  # from 1; blank lines do not count
-    source: bytes
-    # Left as JSON text, so that every digit reaches the output.
-    columns: dict[str, Raw] = field(default_factory=dict)
+    position: int  # from 1; blank rows, titles and the header do not count
+    source: bytes  # a JSON object on one line, unless the row is broken
     broken: str | None = None
+
+    @cached_property
+    def columns(self) -> dict[str, Raw]:
+        """Left as JSON text, so that every digit reaches the output."""
+        return {} if self.broken else decode_columns(self.source)
 
     @cached_property
     def digest(self) -> bytes:

@@ -1,53 +1,83 @@
-"""One pass over the input before any model loads."""
+"""The one pass over the input, before any model loads: what has changed, and what is left."""
 
+from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+from slotwise.jobs.agenda import Agenda
 from slotwise.jobs.journal import Journal
-from slotwise.jobs.prompts import Prompter
 from slotwise.jobs.rows import Row, RowError, refusal
+from slotwise.jobs.task import Attempt, Demand, Task
 
 
 @dataclass
 class Survey:
     rows: int = 0
-    broken: int = 0
-    first_broken: str | None = None
+    done: int = 0
+    failures: Counter[str] = field(default_factory=Counter)  # among those done
+    again: int = 0  # failed earlier, and run again
+    unfit: int = 0  # left to run, and bound to fail
+    first_unfit: str | None = None
     change: str | None = None  # how the input differs from the one that the journal knows
 
 
 def survey(
-    name: str, rows: Iterable[Row], limit: int | None, prompter: Prompter, journal: Journal | None
+    name: str,
+    rows: Iterable[Row],
+    task: Task,
+    agenda: Agenda,
+    limit: int | None = None,
+    journal: Journal | None = None,
+    retry_before_round: int = 0,
 ) -> Survey:
-    """Refuses an input of which no row can run."""
+    """Fills the agenda. Refuses an input of which no row can run."""
     found = Survey()
     last = journal.last_position() if journal else 0
-    fits, misfit, position = False, None, 0
+    position = 0
     for row in rows:
         position = row.position
-        if journal and position <= last and journal.digest(position) not in (None, row.digest):
-            found.change = f"row {position} of {name} has changed"
-            return found
+        entry = journal.entry(position) if journal and position <= last else None
+        if entry and entry.digest != row.digest:
+            if entry.cause is None:
+                found.change = f"row {position} of {name} has changed"
+                return found
+            entry = None  # someone has mended the row
+            found.again += limit is None or position <= limit
         if limit is not None and position > limit:
             if position >= last:
                 break
             continue
         found.rows = position
-        if row.broken:
-            found.broken += 1
-            found.first_broken = found.first_broken or f"row {position}: {row.broken}"
-        elif not fits:
-            try:
-                prompter(row)
-                fits = True
-            except RowError as error:
-                misfit = misfit or f"row {position}: {error}"
+        if entry is None:
+            demand = _demand(task, row)
+            if isinstance(demand, RowError):
+                found.unfit += 1
+                found.first_unfit = found.first_unfit or f"row {position}: {demand}"
+                demand = Demand(size_bytes=len(row.source))
+            agenda.add(Attempt(row), demand)
+        elif (
+            entry.cause
+            and entry.round < retry_before_round
+            and isinstance(demand := _demand(task, row), Demand)
+        ):
+            found.again += 1
+            agenda.add(Attempt(row, entry.attempt + 1, entry.failed_lines), demand)
+        else:
+            found.done += 1
+            if entry.cause:
+                found.failures[entry.cause] += 1
     if not found.rows:
         raise refusal(f"{name} has no rows")
-    if not fits and misfit:
-        raise refusal(f"no row of {name} gives a prompt; {misfit}")
-    if not fits:
-        raise refusal(f"{name} is not JSONL; {found.first_broken}")
+    if found.unfit == found.rows:
+        raise refusal(f"no row of {name} can run; {found.first_unfit}")
     if position < last:
         found.change = f"{name} now ends at row {position}, and row {last} is finished"
+    agenda.sort()
     return found
+
+
+def _demand(task: Task, row: Row) -> Demand | RowError:
+    try:
+        return task.demand(row)
+    except RowError as error:
+        return error

@@ -1,0 +1,178 @@
+"""Asks the model for a recipe's rows, and words each outcome as lines of output."""
+
+import re
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from typing import Any, Self
+
+import msgspec
+
+from slotwise.client import Model
+from slotwise.jobs.chaining import own_columns
+from slotwise.jobs.recipe_task import RecipeTask
+from slotwise.jobs.rows import Row, RowError, decode_columns, excerpt, refusal
+from slotwise.jobs.task import Attempt, Result
+from slotwise.supervisor.answer import Answer, Choice
+from slotwise_protocol.errors import ErrorCode, SlotwiseError
+from slotwise_protocol.messages import Ready
+from slotwise_protocol.request import Chat, JsonSchema, Message, Options, Prompt, Text
+
+Generate = Callable[[Prompt, Options], Awaitable[Answer]]
+
+# Any other error is not the row's doing. With each, whether it may be chance.
+ROW_FAULTS = {
+    ErrorCode.INVALID_REQUEST: False,
+    ErrorCode.CONTEXT_LENGTH_EXCEEDED: False,
+    ErrorCode.TEMPLATE_ERROR: False,
+    ErrorCode.DECODE_FAILED: True,
+    ErrorCode.INTERNAL_ERROR: True,
+    ErrorCode.RUNNER_DIED: True,
+}
+
+_THINKING = re.compile(r"<think>|\[THINK\]|enable_thinking")
+_encoder = msgspec.json.Encoder()
+
+
+@dataclass
+class _Outcome:
+    """Of one choice."""
+
+    response: object = None
+    reasoning: str = ""
+    finish_reason: str | None = None
+    usage: dict[str, int] | None = None
+    error: RowError | None = None
+
+
+class Answers:
+    def __init__(self, task: RecipeTask, info: Ready, generate: Generate) -> None:
+        self._prompter, self._recipe = task.prompter, task.recipe
+        self._info, self._generate = info, generate
+        # Known beforehand, so that every row has the same columns.
+        may_think = task.recipe.think is not False and not task.recipe.raw
+        self._thinks = may_think and _THINKING.search(info.chat_template or "")
+
+    @classmethod
+    def of(cls, task: RecipeTask, model: Model) -> Self:
+        async def generate(prompt: Prompt, options: Options) -> Answer:
+            with model.supervisor.submit(prompt, options) as stream:
+                return await stream.answer()
+
+        return cls(task, model.info, generate)
+
+    def prompt(self, row: Row) -> Prompt:
+        prompt = self._prompter(row)
+        if not isinstance(prompt, str):
+            return prompt
+        return Chat([Message("user", prompt)]) if self._info.chat_template else Text(prompt)
+
+    async def check(self) -> None:
+        """Refuses what would fail every row."""
+        recipe, info = self._recipe, self._info
+        if not info.pool:
+            raise refusal("this is an embedding model, which makes no text")
+        for flag, value in (("--system", recipe.system), ("--think/--no-think", recipe.think)):
+            if value is not None and not info.chat_template:
+                raise refusal(f"{flag} needs a chat template, and this model has none")
+        if recipe.think and not self._thinks:
+            raise refusal("--think: this model's chat template has no thinking")
+        if max(recipe.options.logit_bias, default=0) >= info.vocabulary:
+            raise refusal(f"--logit-bias: the model's last token is {info.vocabulary - 1}")
+        if constraint := recipe.options.constraint:
+            try:
+                await self._generate(Text("a"), Options(constraint=constraint, max_tokens=1))
+            except SlotwiseError as error:
+                if error.field != "constraint":
+                    raise
+                flag = next(
+                    f for f in ("--schema", "--regex", "--choice") if recipe.flags()[f] is not None
+                )
+                raise refusal(f"{flag}: {error.message.removeprefix('constraint: ')}") from None
+
+    async def __call__(self, attempt: Attempt) -> Result:
+        """A later attempt keeps the choices that were answered, and asks for the others."""
+        row, n = attempt.row, self._recipe.options.n
+        lines = attempt.earlier_lines.splitlines(keepends=True) or [b""] * n
+        wanted = [at for at, line in enumerate(lines) if not line or _failed(line)]
+        options = self._recipe.options_for(row.position, attempt.number, len(wanted))
+        tokens, by_chance = (0, 0), False
+        try:
+            answer = await self._generate(self.prompt(row), options)
+        except RowError as error:
+            outcomes = [_Outcome(error=error)] * len(wanted)
+        except SlotwiseError as error:
+            if error.code not in ROW_FAULTS:
+                raise
+            by_chance = ROW_FAULTS[error.code]
+            outcomes = [_Outcome(error=RowError(error.code.value, error.message))] * len(wanted)
+        else:
+            tokens, by_chance = (answer.prompt_tokens, answer.completion_tokens), True
+            outcomes = [self._outcome(answer, choice) for choice in answer.choices]
+        for index, outcome in zip(wanted, outcomes, strict=True):
+            lines[index] = self._line(row, index, outcome)
+        if failure := next((outcome.error for outcome in outcomes if outcome.error), None):
+            return Result(b"".join(lines), *tokens, failure.cause, _text(row, failure), by_chance)
+        return Result(b"".join(lines), *tokens)
+
+    def _outcome(self, answer: Answer, choice: Choice) -> _Outcome:
+        usage = {
+            "prompt_tokens": answer.prompt_tokens,
+            "completion_tokens": len(choice.tokens),
+            "truncated_tokens": answer.truncated_tokens,
+            "shifts": choice.shifts,
+        }
+        outcome = _Outcome(None, choice.reasoning, choice.finish_reason, usage)
+        try:
+            outcome.response = self._response(choice)
+        except RowError as error:
+            outcome.error = error
+        return outcome
+
+    def _response(self, choice: Choice) -> object:
+        options = self._recipe.options
+        if options.constraint and choice.finish_reason == "length":
+            count = len(choice.tokens)
+            flag = "--max-tokens" if count == options.max_tokens else "--ctx"
+            raise RowError(
+                "cut_off",
+                f"the answer was cut off after {count:,} tokens: {excerpt(choice.text)}. "
+                f"Run again with a larger {flag} and --retries 1",
+            )
+        return _parsed(choice.text) if isinstance(options.constraint, JsonSchema) else choice.text
+
+    def _line(self, row: Row, index: int, outcome: _Outcome) -> bytes:
+        fields: dict[str, Any] = {"choice": index} if self._recipe.options.n > 1 else {}
+        if self._thinks or outcome.reasoning:
+            fields["reasoning"] = outcome.reasoning
+        fields |= {
+            self._recipe.output_column: outcome.response,
+            "finish_reason": outcome.finish_reason,
+            "usage": outcome.usage,
+            "error": outcome.error and _text(row, outcome.error),
+        }
+        return _encoder.encode(own_columns(row, fields) | fields) + b"\n"
+
+
+def _failed(line: bytes) -> bool:
+    return bytes(decode_columns(line)["error"]) != b"null"
+
+
+def _text(row: Row, error: RowError) -> str:
+    return f"row {row.position}: {error}"
+
+
+def _parsed(text: str) -> msgspec.Raw:
+    try:
+        _check_integers(msgspec.json.decode(text))
+        return msgspec.Raw(msgspec.json.format(text, indent=-1))
+    except (msgspec.DecodeError, RecursionError) as error:
+        raise RowError("bad_json", f"the answer {excerpt(text)} is unusable: {error}") from None
+
+
+def _check_integers(value: object) -> None:
+    """One that is too long would keep pandas and Arrow from opening the whole file."""
+    if isinstance(value, int) and not -(2**63) <= value < 2**63:
+        raise msgspec.DecodeError("an integer is over 64 bits; give the schema a maximum")
+    if isinstance(value, dict | list):
+        for each in value.values() if isinstance(value, dict) else value:
+            _check_integers(each)

@@ -1,0 +1,40 @@
+"""Rows that are the output of an earlier job."""
+
+from collections.abc import Collection
+
+import msgspec
+from msgspec import Raw
+
+from slotwise.jobs.rows import Row
+
+FIELDS = ("choice", "reasoning", "finish_reason", "usage", "error")
+_PASSED_ON = "failed in an earlier job: "
+_OUTCOME = ["finish_reason", "usage", "error"]
+
+
+def earlier_error(row: Row) -> str | None:
+    if not all(name in row.columns for name in _OUTCOME):
+        return None
+    try:
+        error = msgspec.json.decode(row.columns["error"], type=str | None) or ""
+    except msgspec.DecodeError:
+        return None
+    where, _, cause = error.partition(": ")
+    return _PASSED_ON + cause.removeprefix(_PASSED_ON) if where.startswith("row ") else None
+
+
+def own_columns(row: Row, taken: Collection[str]) -> dict[str, Raw]:
+    """Renames the columns whose names are taken: `usage` after `draft` becomes `draft_usage`."""
+    names = list(row.columns)
+    prefix = "input"
+    if "finish_reason" in names[1:]:
+        at = names.index("finish_reason")
+        if names[at : at + len(_OUTCOME)] == _OUTCOME and names[at - 1] not in taken:
+            prefix = names[at - 1]
+    own = {}
+    for name, value in row.columns.items():
+        if name in taken:
+            while name in taken or name in row.columns or name in own:
+                name = f"{prefix}_{name}"
+        own[name] = value
+    return own

@@ -1,0 +1,95 @@
+"""Reads JSON Lines, or one array of objects."""
+
+import codecs
+import io
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import IO
+
+import msgspec
+
+from slotwise.jobs.rows import MAX_ROW_CHARS, Row, decode_columns, excerpt, refusal
+
+_CHUNK_CHARS = 1 << 16
+_SHAPE = "JSONL has one JSON object on each line"
+_STRING = r'"(?:[^"\\]++|\\.)*+"'
+_MARKS = re.compile(_STRING + r'|["\[\]{},]', re.DOTALL)
+_NON_FINITE = re.compile(f"({_STRING})|-?(?:NaN|Infinity)")
+
+
+def read_json(name: str, file: io.BufferedReader) -> Iterator[Row]:
+    array = file.peek().removeprefix(codecs.BOM_UTF8).lstrip().startswith(b"[")
+    # Bad bytes are carried as far as their row, which then fails alone.
+    with io.TextIOWrapper(file, encoding="utf-8-sig", errors="surrogateescape") as text:
+        for position, (line, item) in enumerate((_items if array else _lines)(name, text), 1):
+            yield json_row(position, f"line {line}", item, one_line=not array)
+
+
+def json_row(position: int, where: str, text: str, one_line: bool = True) -> Row:
+    try:
+        if len(text) < MAX_ROW_CHARS:
+            source = _checked(text)
+            return Row(position, source if one_line else msgspec.json.format(source, indent=-1))
+        cause = f"is over {MAX_ROW_CHARS:,} characters long"
+    except (UnicodeError, msgspec.DecodeError, RecursionError) as error:
+        if isinstance(error, UnicodeError) or "\0" in text:
+            cause = "is not UTF-8 text (UTF-16, Latin-1 or binary?); save the file as UTF-8"
+        elif text.startswith("{"):
+            cause = f"has broken JSON in {excerpt(text)}: {error}"
+        else:
+            cause = f"has {excerpt(text)}, which is not a JSON object"
+            cause += " (a table must be named .csv or .tsv)" * (position == 1 and one_line)
+    return Row(position, text.encode(errors="surrogateescape"), f"{where} {cause}")
+
+
+def _checked(text: str) -> bytes:
+    with suppress(msgspec.DecodeError):
+        decode_columns(source := text.encode())
+        return source
+    # Python and duckdb write NaN and Infinity, which JSON lacks.
+    source = _NON_FINITE.sub(lambda match: match[1] or "null", text).encode()
+    decode_columns(source)
+    return source
+
+
+def _lines(name: str, file: IO[str]) -> Iterator[tuple[int, str]]:
+    number, first = 0, True
+    while line := file.readline(MAX_ROW_CHARS):
+        number += 1
+        rest = line
+        while len(rest) == MAX_ROW_CHARS and not rest.endswith("\n"):
+            rest = file.readline(MAX_ROW_CHARS)
+        # Files joined with cat keep their byte-order marks.
+        if text := line.lstrip("\ufeff").strip() if rest is line else line:
+            if first and text[0] == "{" and text[-1] in "{[":
+                raise refusal(f"{name} spreads an object over lines, but {_SHAPE} (see jq -c)")
+            first = False
+            yield number, text
+
+
+def _items(name: str, file: IO[str]) -> Iterator[tuple[int, str]]:
+    """Cuts the array at its own commas, so that one item is in memory at a time."""
+    text, line, depth, closed = "", 1, 0, False
+    start = at = 0  # of the item, and of what is not yet scanned
+    while not closed and len(text) - start < MAX_ROW_CHARS:
+        if not (chunk := file.read(max(_CHUNK_CHARS, len(text) - start))):
+            break
+        text, start, at = text[start:] + chunk, 0, at - start
+        for match in _MARKS.finditer(text, at):
+            if (mark := match[0]) == '"':  # the string ends in a later chunk
+                break
+            at = match.end()
+            depth += (mark in "[{") - (mark in "]}")
+            closed = depth == 0
+            if closed or (depth == 1 and mark in "[,"):
+                gap = text[start : match.start()]
+                if item := gap.strip():
+                    yield line + gap.count("\n", 0, gap.index(item[0])), item
+                line, start = line + gap.count("\n"), at
+            if closed:
+                break
+    if not closed:
+        raise refusal(f"{name}: the JSON array is cut short or lacks a quote, after line {line}")
+    if (text[start:] + file.read(_CHUNK_CHARS)).strip():
+        raise refusal(f"{name}: more follows the JSON array that ends on line {line}; {_SHAPE}")

@@ -1,0 +1,99 @@
+"""Reads and writes Parquet through duckdb."""
+
+import glob
+from collections.abc import Iterator
+from itertools import chain
+from pathlib import Path
+
+import duckdb
+import msgspec
+
+from slotwise.jobs.formats.json_rows import json_row
+from slotwise.jobs.formats.shapes import Shape, settled, widened
+from slotwise.jobs.rows import Row, refusal
+
+_READ = 'SELECT to_json("whole row") FROM read_parquet(?, hive_partitioning = false) "whole row"'
+_GROUP_BYTES = 16 << 20  # duckdb holds a row group in memory
+_values = msgspec.json.Decoder(float_hook=float)  # the hook lets 1e400 through
+
+
+def read_parquet(path: Path) -> Iterator[Row]:
+    try:
+        with _connect() as database:
+            cursor = database.execute(_READ, [_pattern(path)])
+            rows = chain.from_iterable(iter(lambda: cursor.fetchmany(256), []))
+            for position, (text,) in enumerate(rows, 1):
+                yield json_row(position, "it", text)
+    except duckdb.Error as error:
+        raise refusal(f"{path} cannot be read as Parquet: {_first_line(error)}") from None
+
+
+def write_parquet(lines: Path, target: Path) -> None:
+    shapes: dict[str, Shape] = {}
+    count = longest = 0
+    with lines.open("rb") as file:
+        for line in file:
+            count, longest = count + 1, max(longest, len(line))
+            for name, value in _values.decode(line).items():
+                shapes[name] = widened(shapes.get(name), value)
+    columns = ", ".join(
+        f"json_transform(cells[{at}], {_literal(msgspec.json.encode(settled(shape)).decode())}) "
+        f"AS {_identifier(name)}"
+        for at, (name, shape) in enumerate(zip(_distinct(shapes), shapes.values(), strict=True), 1)
+    )
+    pointers = (_literal("/" + name.replace("~", "~0").replace("/", "~1")) for name in shapes)
+    statement = f"""
+        COPY (SELECT {columns} FROM (
+            SELECT json_extract(json, [{", ".join(pointers)}]) AS cells FROM read_ndjson_objects(
+                {_literal(_pattern(lines))},
+                maximum_object_size = {max(2 * longest, 4 << 20)}, hive_partitioning = false
+            )
+        )) TO {_literal(str(target))} (
+            FORMAT parquet, COMPRESSION zstd, USE_TMP_FILE false,
+            ROW_GROUP_SIZE {max(2048, _GROUP_BYTES * count // lines.stat().st_size)}
+        )
+    """
+    try:
+        with _connect() as database:
+            database.execute(statement)
+    except duckdb.Error as error:
+        raise OSError(f"{_first_line(error)}. The rows are safe in {lines}") from None
+
+
+def _connect() -> duckdb.DuckDBPyConnection:
+    database = duckdb.connect(
+        config={
+            "autoinstall_known_extensions": False,
+            "autoload_known_extensions": False,
+            "temp_directory": "",
+            "threads": 1,
+        }
+    )
+    # A timestamp must read the same on the machine that resumes the job.
+    return database.execute("SET TimeZone = 'UTC'; SET enable_progress_bar = false")
+
+
+def _distinct(shapes: dict[str, Shape]) -> list[str]:
+    """duckdb ignores case. The job's own fields come last, and keep their names."""
+    names: dict[str, str] = {}
+    for name in reversed(shapes):
+        while not name or name.lower() in names:
+            name = f"input_{name}"
+        names[name.lower()] = name
+    return list(reversed(names.values()))
+
+
+def _pattern(path: Path) -> str:
+    return glob.escape(str(path.absolute()))
+
+
+def _literal(text: str) -> str:
+    return "'" + text.replace("'", "''") + "'"
+
+
+def _identifier(name: str) -> str:
+    return '"' + name.replace('"', '""') + '"'
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).partition("\n")[0]

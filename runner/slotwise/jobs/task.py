@@ -1,0 +1,51 @@
+"""What a kind of job tells the engine: a `Task` before the model loads, an `Answerer` after."""
+
+from collections.abc import Awaitable, Callable, Collection
+from dataclasses import dataclass
+from typing import Protocol
+
+from slotwise.jobs.rows import Row
+
+
+@dataclass(frozen=True)
+class Demand:
+    """What a row will ask of the model."""
+
+    prompt: bytes = b""  # rows that begin alike run together
+    choices: int = 1
+    size_bytes: int = 0  # held in memory while it is in flight
+
+
+@dataclass(frozen=True)
+class Attempt:
+    row: Row
+    number: int = 0  # counted over all runs
+    earlier_lines: bytes = b""  # what the attempt before this one came to
+
+
+@dataclass(frozen=True)
+class Result:
+    lines: bytes  # JSONL, one line or more
+    prompt_tokens: int = 0
+    completion_tokens: int = 0
+    cause: str | None = None
+    error: str | None = None
+    worth_retrying: bool = False  # in this run, with nothing changed but the randomness
+
+
+# A row's own failure is a result. Raising stops the job, and the row runs again on resuming.
+Answerer = Callable[[Attempt], Awaitable[Result]]
+
+
+class Task(Protocol):
+    kind: str
+    wanted_columns: Collection[str]  # by these the header of a table is known
+
+    def settings(self) -> str:
+        """All but the model and the rows that decides the output, as JSON for the journal."""
+
+    def resume(self, settings: str) -> list[str]:
+        """Takes over what an earlier run chose, and names each change that rules out resuming."""
+
+    def demand(self, row: Row) -> Demand:
+        """Raises RowError for a row that cannot run. The answerer gets it too, to word that."""

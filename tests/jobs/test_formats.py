@@ -1,0 +1,171 @@
+import json
+import subprocess
+import sys
+from datetime import datetime
+
+import duckdb
+import openpyxl
+import pytest
+
+from slotwise.jobs.formats import json_rows, read_rows
+from slotwise_protocol.errors import SlotwiseError
+from tests.jobs.bench import Bench
+
+ROWS = [{"id": "007", "prompt": 'café, "a";\n[b}\\\u2028'}, {"id": "1.10", "prompt": "NaN"}]
+JSONL = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
+CSV = 'id,prompt\n007,"café, ""a"";\n[b}\\\u2028"\n1.10,NaN\n'
+
+
+def with_delimiter(delimiter):
+    return CSV.replace(",", delimiter).replace(f"é{delimiter}", "é,")
+
+
+def values(path, wanted=("prompt",)):
+    return [row.broken or json.loads(row.source) for row in read_rows(path, wanted)]
+
+
+@pytest.fixture
+def file(tmp_path):
+    def file(name, data):
+        (tmp_path / name).write_bytes(data.encode() if isinstance(data, str) else data)
+        return tmp_path / name
+
+    return file
+
+
+@pytest.fixture
+def workbook(tmp_path):
+    def workbook(**sheets):
+        book = openpyxl.Workbook()
+        for title, rows in sheets.items():
+            sheet = book.create_sheet(title)
+            for row in rows:
+                sheet.append(row)
+        sheet["A4"].number_format, sheet["A6"].number_format = "000", "0.00"
+        book.save(tmp_path / "in.XLSX")
+        return tmp_path / "in.XLSX"
+
+    return workbook
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("in.jsonl", "\ufeff" + JSONL.replace("\n", "\n\ufeff")),
+        ("in.jsonl", JSONL.replace("\n", "\r\n")),
+        ("in.jsonl", JSONL.replace("\n", "\r")),
+        ("in.json", "\n" + JSONL.replace("\n", " \n\t\n").rstrip()),
+        ("in.JSON", "\ufeff\n" + json.dumps(ROWS, indent=2)),
+        ("in.jsonl", json.dumps(ROWS)[:-1] + ",]\n"),
+        ("in.CSV", "\ufeff" + CSV.replace("\n", "\r\n")),
+        ("in.csv", with_delimiter(";")),
+        ("in.csv", "sep=;\n" + with_delimiter(";")),
+        ("in.tsv", with_delimiter("\t")),
+        ("in.csv", "Questions, May 2024\n\nprompt,\n" + CSV.replace("\n1.", "\n,\n \n1.")),
+        ("in.csv", CSV.replace("1.10", "\ufeffid,prompt\n1.10").replace("id,", " id , ")),
+        ("in.csv", CSV.replace("t\n", "t,\n").replace("N\n", "N,,\n")),
+    ],
+)
+def test_untidy_files_read_like_the_clean_one(file, name, text):
+    assert values(file(name, text)) == ROWS
+
+
+@pytest.mark.parametrize("chars", [1, 2, 3, 7])
+def test_an_array_may_be_cut_into_chunks_anywhere(file, monkeypatch, chars):
+    monkeypatch.setattr(json_rows, "_CHUNK_CHARS", chars)
+    *good, bad = values(file("in.json", json.dumps([*ROWS, {"a": [{}, []]}, [1, 2]], indent=1)))
+    assert good == [*ROWS, {"a": [{}, []]}]
+    assert bad.startswith("line 16 has '[")
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "expected"),
+    [
+        (
+            "in.csv",
+            "My list\nprompt\nWhy, then?\nSo\n",
+            [{"prompt": "Why, then?"}, {"prompt": "So"}],
+        ),
+        ("in.csv", ",prompt\n0,a\n", [{"column_1": "0", "prompt": "a"}]),
+        ("in.csv", "Title;\nq;a\nx;\n", [{"q": "x", "a": ""}]),
+        ("in.tsv", 'prompt\tid\n"Hi" she said\t1\n', [{"prompt": '"Hi" she said', "id": "1"}]),
+        ("in.jsonl", '{"a": [NaN, -Infinity], "b": "NaN"}', [{"a": [None, None], "b": "NaN"}]),
+    ],
+)
+def test_odd_files(file, name, text, expected):
+    assert values(file(name, text)) == expected
+
+
+@pytest.mark.parametrize(
+    ("name", "line", "cause"),
+    [
+        ("in.jsonl", b'{"prompt": "caf\xe9"}', "not UTF-8"),
+        ("in.jsonl", b'{"prompt": "a"} {"prompt": "b"}', "trailing characters"),
+        ("in.jsonl", b"42", "not a JSON object"),
+        ("in.jsonl", b'{"a":' * 5000, "broken JSON"),
+        ("in.jsonl", b'{"prompt": "' + b"x" * 100_000 + b'"}', "over 30,000 characters"),
+        ("in.csv", b"2,caf\xe9", "not UTF-8"),
+        ("in.csv", b"2,a,b", "3 cells where the header has 2"),
+        ("in.csv", b"2", "1 cell where the header has 2"),
+        ("in.csv", b'2,"open', "unmatched quote"),
+    ],
+    ids=lambda value: value[:20],
+)
+def test_a_broken_row_fails_alone_and_says_where(file, monkeypatch, name, line, cause):
+    monkeypatch.setattr(json_rows, "MAX_ROW_CHARS", 30_000)
+    head, row = (b"id,prompt", b'1,"a"') if "csv" in name else (b"", b'{"id":"1","prompt":"a"}')
+    first, broken, *rest = values(file(name, b"\n".join([head, row, line, row, row])))
+    assert broken.startswith("line 3 ")
+    assert cause in broken
+    assert [first, *rest] == [{"id": "1", "prompt": "a"}] * 3
+
+
+@pytest.mark.parametrize(
+    ("name", "data", "cause"),
+    [
+        ("in.jsonl", JSONL.encode("utf-16"), "not UTF-8"),
+        ("in.jsonl", JSONL.encode("utf-16-be"), "not UTF-8"),
+        ("in.json", '{\n  "prompt": "a"\n}', "one JSON object on each line"),
+        ("in.json", '[{"prompt": "a"},\n{"prompt": "b', "cut short"),
+        ("in.json", '[{"prompt": "a"}]\n[{"prompt": "b"}]', "more follows"),
+        ("in.txt", CSV, "must be named .csv"),
+        ("in.jsonl", "\n", "has no rows"),
+        ("in.jsonl", '{"question": "a"}', "the row has 'question'"),
+        ("in.csv", CSV.encode("utf-16"), "not UTF-8"),
+        ("in.csv", "prompt,a,a\n1,2,3", "2 columns named 'a'"),
+        ("in.csv", "id,Prompt\n1,2", "the row has 'id', 'Prompt'"),
+        ("in.csv", "id,prompt\n", "has no rows"),
+        ("in.xlsx", CSV, "no xlsx workbook"),
+        ("in.parquet", CSV, "cannot be read as Parquet"),
+        ("in.xls", CSV, ".xls is not read"),
+    ],
+)
+def test_other_files_are_refused_with_the_cause(file, tmp_path, name, data, cause):
+    file(name, data)
+    with pytest.raises(SlotwiseError, match=cause):
+        Bench(tmp_path, name).open()
+
+
+def test_a_workbook_reads_as_it_shows(workbook):
+    data = [["Title"], [], ["id", "prompt", "when"], [7, 0.1 + 0.2, datetime(2024, 2, 1)], []]
+    assert values(workbook(Notes=[["Read", "me"]], Data=[*data, [1.1, True]])) == [
+        {"id": "007", "prompt": "0.3", "when": "2024-02-01"},
+        {"id": "1.10", "prompt": "TRUE", "when": ""},
+    ]
+    with pytest.raises(SlotwiseError, match=r"several sheets.*'A', 'B'"):
+        values(workbook(A=data, B=data))
+
+
+def test_parquet_keeps_its_types(tmp_path):
+    columns = """'007' id, ['nan'::double, 0.5] scores, {'a': 1} nested,
+        '2024-02-01 12:00:00+02'::timestamptz AS "when" """
+    (tmp_path / "a=1").mkdir()
+    duckdb.sql(f"SELECT {columns}").write_parquet(str(path := tmp_path / "a=1" / "in[1].parquet"))
+    assert values(path) == [
+        {"id": "007", "scores": [None, 0.5], "nested": {"a": 1}, "when": "2024-02-01 10:00:00+00"}
+    ]
+
+
+def test_heavy_libraries_wait_for_their_format():
+    code = "import sys, slotwise.jobs.job; assert not {'duckdb', 'openpyxl'} & set(sys.modules)"
+    subprocess.run([sys.executable, "-c", code], check=True)

@@ -1,0 +1,149 @@
+import pytest
+
+from slotwise.jobs.journal import Journal
+from slotwise_protocol.errors import ErrorCode, SlotwiseError
+from slotwise_protocol.request import JsonSchema
+from tests.cli.command import read_rows
+from tests.jobs.bench import Bench, said, tell_the_seed
+
+JSON = {"constraint": JsonSchema("{}"), "max_tokens": 4}
+WHOLE, CUT = said('{\n"a": 1.10}'), said('{"a"', "length")
+
+
+@pytest.fixture
+def bench(tmp_path):
+    return Bench(tmp_path).given({"prompt": text} for text in "abc")
+
+
+def failing(code, *texts):
+    async def script(text, options):
+        if text in texts:
+            raise SlotwiseError(code, "no")
+        return await tell_the_seed(text, options)
+
+    return script
+
+
+async def test_cut_off_json_gets_fresh_seeds_and_then_a_larger_limit(bench):
+    seeds = []
+
+    async def script(text, options):
+        seeds.append(options.seed)
+        return [CUT if text == "b" and options.max_tokens == 4 else WHOLE]
+
+    bench.script = script
+    await bench.run(retries=2, **JSON)
+    assert (sorted(bench.asked), bench.tally.failures) == (list("abbbc"), {"cut_off": 1})
+    assert bench.column("response") == [{"a": 1.1}, None, {"a": 1.1}]
+    assert bench.column("finish_reason") == ["stop", "length", "stop"]
+    assert "a larger --max-tokens and --retries 1" in bench.column("error")[1]
+    await bench.run(**JSON)
+    assert (bench.asked, bench.tally.failures) == ([], {"cut_off": 1})
+    await bench.run(retries=2, **JSON)
+    assert bench.asked == ["b", "b"]
+    written = await bench.run(retries=1, **JSON | {"max_tokens": 9})
+    assert written.count(b'"response":{"a":1.10}') == 3
+    assert len(set(seeds)) == len(seeds) == 8
+    await bench.refuses("--max-tokens was 9 and is now 4", **JSON)
+
+
+async def test_only_the_choices_that_failed_are_asked_for_again(bench):
+    async def script(text, options):
+        return [said(str(options.n)), *[CUT] * (options.n - 1)]
+
+    bench.script = script
+    await bench.run(limit=1, retries=1, n=3, **JSON)
+    assert bench.column("response") == [3, 2, None]
+    await bench.run(limit=1, retries=1, n=3, **JSON)
+    assert (bench.column("choice"), bench.column("response")) == ([0, 1, 2], [3, 2, 1])
+
+
+@pytest.mark.parametrize("text", ['{"a": ', "[1e400]", f'{{"a": [{2**63}]}}'])
+async def test_json_that_would_spoil_the_file_is_an_error(bench, text):
+    async def script(prompt, options):
+        return [said(text)]
+
+    bench.script = script
+    await bench.run(**JSON)
+    assert bench.tally.failures == {"bad_json": 3}
+
+
+async def test_an_overlong_row_is_tried_once_a_run(bench):
+    bench.script = failing(ErrorCode.CONTEXT_LENGTH_EXCEEDED, "a")
+    await bench.run(retries=3)
+    assert bench.asked == list("abc")
+    bench.script = tell_the_seed
+    await bench.run(retries=3)
+    assert (bench.asked, bench.column("error")) == (["a"], [None] * 3)
+
+
+async def test_resuming_gives_no_row_its_retries_twice(bench):
+    async def script(text, options):
+        raise SlotwiseError(ErrorCode.UNAVAILABLE if text == "c" else ErrorCode.RUNNER_DIED, "no")
+
+    bench.script = script
+    with pytest.raises(SlotwiseError):
+        await bench.run(retries=1, max_queue=1)
+    bench.script = tell_the_seed
+    await bench.run(retries=1)
+    assert bench.asked == ["c"]
+    await bench.run(retries=1)
+    assert bench.asked == ["a", "b"]
+
+
+@pytest.mark.parametrize("step", ["first_replaced", "replace"])
+async def test_a_crash_while_a_row_is_replaced_loses_nothing(bench, monkeypatch, step):
+    bench.script = failing(ErrorCode.RUNNER_DIED, "b")
+    await bench.run()
+    bench.script = tell_the_seed
+    real = getattr(Journal, step)
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(Journal, step, lambda journal: 1 / 0 if bench.asked else real(journal))
+        await bench.run(retries=1)
+    await bench.run(retries=1)
+    assert (bench.asked, bench.column("error")) == ([], [None] * 3)
+
+
+async def test_a_row_that_failed_may_be_corrected(bench):
+    whole = await bench.run()
+    rows = bench.source.read_text()
+    bench.source.write_text(rows.replace('"b"', '"b'))
+    await bench.run(overwrite=True)
+    await bench.run(retries=1)
+    assert (bench.tally.retries, bench.tally.failures) == (0, {"broken_row": 1})
+    bench.source.write_text(rows)
+    assert (await bench.run(), bench.asked) == (whole, ["b"])
+
+
+async def test_a_chain_keeps_each_jobs_fields_and_passes_failures_on(bench, tmp_path):
+    second, third = Bench(tmp_path, "out.jsonl", "2.jsonl"), Bench(tmp_path, "2.jsonl", "3.jsonl")
+    bench.script = failing(ErrorCode.RUNNER_DIED, "b")
+    await bench.run(output_column="draft")
+    await second.run(prompt="{{prompt}}", output_column="review", retries=1)
+    await third.run(prompt="{{review}}")
+    good, bad, _ = read_rows(third.output)
+    assert list(good) == [
+        "prompt",
+        *("draft", "draft_finish_reason", "draft_usage", "draft_error"),
+        *("review", "review_finish_reason", "review_usage", "review_error"),
+        *("response", "finish_reason", "usage", "error"),
+    ]
+    assert (second.asked, third.tally.failures) == (["a", "c"], {"failed_earlier": 1})
+    assert bad["draft_error"] == "row 2: no"
+    assert bad["error"] == bad["review_error"] == "row 2: failed in an earlier job: no"
+
+    bench.script = tell_the_seed
+    await bench.run(output_column="draft", retries=1)
+    await second.run(prompt="{{prompt}}", output_column="review")
+    assert (second.asked, second.column("error")) == (["b"], [None] * 3)
+
+
+async def test_reasoning_has_a_column_in_every_row_or_in_none(bench):
+    async def script(text, options):
+        return [said("so", reasoning="hm" if text == "b" else "")]
+
+    bench.script, bench.template = script, "... <think> ..."
+    await bench.run()
+    assert (bench.column("reasoning"), bench.column("response")) == (["", "hm", ""], ["so"] * 3)
+    bench.script = tell_the_seed
+    assert b"reasoning" not in await bench.run(overwrite=True, think=False)

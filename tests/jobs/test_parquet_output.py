@@ -1,0 +1,87 @@
+import json
+from pathlib import Path
+
+import duckdb
+import pytest
+
+from slotwise.jobs.formats.parquet import write_parquet
+from tests.jobs.bench import Bench
+
+
+@pytest.fixture
+def bench(tmp_path):
+    return Bench(tmp_path, output="it's.PARQUET").given({"prompt": text} for text in "abc")
+
+
+def table(path):
+    return duckdb.read_parquet(str(path))
+
+
+@pytest.mark.parametrize(
+    ("cells", "kind", "last"),
+    [
+        (["null"] * 30_000 + ['"late"'], "VARCHAR", "late"),
+        (["null"], "VARCHAR", None),
+        (['"2024-02-01"'], "VARCHAR", "2024-02-01"),
+        (["1", "2.5"], "DOUBLE", 2.5),
+        (["2.5", str(2**53 + 1)], "VARCHAR", str(2**53 + 1)),
+        (["1", str(2**63 - 1)], "BIGINT", 2**63 - 1),
+        (["1", str(10**30)], "VARCHAR", str(10**30)),
+        (["1.5", "1e400"], "VARCHAR", "1e400"),
+        (["1", "true", '"007"'], "VARCHAR", "007"),
+        (["[1]", '{"a":1}'], "VARCHAR", '{"a":1}'),
+        (["{}"], "VARCHAR", "{}"),
+        (['{"a":1,"A":2}'], "VARCHAR", '{"a":1,"A":2}'),
+        (
+            ["[]", '[{"a":1}]', '[{"b":[]}]'],
+            "STRUCT(a BIGINT, b VARCHAR[])[]",
+            [{"a": None, "b": []}],
+        ),
+    ],
+)
+def test_a_column_gets_a_type_that_holds_all_its_values(tmp_path, cells, kind, last):
+    (lines := tmp_path / "lines").write_text("".join(f'{{"x":{cell}}}\n' for cell in cells))
+    write_parquet(lines, tmp_path / "out")
+    found = table(tmp_path / "out")
+    assert (str(found.types[0]), found.fetchall()[-1]) == (kind, (last,))
+
+
+async def test_odd_column_names_lose_nothing(bench):
+    bench.given([{"prompt": "a", "Response": 1, "": 2, 'it\'s "a/b~"': 3}])
+    await bench.run()
+    found = table(bench.output)
+    assert found.columns[1:5] == ["input_Response", "input_", 'it\'s "a/b~"', "response"]
+    assert found.fetchall()[0][:4] == ("a", 1, 2, 3)
+
+
+async def test_the_file_grows_by_runs_and_is_guarded_like_any_output(bench, tmp_path):
+    await bench.run(limit=1)
+    whole = await bench.run()
+    assert bench.asked == ["b", "c"]
+    assert table(bench.output).select("prompt").fetchall() == [("a",), ("b",), ("c",)]
+    assert set(tmp_path.iterdir()) == {bench.source, bench.output, bench.journal}
+    bench.output.write_bytes(whole + b"!")
+    await bench.refuses("edited")
+    bench.output.unlink()
+    assert (await bench.run(), bench.asked) == (whole, [])
+
+
+async def test_a_failed_conversion_keeps_the_old_file_and_the_new_rows(bench, monkeypatch):
+    old = await bench.run(limit=1)
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(Path, "replace", lambda *_: 1 / 0)
+        await bench.run()
+    assert bench.output.read_bytes() == old
+    lines = Path(f"{bench.output}.jsonl").read_text().splitlines()
+    assert [json.loads(line)["prompt"] for line in lines] == list("abc")
+    await bench.run()
+    assert (len(table(bench.output)), bench.asked) == (3, [])
+
+
+async def test_a_chain_runs_through_parquet(bench, tmp_path):
+    bench.given([{"prompt": "a"}, {"prompt": ""}])
+    await bench.run()
+    second = Bench(tmp_path, bench.output.name)
+    await second.run(prompt="{{response}}", output_column="review")
+    assert second.tally.failures == {"failed_earlier": 1}
+    assert second.column("response_finish_reason") == ["stop", None]
