@@ -61,6 +61,10 @@ class SlotwiseError(Exception):
         return cls(ErrorCode.INVALID_REQUEST, f"{field}: {cause}" if field else cause, field)
 
     @classmethod
+    def refusal(cls, field: str, cause: str) -> "SlotwiseError":
+        return cls(ErrorCode.INVALID_REQUEST, f"{field}: {cause}", field)
+
+    @classmethod
     def queue_full(cls, retry_after_s: float = 1.0) -> "SlotwiseError":
         message = f"the queue is full: try again in {retry_after_s:.0f} s"
         return cls(ErrorCode.QUEUE_FULL, message, retry_after_s=retry_after_s)

@@ -5,12 +5,14 @@ from typing import Annotated, Literal
 from msgspec import Meta, Struct
 
 from slotwise_protocol.errors import Problem
-from slotwise_protocol.request import Count, Options, Priority, Prompt, Text, Tokens, Window
+from slotwise_protocol.request import Count, Options, Priority, Prompt, Text, Tokens, Tool, Window
 
 VERSION = 1
 
 RequestId = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 FinishReason = Literal["stop", "length", "tool_calls"]
+# Whether the prompt has opened the thinking, the model may, or there is none to come.
+Thinking = Literal["begun", "possible", "none"]
 
 
 class _Message(Struct, frozen=True, omit_defaults=True, tag=str.lower):
@@ -23,11 +25,23 @@ class Hello(_Message, frozen=True):
     version: int
 
 
+class Reading(Struct, frozen=True, omit_defaults=True):
+    """What a chat's answer may hold beside text. The model's template gives the formats."""
+
+    thinking: Thinking = "none"
+    # Those that may be called.
+    tools: tuple[Tool, ...] = ()
+    required: bool = False
+    parallel: bool = True
+
+
 class Submit(_Message, frozen=True):
     id: RequestId
     prompt: Prompt
     options: Options = Options()
     resume: list[list[Count]] = []
+    # From `Accepted`, when a chat comes back as tokens. Other prompts ignore it.
+    reading: Reading | None = None
 
 
 class Cancel(_Message, frozen=True):
@@ -53,6 +67,26 @@ class Embed(_Message, frozen=True):
     priority: Priority = 0
 
 
+class DeviceMemory(Struct, frozen=True):
+    """A model's part of one GPU's memory, or of the host's under the name CPU."""
+
+    name: str
+    description: str
+    # Before the model was loaded.
+    free_bytes: int
+    # The output counts as a layer.
+    layers: int
+    weights_bytes: int
+    pool_bytes: int
+    compute_bytes: int
+    # A GPU that takes its memory out of the host's.
+    unified: bool = False
+
+    @property
+    def used_bytes(self) -> int:
+        return self.weights_bytes + self.pool_bytes + self.compute_bytes
+
+
 class Ready(_Message, frozen=True):
     architecture: str
     vocabulary: int
@@ -71,6 +105,14 @@ class Ready(_Message, frozen=True):
     pool_bytes: int = 0
     compute_bytes: int = 0
     slowest_step_s: float = 0.0
+    batch_tokens: int = 0
+    # Layers on a GPU whose experts stay on the CPU.
+    cpu_expert_layers: int = 0
+    # Weights that are read from their file's pages, which the system counts as free memory.
+    mapped_bytes: int = 0
+    devices: list[DeviceMemory] = []
+    # What was given up, for each death for want of memory that left something to give up.
+    shrunk: list[str] = []
     warnings: list[str] = []
 
 
@@ -83,6 +125,7 @@ class Accepted(_Message, frozen=True):
     window: int
     keep: int
     truncated_tokens: int = 0
+    reading: Reading | None = None
 
 
 class Started(_Message, frozen=True):

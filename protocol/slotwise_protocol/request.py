@@ -42,6 +42,11 @@ class Message(Struct, frozen=True, omit_defaults=True):
     tool_call_id: str | None = None
     name: str | None = None
 
+    @property
+    def is_continued(self) -> bool:
+        """Whether the answer goes on from it, if it is a chat's last."""
+        return self.role == "assistant" and not self.tool_calls
+
 
 class Chat(Struct, frozen=True, omit_defaults=True, tag="chat"):
     """Rendered with the model's template. A final assistant message is continued."""

@@ -258,3 +258,25 @@ def test_temporaries_stay_small():
     finally:
         tracemalloc.stop()
     assert peak < 6 << 20
+
+
+@pytest.mark.parametrize("kept", [1, 3, 150, 900])
+@pytest.mark.parametrize(
+    "fields", [{}, {"temperature": 0}, {"top_k": 0}, {"top_k": 2, "top_p": 1, "ignore_eos": True}]
+)
+def test_a_grammar_s_mask_draws_as_if_only_its_tokens_were_there(kept, fields):
+    rng = np.random.default_rng(kept)
+    logits = rng.normal(0, 2, 1001).astype(np.float32)
+    allowed = rng.permutation(1001) < kept
+    mask = np.packbits(allowed, bitorder="little").tobytes()
+    # The best allowed token ends the answer, which a grammar may do despite `ignore_eos`.
+    sampler = Sampler(1001, [int(np.where(allowed, logits, -np.inf).argmax())])
+    free = Options(**fields | {"ignore_eos": False})
+    seeds = range(200)
+    drawn = sampler.sample(
+        np.tile(logits, (200, 1)), [Row(Options(**fields), s, 0, [], [], mask) for s in seeds]
+    )
+    assert drawn == sampler.sample(
+        np.tile(np.where(allowed, logits, -np.inf), (200, 1)),
+        [Row(free, s, 0, [], []) for s in seeds],
+    )

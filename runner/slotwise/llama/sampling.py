@@ -1,12 +1,13 @@
 """Picks the next token for every row of a step.
 
-The order is llama.cpp's: logit bias, penalties, top-k, top-p, min-p, temperature, draw.
+The order is llama.cpp's: logit bias, penalties, grammar, top-k, top-p, min-p, temperature, draw.
 A row's token depends only on that row, and no generator state is kept, so a replay draws the same.
 A score is a logit less its row's best: it is at most 0, so its exponential cannot overflow.
 """
 
 from collections import defaultdict
 from collections.abc import Sequence
+from functools import lru_cache
 from hashlib import blake2b
 from math import isfinite, isqrt
 from typing import NamedTuple
@@ -23,6 +24,8 @@ Indexes = NDArray[np.intp]
 _CHUNK_BLOCKS = 1 << 17
 # As good as any colder temperature, and still above zero in float32.
 _COLDEST = 1e-30
+# Rows with one grammar meet the same few masks again and again.
+_CACHED_MASKS = 64
 
 
 class Row(NamedTuple):
@@ -31,6 +34,8 @@ class Row(NamedTuple):
     choice: int
     prompt: Sequence[int]
     output: Sequence[int]
+    # A grammar's bit for each token, the lowest first. It overrules `ignore_eos`.
+    allowed: bytes | None = None
 
 
 class Sampler:
@@ -53,7 +58,13 @@ class Sampler:
             options = row.options
             _bias(line, options.logit_bias)
             _penalize(line, row)
-            if options.ignore_eos:
+            if row.allowed is not None:
+                are_allowed, fewer = _minority(row.allowed, len(line))
+                if are_allowed:
+                    tokens[index] = _draw_among(line, fewer, row)
+                    continue
+                line[fewer] = -np.inf
+            elif options.ignore_eos:
                 line[self._end_tokens] = -np.inf
             if options.temperature == 0 or options.top_k == 1:
                 best = int(line.argmax())
@@ -71,6 +82,15 @@ class Sampler:
                 for index, token in zip(chunk, drawn, strict=True):
                     tokens[index] = token
         return tokens
+
+
+@lru_cache(_CACHED_MASKS)
+def _minority(mask: bytes, vocabulary: int) -> tuple[bool, Indexes]:
+    """Whether a mask allows fewer tokens than it forbids, and those on the smaller side."""
+    bits = np.unpackbits(np.frombuffer(mask, np.uint8), count=vocabulary, bitorder="little")
+    allowed = bits.view(np.bool_)
+    few = bool(2 * np.count_nonzero(allowed) < vocabulary)
+    return few, np.flatnonzero(allowed if few else ~allowed)
 
 
 def _bias(logits: Logits, bias: dict[int, float]) -> None:
@@ -140,6 +160,22 @@ def _draw_from_top(logits: Logits, tokens: Indexes, rows: Sequence[Row]) -> list
     picks = (mass > uniform * mass[:, -1:]).argmax(axis=1)
     drawn = tokens[np.arange(len(rows)), picks].tolist()
     return [t if isfinite(best) else None for t, best in zip(drawn, logits[:, 0], strict=True)]
+
+
+def _draw_among(logits: Logits, tokens: Indexes, row: Row) -> int | None:
+    """Draws from a few allowed tokens. A row that is nearly all -inf would partition slowly."""
+    options, values = row.options, logits[tokens]
+    if not len(tokens):
+        return None
+    if len(tokens) == 1 or options.temperature == 0 or options.top_k == 1:
+        best = values.argmax()
+        return int(tokens[best]) if isfinite(values[best]) else None
+    if k := min(options.top_k, len(tokens)):
+        top = values.argpartition(-k)[-k:]
+        top = top[values[top].argsort()[::-1]]
+        tokens, values = tokens[top], values[top]
+    drawn = _draw_from_all(values, row)
+    return None if drawn is None else int(tokens[drawn])
 
 
 def _draw_from_all(logits: Logits, row: Row) -> int | None:

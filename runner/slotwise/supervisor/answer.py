@@ -1,8 +1,11 @@
 """What a request comes to."""
 
+from array import array
+from io import StringIO
+
 from msgspec import Struct
 
-from slotwise_protocol.messages import FinishReason, Score
+from slotwise_protocol.messages import CallDelta, Delta, FinishReason, Score
 from slotwise_protocol.request import ToolCall
 
 
@@ -31,3 +34,37 @@ class Answer(Struct, frozen=True):
     @property
     def completion_tokens(self) -> int:
         return sum(len(choice.tokens) for choice in self.choices)
+
+
+class Draft:
+    """A choice while its deltas arrive."""
+
+    def __init__(self) -> None:
+        self.tokens = array("i")
+        self._text, self._reasoning = StringIO(), StringIO()
+        self._calls: list[tuple[CallDelta, StringIO]] = []
+        self._scores: list[Score] = []
+        self._last: Delta | None = None
+
+    def extend(self, delta: Delta) -> None:
+        self.tokens.extend(delta.tokens)
+        self._text.write(delta.text)
+        self._reasoning.write(delta.reasoning)
+        for call in delta.calls:
+            if call.index == len(self._calls):
+                self._calls.append((call, StringIO()))
+            self._calls[call.index][1].write(call.arguments)
+        self._scores += delta.scores
+        self._last = delta
+
+    def finished(self) -> Choice:
+        assert self._last and self._last.finish_reason
+        return Choice(
+            self._text.getvalue(),
+            list(self.tokens),
+            self._last.finish_reason,
+            self._last.shifts,
+            self._scores,
+            self._reasoning.getvalue(),
+            [ToolCall(call.id, call.name, arguments.getvalue()) for call, arguments in self._calls],
+        )

@@ -1,6 +1,5 @@
 """A request for text. It keeps every sampled id, so a new runner can go on where one stopped."""
 
-import io
 import time
 from array import array
 from collections import deque
@@ -8,13 +7,14 @@ from collections.abc import AsyncIterator, Callable
 
 from msgspec.structs import replace
 
-from slotwise.supervisor.answer import Answer, Choice
+from slotwise.supervisor.answer import Answer, Draft
 from slotwise.supervisor.call import Call
 from slotwise_protocol.errors import ErrorCode, SlotwiseError
 from slotwise_protocol.messages import (
     Accepted,
     Delta,
     Question,
+    Reading,
     Reply,
     Score,
     Scored,
@@ -46,16 +46,14 @@ class Stream(Call):
         self.started_at: float | None = None
         self.first_token_at: float | None = None
         self._streamed = streamed
-        self._outputs = [array("i") for _ in range(options.n)]
-        self._texts = [io.StringIO() for _ in range(options.n)]
-        self._scores: list[list[Score]] = [[] for _ in range(options.n)]
-        self._endings: dict[int, Delta] = {}
+        self._reading: Reading | None = None
+        self._drafts = [Draft() for _ in range(options.n)]
         self._unread: deque[Delta] = deque()
         self._unread_bytes = 0
 
     @property
     def completion_tokens(self) -> int:
-        return sum(map(len, self._outputs))
+        return sum(len(draft.tokens) for draft in self._drafts)
 
     def __aiter__(self) -> AsyncIterator[Delta]:
         assert self._streamed
@@ -75,12 +73,7 @@ class Stream(Call):
         self._streamed = False
         self._unread.clear()
         await self.result()
-        choices = []
-        for index, (text, output) in enumerate(zip(self._texts, self._outputs, strict=True)):
-            last = self._endings[index]
-            assert last.finish_reason
-            ending = last.finish_reason, last.shifts, self._scores[index]
-            choices.append(Choice(text.getvalue(), list(output), *ending))
+        choices = [draft.finished() for draft in self._drafts]
         assert self.options.seed is not None
         counts = len(self.prompt), self.cached_tokens or 0, self.truncated_tokens
         return Answer(choices, *counts, self.options.seed, self.prompt_scores)
@@ -89,8 +82,8 @@ class Stream(Call):
         if not self.prompt:
             return super().put(wire_id)
         self.wire_id = wire_id
-        resume = [list(output) for output in self._outputs]
-        return Submit(wire_id, Tokens(list(self.prompt)), self.options, resume)
+        resume = [list(draft.tokens) for draft in self._drafts]
+        return Submit(wire_id, Tokens(list(self.prompt)), self.options, resume, self._reading)
 
     def receive(self, reply: Reply) -> None:
         if isinstance(reply, Delta):
@@ -109,6 +102,7 @@ class Stream(Call):
             # Templates read the date, so a replay sends these ids and never the chat again.
             self.prompt = array("i", accepted.prompt)
             self._question = Submit(0, Text(""))
+            self._reading = accepted.reading
             self.truncated_tokens = accepted.truncated_tokens
             self.options = replace(
                 self.options, seed=accepted.seed, window=accepted.window, keep=accepted.keep
@@ -117,11 +111,7 @@ class Stream(Call):
     def _extend(self, delta: Delta) -> None:
         self.advanced, self.strikes, self.trials = True, 0, 0
         self.first_token_at = self.first_token_at or time.monotonic()
-        self._outputs[delta.choice].extend(delta.tokens)
-        self._texts[delta.choice].write(delta.text)
-        self._scores[delta.choice] += delta.scores
-        if delta.finish_reason:
-            self._endings[delta.choice] = delta
+        self._drafts[delta.choice].extend(delta)
         if not self._streamed:
             return
         self._unread.append(delta)
@@ -134,4 +124,5 @@ class Stream(Call):
 
 
 def _size_bytes(delta: Delta) -> int:
-    return len(delta.text) + _OBJECT_BYTES * (1 + sum(len(score.top) for score in delta.scores))
+    objects = 1 + len(delta.calls) + sum(len(score.top) for score in delta.scores)
+    return len(delta.text) + len(delta.reasoning) + _OBJECT_BYTES * objects

@@ -8,6 +8,7 @@ from typing import Any, NoReturn
 from jinja2 import Template, TemplateError, nodes
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
+from msgspec.structs import replace
 
 from slotwise.text.sandbox import Sandbox, render_limited
 from slotwise_protocol.errors import ErrorCode, SlotwiseError
@@ -36,35 +37,35 @@ class ChatTemplate:
             except Exception as error:
                 self._defect = f"this model's chat template does not compile ({_words(error)})"
 
-    def render(self, messages: Sequence[Message]) -> str:
+    def render(self, messages: Sequence[Message], **variables: object) -> str:
         """Opens the assistant's turn, or leaves it open if the chat ends with one."""
         last = messages[-1]
-        if last.role != "assistant":
-            return self._render(messages, add_generation_prompt=True)
-        text, rest = self.split(messages, len(messages) - 1)
+        if not last.is_continued:
+            return self._render(messages, variables)
+        text, rest = self.split(messages, **variables)
         words = last.content.rstrip()
         trims = not rest.startswith(" ")
         return text.removesuffix(last.content[len(words) :]) if trims and words else text
 
-    def split(self, messages: Sequence[Message], index: int) -> tuple[str, str]:
-        """Renders a chat and cuts it where one message's content ends, adding a space there."""
-        marked = list(messages)
-        role = marked[index].role
+    def split(self, messages: Sequence[Message], **variables: object) -> tuple[str, str]:
+        """Renders a chat and cuts it where its last content ends, adding a space there."""
+        *earlier, last = messages
         # The space shows whether the template trims its messages.
-        marked[index] = Message(role, f"{marked[index].content}{_HERE} ")
-        text = self._render(marked, add_generation_prompt=marked[-1].role != "assistant")
+        marked = replace(last, content=f"{last.content}{_HERE} ")
+        text = self._render([*earlier, marked], variables)
         before, found, after = text.rpartition(_HERE)
         if not found:
-            raise _failure(f"the chat template leaves out the last {role} message")
+            raise _failure(f"the chat template leaves out the last {last.role} message")
         return before, after
 
-    def _render(self, messages: Sequence[Message], add_generation_prompt: bool) -> str:
+    def _render(self, messages: Sequence[Message], variables: dict[str, object]) -> str:
         if self._template is None:
             raise _failure(f"{self._defect}: send a text prompt, or use an instruct model")
         variables = {
             **self._variables,
-            "messages": [{"role": each.role, "content": each.content} for each in messages],
-            "add_generation_prompt": add_generation_prompt,
+            **variables,
+            "messages": list(map(_as_variable, messages)),
+            "add_generation_prompt": not messages[-1].is_continued,
         }
         try:
             return render_limited(self._template, variables)
@@ -81,6 +82,26 @@ class _Generation(Extension):
         line = next(parser.stream).lineno
         body = parser.parse_statements(("name:endgeneration",), drop_needle=True)
         return nodes.Scope(body, lineno=line)
+
+
+def _as_variable(message: Message) -> dict[str, object]:
+    """Templates ask whether a key is there, so an unset one is left out."""
+    calls = [
+        {
+            "id": call.id,
+            "type": "function",
+            "function": {"name": call.name, "arguments": json.loads(call.arguments)},
+        }
+        for call in message.tool_calls
+    ]
+    optional = {
+        "reasoning_content": message.reasoning,
+        "tool_calls": calls,
+        "tool_call_id": message.tool_call_id,
+        "name": message.name,
+    }
+    given = {key: value for key, value in optional.items() if value}
+    return {"role": message.role, "content": message.content, **given}
 
 
 def _sandbox() -> Sandbox:

@@ -1,24 +1,32 @@
 """A request inside the engine: its sequences, and the text that their tokens make."""
 
 from array import array
+from functools import partial
 
 import numpy as np
+from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from slotwise.core.sequence import Request, Sequence
 from slotwise.llama.sampling import Row
 from slotwise.llama.scores import score
 from slotwise.llama.tokenizer import Tokenizer
-from slotwise.text.holdback import Holdback
+from slotwise.text.tools import call_id
+from slotwise.worker.reader import PlainReader, Reader, Words
+from slotwise.worker.rules import Rules
 from slotwise_protocol.errors import ErrorCode, SlotwiseError
 from slotwise_protocol.messages import Accepted, Candidate, Delta, Score, Scored, Submit
 
 
 class Generation:
-    def __init__(self, submit: Submit, accepted: Accepted, tokenizer: Tokenizer) -> None:
+    def __init__(
+        self, submit: Submit, accepted: Accepted, tokenizer: Tokenizer, rules: Rules | None = None
+    ) -> None:
         self.id = submit.id
         self.started = False
-        self._options = options = submit.options
+        # The rules are shared, and each request's own copy of the schema is let go.
+        self._options = options = replace(submit.options, constraint=None)
+        self._rules = rules
         self._seed = accepted.seed
         self._tokenizer = tokenizer
         request = Request(
@@ -34,14 +42,17 @@ class Generation:
         )
         self.wants_scores = options.logprobs is not None
         self._prompt = request.prompt
-        self.unfinished = {
-            Sequence(request, choice): Holdback(options.stop) for choice in range(options.n)
+        self.unfinished: dict[Sequence, PlainReader | None] = {
+            Sequence(request, choice): None for choice in range(options.n)
         }
         for sequence, tokens in zip(list(self.unfinished), submit.resume, strict=False):
             self._replay(sequence, tokens)
 
     def row(self, sequence: Sequence) -> Row:
-        return Row(self._options, self._seed, sequence.choice, self._prompt, sequence.output)
+        reader = self._reader(sequence)
+        options = self._options if reader.may_end else replace(self._options, ignore_eos=True)
+        allowed = reader.guide.allowed() if reader.guide else None
+        return Row(options, self._seed, sequence.choice, self._prompt, sequence.output, allowed)
 
     def opening(self) -> list[Scored]:
         """Nothing comes before a prompt's first token, so its score says only its text."""
@@ -61,21 +72,41 @@ class Generation:
         ]
         return Scored(self.id, position + 1, scores)
 
-    def read(self, sequence: Sequence, token: int) -> tuple[str, bool]:
-        """The text that a token releases, and whether the answer stops there."""
+    def read(self, sequence: Sequence, token: int) -> tuple[Words, bool]:
+        """What a token releases, and whether the answer stops there. Its grammar may raise."""
+        reader = self._reader(sequence)
+        if reader.guide:
+            reader.guide.take(token)
         if token in self._tokenizer.end_tokens:
-            return "", True
-        holdback = self.unfinished[sequence]
-        return holdback.push(self._tokenizer.piece(token)), holdback.stopped
+            return Words(), True
+        return reader.push(token), reader.stopped
 
-    def delta(self, sequence: Sequence, text: str, score: Score | None) -> Delta:
+    def delta(self, sequence: Sequence, words: Words, score: Score | None) -> Delta:
         """Reports the token that the sequence has just taken."""
-        token, reason = sequence.output[-1], sequence.finish_reason
-        scores = [score] if score else []
-        if reason is None:
-            return Delta(self.id, sequence.choice, text, [token], scores=scores)
-        text += self.unfinished.pop(sequence).flush()
-        return Delta(self.id, sequence.choice, text, [token], reason, sequence.shifts, scores)
+        reason, shifts = sequence.finish_reason, 0
+        if reason:
+            reader, shifts = self._reader(sequence), sequence.shifts
+            del self.unfinished[sequence]
+            words = reader.flush(words)
+            reason = "tool_calls" if reason == "stop" and reader.calls else reason
+        text, reasoning, calls = words
+        tokens, scores = [sequence.output[-1]], [score] if score else []
+        return Delta(
+            self.id, sequence.choice, text, tokens, reason, shifts, scores, reasoning, list(calls)
+        )
+
+    def _reader(self, sequence: Sequence) -> PlainReader:
+        """Made at the first token, so that a request that waits holds no matcher."""
+        if reader := self.unfinished[sequence]:
+            return reader
+        if self._rules:
+            # The prompt's length keeps ids apart in a chat whose turns all have one seed.
+            ids = partial(call_id, self._seed, len(self._prompt), sequence.choice)
+            reader = Reader(self._tokenizer, self._options.stop, self._rules, ids)
+        else:
+            reader = PlainReader(self._tokenizer, self._options.stop)
+        self.unfinished[sequence] = reader
+        return reader
 
     def _replay(self, sequence: Sequence, tokens: list[int]) -> None:
         """Rebuilds the state that these tokens left. Their text has been sent already."""

@@ -113,12 +113,16 @@ class Generator:
             if token is None:
                 broken[owner.id] = _NO_LOGITS
                 continue
-            text, stops = owner.read(sequence, token)
+            try:
+                words, stops = owner.read(sequence, token)
+            except SlotwiseError as error:
+                broken[owner.id] = error.problem
+                continue
             samples.append(Sample(sequence, token, stops))
-            reports.append((owner, sequence, text, score))
+            reports.append((owner, sequence, words, score))
         self._scheduler.commit(plan, samples)
-        for owner, sequence, text, score in reports:
-            self._outbox.append(owner.delta(sequence, text, score))
+        for owner, sequence, words, score in reports:
+            self._outbox.append(owner.delta(sequence, words, score))
             self._finish_if_done(owner)
         for request_id, problem in broken.items():
             self._fail(request_id, problem)

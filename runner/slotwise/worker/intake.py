@@ -1,4 +1,4 @@
-"""The intake thread: templates and the tokenizer, one question at a time and in order."""
+"""The intake thread: templates, the tokenizer and grammars, one question at a time and in order."""
 
 import threading
 from collections import OrderedDict
@@ -11,6 +11,7 @@ from slotwise.worker.engine import Engine, Work
 from slotwise.worker.generation import Generation
 from slotwise.worker.outbox import CANCELLED, Send
 from slotwise.worker.prompts import Prompts
+from slotwise.worker.rules import Rulebook
 from slotwise.worker.stopwatch import Stopwatch
 from slotwise_protocol.errors import ErrorCode, SlotwiseError
 from slotwise_protocol.messages import (
@@ -43,6 +44,7 @@ class Intake:
         self.stopwatch = Stopwatch()
         self._tokenizer = tokenizer
         self._prompts = prompts
+        self._rulebook = Rulebook(tokenizer, prompts.format)
         self._embedder = embedder
         self._engine = engine
         self._send = send
@@ -98,7 +100,8 @@ class Intake:
                 message = "model: this is an embedding model, which makes no text"
                 raise SlotwiseError(ErrorCode.INVALID_REQUEST, message, "model")
             accepted = self._prompts.accept(question)
-            return accepted, Generation(question, accepted, self._tokenizer)
+            rules = self._rulebook.rules(question.options.constraint, accepted.reading)
+            return accepted, Generation(question, accepted, self._tokenizer, rules)
         if isinstance(question, Tokenize):
             ids = self._prompts.tokenize(question.prompt, question.add_special)
             return Tokenized(question.id, ids), None

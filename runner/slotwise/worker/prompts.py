@@ -2,10 +2,13 @@
 
 import secrets
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator
+
+from msgspec.structs import replace
 
 from slotwise.llama.tokenizer import Tokenizer, TooManyTokens
-from slotwise.text.template import ChatTemplate
+from slotwise.text.chat import ChatFormat
+from slotwise.text.escaping import escaped
 from slotwise_protocol.errors import ErrorCode, SlotwiseError
 from slotwise_protocol.messages import Accepted, Submit
 from slotwise_protocol.request import (
@@ -19,12 +22,14 @@ from slotwise_protocol.request import (
 )
 
 _SYSTEM_ROLES = ("system", "developer")
+# Enough of a prompt to show a thinking tag at its end.
+_ENDING_TOKENS = 32
 
 
 class Prompts:
     def __init__(self, tokenizer: Tokenizer, chat_template: str | None, window: int) -> None:
         self._tokenizer = tokenizer
-        self._template = ChatTemplate(chat_template, tokenizer.bos_token, tokenizer.eos_token)
+        self.format = ChatFormat(chat_template, tokenizer.bos_token, tokenizer.eos_token)
         self._window = window
 
     def accept(self, submit: Submit) -> Accepted:
@@ -37,7 +42,7 @@ class Prompts:
         except TooManyTokens as error:
             raise self._too_long(window, f"at least {error.at_least}") from None
         if not ids or prompt == Text(""):
-            raise _refusal("prompt", "it is empty")
+            raise SlotwiseError.refusal("prompt", "it is empty")
 
         count = len(ids)
         if count >= window:
@@ -48,7 +53,11 @@ class Prompts:
         if isinstance(prompt, Tokens) and options.keep is not None:
             keep = _asked_to_keep(ids, options)
         seed = secrets.randbits(63) if options.seed is None else options.seed
-        return Accepted(submit.id, ids, seed, window, keep, truncated_tokens=count - len(ids))
+        reading = submit.reading if isinstance(prompt, Tokens) else None
+        if isinstance(submit.prompt, Chat):
+            ending = self._tokenizer.decode(ids[-_ENDING_TOKENS:])
+            reading = self.format.reading(submit.prompt, ending)
+        return Accepted(submit.id, ids, seed, window, keep, count - len(ids), reading)
 
     def tokenize(self, prompt: Prompt, add_special: bool) -> list[int]:
         return self._encode(self._prepared(prompt), add_bos=add_special)
@@ -56,7 +65,9 @@ class Prompts:
     def _check(self, submit: Submit) -> None:
         n = submit.options.n
         if len(submit.resume) not in (0, n):
-            raise _refusal("resume", f"it has {len(submit.resume)} choices, but n is {n}")
+            raise SlotwiseError.refusal(
+                "resume", f"it has {len(submit.resume)} choices, but n is {n}"
+            )
         for ids in submit.resume:
             self._tokenizer.check(ids, "resume")
         self._tokenizer.check(list(submit.options.logit_bias), "logit_bias")
@@ -69,14 +80,14 @@ class Prompts:
         if isinstance(prompt, Text):
             _check_size([prompt.text])
             return prompt
-        _check_size([message.content for message in prompt.messages])
-        escape = self._tokenizer.escape
-        return Chat([Message(each.role, escape(each.content)) for each in prompt.messages])
+        _check_size(_texts(prompt))
+        self.format.check(prompt)
+        return escaped(prompt, self._tokenizer.escape)
 
     def _encode(self, prompt: Prompt, add_bos: bool = True, limit: int | None = None) -> list[int]:
         if isinstance(prompt, Tokens):
             return prompt.ids
-        text = prompt.text if isinstance(prompt, Text) else self._template.render(prompt.messages)
+        text = prompt.text if isinstance(prompt, Text) else self.format.render(prompt)
         return self._tokenizer.encode(text, add_bos, limit)
 
     def _truncated(
@@ -111,7 +122,7 @@ class Prompts:
 
         def since(start: int) -> Chat:
             systems = [each for each in messages[:start] if each.role in _SYSTEM_ROLES]
-            return Chat(systems + messages[start:])
+            return replace(chat, messages=systems + messages[start:])
 
         def fits(start: int) -> bool:
             try:
@@ -149,7 +160,9 @@ class Prompts:
         """
         systems = _leading_systems(chat.messages)
         try:
-            before, after = self._template.split([*systems, Message("user", "")], len(systems))
+            before, after = self.format.split(
+                replace(chat, messages=[*systems, Message("user", "")])
+            )
         except SlotwiseError:
             return self._leading_bos(ids), 0
         opening = self._tokenizer.encode(before, add_bos=True)
@@ -183,17 +196,25 @@ def _alike(left: list[int], right: list[int]) -> int:
     return next(differing, min(len(left), len(right)))
 
 
-def _check_size(texts: Sequence[str]) -> None:
+def _texts(chat: Chat) -> Iterator[str]:
+    for message in chat.messages:
+        yield from (message.content, message.reasoning or "")
+        yield from (call.arguments for call in message.tool_calls)
+    for tool in chat.tools:
+        yield from (tool.description, tool.parameters)
+
+
+def _check_size(texts: Iterable[str]) -> None:
     try:
         size = sum(len(text.encode()) for text in texts)
     except UnicodeEncodeError:
-        raise _refusal("prompt", "it is not valid Unicode: it holds a lone surrogate") from None
+        raise SlotwiseError.refusal(
+            "prompt", "it is not valid Unicode: it holds a lone surrogate"
+        ) from None
     if size > MAX_PROMPT_BYTES:
-        raise _refusal("prompt", f"its {size:,} bytes are over the limit of {MAX_PROMPT_BYTES:,}")
-
-
-def _refusal(field: str, cause: str) -> SlotwiseError:
-    return SlotwiseError(ErrorCode.INVALID_REQUEST, f"{field}: {cause}", field)
+        raise SlotwiseError.refusal(
+            "prompt", f"its {size:,} bytes are over the limit of {MAX_PROMPT_BYTES:,}"
+        )
 
 
 def _overflow(window: int, cause: str) -> SlotwiseError:

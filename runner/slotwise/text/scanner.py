@@ -1,0 +1,93 @@
+"""Reads bytes that arrive in pieces. Each method is a generator that yields when it needs more."""
+
+import re
+from collections.abc import Callable, Collection, Generator
+from typing import NoReturn, TypeVar
+
+T = TypeVar("T")
+Scan = Generator[None, None, T]
+Sink = Callable[[bytes], object]
+
+_SPACE = b" \t\n\r\f\v"
+_JSON_SIGNS = re.compile(rb'\\.?|["{}]', re.DOTALL)
+
+
+class Scanner:
+    def __init__(self) -> None:
+        self.unread = b""
+
+    def take(self, count: int) -> bytes:
+        taken, self.unread = self.unread[:count], self.unread[count:]
+        return taken
+
+    def skip_space(self) -> Scan[None]:
+        while not (rest := self.unread.lstrip()):
+            self.unread = b""
+            yield
+        self.unread = rest
+
+    def opening(self, markers: Collection[bytes]) -> Scan[bytes | None]:
+        """Takes the marker that comes first, however it is spaced. With none, takes nothing."""
+        by_signs = {squeezed(marker): marker for marker in markers}
+        while True:
+            seen = squeezed(self.unread)
+            for signs, marker in by_signs.items():
+                if seen.startswith(signs):
+                    for _ in signs:
+                        self.unread = self.unread.lstrip()[1:]
+                    return marker
+            if not any(signs.startswith(seen) for signs in by_signs):
+                return None
+            yield
+
+    def until(self, *markers: bytes, sink: Sink = len, trim: bool = False) -> Scan[bytes]:
+        """Takes the next marker. `sink` gets what is before it, less the white space if `trim`."""
+        while True:
+            text = self.unread
+            found = [(at, marker) for marker in markers if (at := text.find(marker)) >= 0]
+            end, marker = min(found, default=(min(_undecided(text, m) for m in markers), b""))
+            sink(self.take(len(text[:end].rstrip()) if trim else end))
+            if found:
+                self.unread = text[end + len(marker) :]
+                return marker
+            yield
+
+    def word(self, end: bytes) -> Scan[bytes]:
+        word = bytearray()
+        yield from self.until(end, sink=word.extend)
+        return bytes(word)
+
+    def json_object(self, sink: Sink) -> Scan[None]:
+        """The object must be well formed."""
+        depth, quoted = 0, False
+        while True:
+            end = len(self.unread)
+            for sign in _JSON_SIGNS.finditer(self.unread):
+                if sign[0] == b"\\":
+                    end -= 1
+                elif sign[0] == b'"':
+                    quoted = not quoted
+                elif not quoted and not (depth := depth + (1 if sign[0] == b"{" else -1)):
+                    sink(self.take(sign.end()))
+                    return
+            sink(self.take(end))
+            yield
+
+    def rest(self, sink: Sink) -> Scan[NoReturn]:
+        while True:
+            sink(self.take(len(self.unread)))
+            yield
+
+
+def squeezed(text: bytes) -> bytes:
+    return text.translate(None, _SPACE)
+
+
+def _undecided(text: bytes, marker: bytes) -> int:
+    """Where an ending that may yet become the marker starts."""
+    at = max(0, len(text) - len(marker))
+    while (at := text.find(marker[:1], at)) >= 0:
+        if marker.startswith(text[at:]):
+            return at
+        at += 1
+    return len(text)

@@ -1,0 +1,225 @@
+"""Rewrites a JSON Schema so that all that llguidance generates from it is valid, or refuses it.
+
+A rewrite may narrow what is valid, and never widens it.
+"""
+
+from contextlib import suppress
+from decimal import Context, Decimal
+from itertools import combinations
+from typing import Any
+from urllib.parse import unquote
+
+import msgspec
+
+MAX_BYTES = 256 << 10
+MAX_DEPTH = 64
+MAX_VALUES = 20_000
+# Compiling takes time quadratic in this.
+MAX_PROPERTIES = 1_000
+
+Schema = dict[str, Any]
+
+# llguidance holds numbers as doubles.
+_LARGEST = 2**53 - 1
+_SURE_DIGITS = Context(prec=13)
+_MAPS = ("properties", "patternProperties", "$defs", "definitions")
+_CHILDREN = ("anyOf", "oneOf", "allOf", "prefixItems", "items", "additionalItems")
+_OBJECT_KEYWORDS = {"properties", "required", "minProperties", "additionalProperties"}
+
+# llguidance's own dates allow the year 0 and any 29 February, and its times a 60th second.
+_DATE = (
+    "[1-9][0-9]{3}-((0[1-9]|1[0-2])-(0[1-9]|1[0-9]|2[0-8])|(0[13-9]|1[0-2])-(29|30)"
+    "|(0[13578]|1[02])-31)"
+    "|([1-9][0-9](0[48]|[2468][048]|[13579][26])|([2468][048]|[13579][26])00)-02-29"
+)
+_HOUR = "([01][0-9]|2[0-3]):[0-5][0-9]"
+_TIME = rf"{_HOUR}:[0-5][0-9](\.[0-9]{{1,9}})?(Z|[+-]{_HOUR})"
+_PATTERNS = {"date": _DATE, "time": _TIME, "date-time": f"({_DATE})T{_TIME}"}
+_FORMATS = {
+    **{name: name for name in ("duration", "email", "hostname", "ipv4", "ipv6", "uri", "uuid")},
+    **dict.fromkeys(("uri-reference", "iri", "iri-reference"), "uri"),
+    "idn-email": "email",
+    "idn-hostname": "hostname",
+}
+_UNENFORCED_FORMATS = ("regex", "uri-template", "json-pointer", "relative-json-pointer")
+
+
+class Unenforceable(Exception):
+    """Its text names the keyword or the limit."""
+
+
+def parsed(text: str) -> Schema:
+    if len(text.encode()) > MAX_BYTES:
+        raise Unenforceable(f"the schema is over the limit of {MAX_BYTES:,} bytes")
+    try:
+        schema = msgspec.json.decode(text)
+        _check_extent(schema)
+    except msgspec.DecodeError as error:
+        raise Unenforceable(f"the schema cannot be read: {error}") from None
+    except RecursionError:
+        raise _too_deep() from None
+    if schema is True:
+        return {}
+    if not isinstance(schema, dict):
+        raise Unenforceable("the schema must be a JSON object")
+    return schema
+
+
+def narrow(root: Schema) -> None:
+    nodes = _nodes(root)
+    try:
+        if sum(len(node.get("properties", ())) for node in nodes) > MAX_PROPERTIES:
+            raise Unenforceable(f"the schema has more than {MAX_PROPERTIES:,} properties")
+        for node in nodes:
+            _drop_idle(node)
+            _bound(node)
+            _settle_one_of(node, root)
+        closing = not any(map(_combines, nodes))
+        for node in nodes:
+            _spell_format(node)
+            _limit_keys(node, closing)
+    except (TypeError, AttributeError):
+        raise Unenforceable("a keyword of the schema has a value of the wrong type") from None
+
+
+def references(root: Schema) -> list[str]:
+    return [str(node["$ref"]) for node in _nodes(root) if "$ref" in node]
+
+
+def _check_extent(value: object) -> None:
+    level, count = [value], 0
+    for _ in range(MAX_DEPTH + 1):
+        inner = (list(each.values()) if isinstance(each, dict) else each for each in level)
+        level = [child for each in inner if isinstance(each, list) for child in each]
+        if (count := count + len(level)) > MAX_VALUES:
+            raise Unenforceable(f"the schema holds more than {MAX_VALUES:,} values")
+    if level:
+        raise _too_deep()
+
+
+def _too_deep() -> Unenforceable:
+    return Unenforceable(f"the schema nests more than {MAX_DEPTH} levels deep")
+
+
+def _nodes(root: Schema) -> list[Schema]:
+    """Every subschema, once. A property named like a keyword is not taken for one."""
+    found: dict[int, Schema] = {}
+    stack: list[object] = [root]
+    while stack:
+        node = stack.pop()
+        if isinstance(node, list):
+            stack += node
+        elif isinstance(node, dict) and id(node) not in found:
+            found[id(node)] = node
+            stack += [node.get(key) for key in (*_CHILDREN, "additionalProperties")]
+            stack += [list(node[key].values()) for key in _MAPS if isinstance(node.get(key), dict)]
+            stack.append(_target(node, root))
+    return list(found.values())
+
+
+def _target(node: Schema, root: Schema) -> Any:
+    """What a node's `$ref` points to, or else the node."""
+    if "$ref" not in node:
+        return node
+    reference = node["$ref"]
+    if not isinstance(reference, str) or not reference.startswith("#"):
+        raise Unenforceable(f'$ref must start with "#", and {reference!r:.100} is not fetched')
+    target: Any = root
+    with suppress(LookupError, TypeError, ValueError):
+        anchor, *steps = unquote(reference[1:]).split("/")
+        for step in steps:
+            key = step.replace("~1", "/").replace("~0", "~")
+            target = target[int(key) if isinstance(target, list) else key]
+        return node if anchor else target
+    return node
+
+
+def _drop_idle(node: Schema) -> None:
+    """Keywords that assert nothing, but that llguidance would refuse or obey."""
+    for key in "$schema", "x-guidance":
+        node.pop(key, None)
+    if node.get("uniqueItems") is False:
+        del node["uniqueItems"]
+    if node.get("propertyNames") in ({}, True, {"type": "string"}):
+        del node["propertyNames"]
+
+
+def _bound(node: Schema) -> None:
+    for name, sign in ("Minimum", -1), ("Maximum", 1):
+        for key in name.lower(), f"exclusive{name}":
+            if type(node.get(key)) not in (int, float):
+                continue
+            if sign * node[key] < -_LARGEST:
+                raise Unenforceable(f"{key} is beyond ±2^53")
+            node[key] = bound = sign * min(sign * node[key], _LARGEST)
+            exclusive = key != name.lower() or node.get(f"exclusive{name}") is True
+            if exclusive and node.get("type") != "integer":
+                node[key] = sign * _just_under(sign * bound)
+    for key, values in ("const", [node.get("const")]), ("enum", node.get("enum", ())):
+        if any(isinstance(value, int) and abs(value) > _LARGEST for value in values):
+            raise Unenforceable(f"{key} has an integer beyond ±2^53")
+
+
+def _just_under(bound: float) -> float:
+    """0.99999999999999999 is parsed as 1, and llguidance lets 0 pass an exclusive bound of 0."""
+    return float(_SURE_DIGITS.next_minus(Decimal(str(bound)))) if bound else -1e-13
+
+
+def _settle_one_of(node: Schema, root: Schema) -> None:
+    """Branches that exclude each other make it an anyOf. llguidance cannot see that past a $ref."""
+    if "oneOf" not in node or "anyOf" in node:
+        return
+    branches = [_target(each, root) for each in node["oneOf"] if isinstance(each, dict)]
+    if len(branches) < len(node["oneOf"]) or not all(isinstance(b, dict) for b in branches):
+        return
+    kinds = [branch.get("type") for branch in branches]
+    others = ["number" if kind == "integer" else kind for kind in kinds if kind != "object"]
+    if not all(isinstance(kind, str) for kind in kinds) or len(set(others)) < len(others):
+        return
+    objects = [branch for branch in branches if branch["type"] == "object"]
+    if len(objects) > 1:
+        tags = (tag for tag in objects[0].get("properties", {}) if _tells_apart(tag, objects))
+        if (tag := next(tags, None)) is None:
+            return
+        for branch in objects:
+            branch["required"] = list(dict.fromkeys([*branch.get("required", ()), tag]))
+    node["anyOf"] = node.pop("oneOf")
+
+
+def _tells_apart(tag: str, objects: list[Schema]) -> bool:
+    values = []
+    for branch in objects:
+        field = branch.get("properties", {}).get(tag)
+        if not isinstance(field, dict) or field.keys().isdisjoint(("const", "enum")):
+            return False
+        values.append([field["const"]] if "const" in field else field["enum"])
+    return not any(value in b for a, b in combinations(values, 2) for value in a)
+
+
+def _combines(node: Schema) -> bool:
+    """Whether one object's keys may be declared in several places."""
+    parts = len(node.get("allOf", ())) + ("$ref" in node) + ("anyOf" in node)
+    return "oneOf" in node or parts + (not _OBJECT_KEYWORDS.isdisjoint(node)) > 1
+
+
+def _spell_format(node: Schema) -> None:
+    """A format outside the standard is an annotation."""
+    name = node.pop("format", None)
+    if name in _UNENFORCED_FORMATS:
+        raise Unenforceable(f'format "{name}" cannot be enforced')
+    if name in _FORMATS:
+        node["format"] = _FORMATS[name]
+    elif name in _PATTERNS:
+        node.setdefault("allOf", []).append({"pattern": f"^({_PATTERNS[name]})$"})
+
+
+def _limit_keys(node: Schema, closing: bool) -> None:
+    """Left open, an object lets a small model invent keys for ever."""
+    declared, required = node.get("properties", {}), node.get("required", ())
+    opened = {"minProperties", "patternProperties"} & node.keys()
+    if closing and declared and not opened and declared.keys() >= set(required):
+        node.setdefault("additionalProperties", False)
+    # Nothing stops an invented key from coming twice, and a parser counts it once.
+    invents = node.get("additionalProperties") is not False or "patternProperties" in node
+    if invents and node.get("minProperties", 0) > len(required) + 1:
+        raise Unenforceable("minProperties cannot be enforced over keys that are not declared")

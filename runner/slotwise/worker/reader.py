@@ -1,0 +1,167 @@
+"""Reads one choice's tokens as thinking, answer and calls, and says which tokens may follow.
+
+Its state is a function of the tokens, so feeding them to a new reader replays it.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from slotwise.llama.grammar import Guide
+from slotwise.llama.tokenizer import Tokenizer
+from slotwise.text import lark
+from slotwise.text.holdback import Holdback
+from slotwise.text.scanner import Scan, Scanner, Sink
+from slotwise.text.thinking import Tags
+from slotwise.worker.rules import Calls, Rules
+from slotwise_protocol.messages import CallDelta
+
+
+class Words(NamedTuple):
+    """What a token releases."""
+
+    text: str = ""
+    reasoning: str = ""
+    calls: Sequence[CallDelta] = ()
+
+
+class PlainReader:
+    """For an answer that is only text."""
+
+    guide: Guide | None = None
+    # False while the model thinks, if the answer is bound to a grammar.
+    may_end = True
+    calls = 0
+
+    def __init__(self, tokenizer: Tokenizer, stop: Sequence[str]) -> None:
+        self._tokenizer = tokenizer
+        self._answer = Holdback(stop)
+
+    @property
+    def stopped(self) -> bool:
+        return self._answer.stopped
+
+    def push(self, token: int) -> Words:
+        return Words(self._answer.push(self._tokenizer.piece(token)))
+
+    def flush(self, last: Words) -> Words:
+        """Ends the answer, and adds what was held back to its last words."""
+        return Words(last.text + self._answer.flush())
+
+
+class Reader(PlainReader):
+    def __init__(
+        self, tokenizer: Tokenizer, stop: Sequence[str], rules: Rules, ids: Callable[[int], str]
+    ) -> None:
+        # A stop string would cut a constrained answer short of being valid.
+        super().__init__(tokenizer, () if rules.answers else stop)
+        self._rules = rules
+        self._ids = ids
+        self._scanner = Scanner()
+        self._text = self._reasoning = ""
+        self._calls: list[CallDelta] = []
+        self._thoughts = Holdback(())
+        # Where the bytes that are held back belong, if the answer ends now.
+        self._leftovers: Sink = self._say
+        self._reading = self._read()
+        next(self._reading)
+
+    @property
+    def stopped(self) -> bool:
+        return self._answer.stopped or (self.guide is not None and self.guide.done)
+
+    def push(self, token: int) -> Words:
+        """The guide must have taken the token already."""
+        read = self._tokenizer.shown if token in self._rules.tag_tokens else self._tokenizer.piece
+        self._scanner.unread += read(token)
+        next(self._reading)
+        words = Words(self._text, self._reasoning, self._calls)
+        self._text, self._reasoning, self._calls = "", "", []
+        return words
+
+    def flush(self, last: Words) -> Words:
+        self._leftovers(self._scanner.unread)
+        # The generator refers to this reader: closing it frees the matchers at once.
+        self._reading.close()
+        self.guide = None
+        text = last.text + self._text + self._answer.flush()
+        return Words(text, last.reasoning + self._reasoning, last.calls)
+
+    def _read(self) -> Scan[None]:
+        rules, scanner = self._rules, self._scanner
+        if rules.tags and rules.thinking != "none":
+            yield from self._read_thinking(rules.tags)
+        else:
+            self._follow(*rules.answers)
+        if rules.calls:
+            yield from self._read_calls(rules.calls)
+        yield from scanner.rest(self._say)
+
+    def _read_thinking(self, tags: Tags) -> Scan[None]:
+        answers, scanner = self._rules.answers, self._scanner
+        if self._rules.thinking == "possible":
+            if answers:
+                self._follow(*answers, _exactly(tags.open))
+            if not (yield from scanner.opening([tags.open.encode()])):
+                return
+        self._follow()
+        self._leftovers, self.may_end = self._think, not answers
+        yield from scanner.skip_space()
+        yield from scanner.until(tags.close.encode(), sink=self._think, trim=True)
+        self._leftovers, self.may_end = len, True
+        if not answers:
+            yield from scanner.skip_space()
+        elif tags.gap:
+            # Exactly this much is skipped, as the answer itself may start with white space.
+            self._follow(_exactly(tags.gap))
+            yield from scanner.until(tags.gap.encode())
+        self._follow(*answers)
+        self._leftovers = self._say
+
+    def _read_calls(self, calls: Calls) -> Scan[None]:
+        scanner = self._scanner
+        if opening := (yield from scanner.opening(calls.openings)):
+            scanner.unread = calls.openings[opening] + scanner.unread
+        elif self._rules.answers:
+            # A constrained answer may quote the trigger.
+            return
+        else:
+            yield from scanner.until(calls.format.trigger.encode(), sink=self._say, trim=True)
+            if self._answer.stopped:
+                return
+        self._text += self._answer.flush()
+        self._leftovers = len
+        self._follow(calls.grammar, sure=calls.openings.get(opening or b"", b""))
+        yield from calls.format.read(scanner, calls.text_keys, self._begin_call)
+
+    def _follow(self, *sources: str, sure: bytes = b"") -> None:
+        """From the unread bytes on, output follows one of these grammars, or is free."""
+        self.guide = None
+        if sources:
+            assert self._rules.grammars
+            self.guide = Guide(self._rules.grammars, sources)
+            if self._scanner.unread and not self.guide.begin_with(self._scanner.unread):
+                self._scanner.unread = sure
+                self.guide.begin_with(sure)
+
+    def _say(self, piece: bytes) -> None:
+        self._text += self._answer.push(piece)
+
+    def _think(self, piece: bytes) -> None:
+        self._reasoning += self._thoughts.push(piece)
+
+    def _begin_call(self, name: str) -> Sink:
+        index, characters = self.calls, Holdback(())
+        self.calls += 1
+        self._calls.append(CallDelta(index, self._ids(index), name))
+
+        def extend(piece: bytes) -> None:
+            if text := characters.push(piece):
+                same = self._calls and self._calls[-1].index == index
+                last = self._calls.pop() if same else CallDelta(index)
+                self._calls.append(CallDelta(index, last.id, last.name, last.arguments + text))
+
+        return extend
+
+
+def _exactly(text: str) -> str:
+    return lark.grammar(lark.literal(text))
