@@ -30,3 +30,24 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
             return msgspec.convert(fields, cls)
         except msgspec.ValidationError as error:
             raise SlotwiseError.invalid(error) from None
+
+
+class Setback(msgspec.Struct, frozen=True):
+    """A runner's death for want of memory."""
+
+    on_gpu: bool
+    loading: bool
+
+
+class RunnerSettings(Settings, frozen=True, kw_only=True):
+    """The user's settings, and what a supervisor knows that a new runner cannot see."""
+
+    # Weights that other runners have mapped. They look like free memory.
+    others_bytes: int = 0
+    # The window that live requests were accepted under.
+    live_window: int = 0
+    setbacks: tuple[Setback, ...] = ()
+
+    @classmethod
+    def of(cls, settings: Settings) -> "RunnerSettings":
+        return cls(**msgspec.structs.asdict(settings))

@@ -6,6 +6,7 @@ from collections import Counter
 from contextlib import closing
 from dataclasses import replace
 
+import llama_cpp
 import numpy as np
 import pytest
 
@@ -131,6 +132,57 @@ def test_a_small_pool_with_every_slot_is_rounded_up_and_works(tiny_model, kv_tok
             assert loaded.context.attends_per_sequence
 
 
+def test_a_long_prefill_beside_others_leaves_a_sliding_window_whole(tiny_model):
+    """libllama purges cells for good when one call takes more than one micro-batch."""
+    rng, worst = random.Random(4), 0.0
+    texts = [array("i") for _ in range(4)]
+    with (
+        closing(Model(tiny_model("gemma3"), Settings())) as model,
+        closing(Context(model, Sizes(1024, 4, 256, 1), "f32")) as context,
+        closing(Context(model, Sizes(512, 1, 512, 1), "f32")) as reference,
+    ):
+        assert llama_cpp.llama_n_batch(context._pointer) == 256
+        for _ in range(60):
+            long, runs = rng.randrange(4), []
+            for slot, text in enumerate(texts):
+                count = rng.randint(130, 250) if slot == long else 1
+                if len(text) + count > 256:
+                    context.trim(slot, 0)
+                    del text[:]
+                runs.append(Run(slot, len(text), array("i", rng.choices(range(256), k=count)), 1))
+                text += runs[-1].tokens
+            for text, row in zip(texts, context.execute((), runs), strict=True):
+                worst = max(worst, np.abs(row - alone(reference, text)).max())
+    assert worst < TOLERANCE
+
+
+def test_shifts_leave_a_yarn_bystander_alone(tiny_model):
+    """Moving one sequence's cells in place would scale the keys of all the others."""
+    settings = Settings(kv_tokens=512, slots=2, threads=1, kv_type="f32")
+    rng, worst = random.Random(5), 0.0
+    bystander, shifter = (
+        Sequence(Request(id=number, prompt=array("i", [number] * 9), max_tokens=200, **fields), 0)
+        for number, fields in enumerate([{"window": 256}, {"window": 24, "shift": True}])
+    )
+    with closing(Model(tiny_model("yarn"), settings)) as model:
+        loaded = load(model, settings)
+        scheduler = Scheduler(loaded.limits)
+        scheduler.submit([bystander])
+        scheduler.submit([shifter])
+        reference = Context(model, Sizes(256, 1, 256, 1), "f32")
+        with closing(loaded.context), closing(reference):
+            while len(scheduler):
+                plan = scheduler.plan()
+                logits = loaded.context.execute(plan.operations, plan.runs)
+                if bystander in plan.sampling:
+                    row = logits[plan.sampling.index(bystander)]
+                    worst = max(worst, np.abs(row - alone(reference, bystander.tokens)).max())
+                samples = [Sample(each, rng.randrange(256), False) for each in plan.sampling]
+                scheduler.commit(plan, samples)
+    assert shifter.shifts >= 10 and not bystander.shifts
+    assert worst < TOLERANCE
+
+
 def test_an_unknown_architecture_is_named(tiny_model, tmp_path):
     path = tmp_path / "strange.gguf"
     path.write_bytes(tiny_model().read_bytes().replace(b"llama", b"vicun"))
@@ -146,5 +198,4 @@ def test_quantized_batches_decode_whatever_the_compiler_did_to_amx(smollm):
         closing(Context(model, Sizes(256, 1, 256, 1), "f16")) as context,
     ):
         assert np.isfinite(alone(context, tokens)).all()
-        assert (model.gpu_bytes > 0) == (model.gpu_layers > 0)
         assert context.cells_bytes == pytest.approx(256 * 30 * 2 * 192 * 2, rel=0.01)

@@ -11,6 +11,7 @@ import typer
 from slotwise.cli import status
 from slotwise.cli.batch import batch
 from slotwise.cli.list import list_models
+from slotwise.cli.plan import plan
 from slotwise.cli.ps import ps
 from slotwise.cli.pull import pull
 from slotwise.cli.run import run
@@ -24,7 +25,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
-for command in (batch, serve, run, pull, ps, runner):
+for command in (batch, serve, run, plan, pull, ps, runner):
     app.command()(command)
 app.command("list")(list_models)
 

@@ -1,7 +1,9 @@
 """The KV pool in libllama. It executes the core's plans."""
 
+import ctypes
 import time
 from collections.abc import Iterable, Sequence
+from typing import cast
 
 import llama_cpp
 import numpy as np
@@ -9,8 +11,9 @@ from numpy.typing import NDArray
 
 from slotwise.core.step import DecodeError, Fork, Operation, Run
 from slotwise.llama.batch import Batch
-from slotwise.llama.log import GPU_BUFFERS, Log
-from slotwise.llama.model import Model
+from slotwise.llama.log import Log
+from slotwise.llama.weights import Weights
+from slotwise.placement.shortage import out_of_memory
 from slotwise.placement.sizing import Sizes
 from slotwise.settings import KvType
 from slotwise_protocol.errors import ErrorCode, SlotwiseError
@@ -18,47 +21,65 @@ from slotwise_protocol.errors import ErrorCode, SlotwiseError
 _GGML_TYPES: dict[KvType, int] = {"f32": 0, "f16": 1, "q4_0": 2, "q8_0": 8, "bf16": 30}
 # Scoring a prompt takes a row of logits for each token, however few the slots.
 _LEAST_OUTPUTS = 64
+# The proof takes two sequences.
+_LEAST_SEQUENCES = 2
 # The return codes of llama_decode that leave the pool as it was.
 _NO_CELLS, _BAD_BATCH = 1, -1
+_NO_MEMORY = -2
+
+State = ctypes.Array[ctypes.c_uint8]
+
+
+def open_context(
+    model: Weights, sizes: Sizes, kv_type: KvType
+) -> tuple[llama_cpp.llama_context_p, Log]:
+    params = llama_cpp.llama_context_default_params()
+    params.n_ctx = sizes.cells
+    params.n_seq_max = max(sizes.slots, _LEAST_SEQUENCES)
+    params.n_outputs_max = max(sizes.slots, _LEAST_OUTPUTS)
+    # With a sliding window, anything but one micro-batch a call and a full-size pool
+    # can give wrong logits and still report success.
+    params.n_batch = params.n_ubatch = sizes.batch_tokens
+    params.swa_full = True
+    params.kv_unified = True
+    params.flash_attn_type = llama_cpp.LLAMA_FLASH_ATTN_TYPE_AUTO
+    params.n_threads = params.n_threads_batch = sizes.threads
+    params.type_k = params.type_v = _GGML_TYPES[kv_type]
+    if not model.generates_text:
+        # Only a dry run comes here, for the buffers of an Embedder.
+        params.embeddings, params.n_outputs_max = True, 0
+        params.pooling_type = model.pooling or llama_cpp.LLAMA_POOLING_TYPE_MEAN
+    Log()
+    pointer = llama_cpp.llama_init_from_model(model.pointer, params)
+    log = Log()
+    if not pointer:
+        log.raise_for_shortage()
+        raise SlotwiseError(
+            ErrorCode.LOAD_FAILED,
+            f"cannot make a pool of {kv_type} cells for {model.name}: {log.cause}"
+            + ". Try another --kv-type" * (kv_type != "f16"),
+        )
+    if model.generates_text and not llama_cpp.llama_get_memory(pointer):
+        llama_cpp.llama_free(pointer)
+        raise SlotwiseError(
+            ErrorCode.BAD_MODEL,
+            f"{model.name} is a {model.architecture} model, which does not continue text",
+        )
+    return cast(llama_cpp.llama_context_p, pointer), log
 
 
 class Context:
-    def __init__(self, model: Model, sizes: Sizes, kv_type: KvType) -> None:
-        params = llama_cpp.llama_context_default_params()
-        params.n_ctx = sizes.cells
-        params.n_seq_max = sizes.slots
-        params.n_outputs_max = self.batch_outputs = max(sizes.slots, _LEAST_OUTPUTS)
-        # With a sliding window, anything but one micro-batch a call and a full-size pool
-        # can give wrong logits and still report success.
-        params.n_batch = params.n_ubatch = sizes.batch_tokens
-        params.swa_full = True
-        params.kv_unified = True
-        params.flash_attn_type = llama_cpp.LLAMA_FLASH_ATTN_TYPE_AUTO
-        params.n_threads = params.n_threads_batch = sizes.threads
-        params.type_k = params.type_v = _GGML_TYPES[kv_type]
-        pointer = llama_cpp.llama_init_from_model(model.pointer, params)
-        log = Log()
-        if not pointer:
-            raise SlotwiseError(
-                ErrorCode.LOAD_FAILED,
-                f"cannot make a pool of {sizes.cells:,} {kv_type} cells for {model.name}: "
-                f"{log.cause}. Try a smaller --kv-tokens or --slots, or another --kv-type",
-            )
-        self._pointer = pointer
-        self._memory = llama_cpp.llama_get_memory(pointer)
-        if not self._memory:
-            llama_cpp.llama_free(pointer)
-            raise SlotwiseError(
-                ErrorCode.BAD_MODEL,
-                f"{model.name} is a {model.architecture} model, which does not continue text",
-            )
-        assert llama_cpp.llama_n_ctx(pointer) == sizes.cells
-        assert llama_cpp.llama_n_ubatch(pointer) == sizes.batch_tokens
+    def __init__(self, model: Weights, sizes: Sizes, kv_type: KvType) -> None:
+        self._pointer, log = open_context(model, sizes, kv_type)
+        self._memory = cast(llama_cpp.llama_memory_t, llama_cpp.llama_get_memory(self._pointer))
+        assert llama_cpp.llama_n_ctx(self._pointer) == sizes.cells
+        assert llama_cpp.llama_n_ubatch(self._pointer) == sizes.batch_tokens
         self.sizes = sizes
-        self.cells_bytes = log.buffer_bytes("KV")
-        self.state_bytes = log.buffer_bytes("RS")
-        self.compute_bytes = log.buffer_bytes("compute|output")
-        self.gpu_bytes = log.buffer_bytes("KV|RS|compute", GPU_BUFFERS)
+        self.batch_outputs = max(sizes.slots, _LEAST_OUTPUTS)
+        self.cells_bytes = log.buffers("KV").total()
+        # Bytes by device.
+        self.pool_buffers = log.buffers("KV|RS|state")
+        self.compute_buffers = log.buffers("compute|output")
         self.attends_per_sequence = bool(log.find("Flash Attention over K/V rows enabled"))
         self.decode_s = 0.0
         self._vocabulary = model.vocabulary
@@ -85,6 +106,19 @@ class Context:
     def trim(self, slot: int, length: int) -> bool:
         return bool(llama_cpp.llama_memory_seq_rm(self._memory, slot, length, -1))
 
+    def save(self, slot: int) -> State:
+        state: State = (ctypes.c_uint8 * llama_cpp.llama_state_seq_get_size(self._pointer, slot))()
+        llama_cpp.llama_state_seq_get_data(self._pointer, state, len(state), slot)
+        return state
+
+    def restore(self, slot: int, state: State) -> bool:
+        """Replaces what the slot holds with new cells of its own."""
+        return bool(llama_cpp.llama_state_seq_set_data(self._pointer, state, len(state), slot))
+
+    def clear(self, wipe: bool = False) -> None:
+        llama_cpp.llama_memory_clear(self._memory, wipe)
+        self.decode_s = 0.0
+
     def close(self) -> None:
         llama_cpp.llama_free(self._pointer)
 
@@ -94,6 +128,12 @@ class Context:
         code = llama_cpp.llama_decode(self._pointer, batch)
         llama_cpp.llama_synchronize(self._pointer)
         self.decode_s += time.perf_counter() - began
-        if code:
-            message = f"llama_decode returned {code}: {Log().cause}"
-            raise DecodeError(message, damaged=code not in (_NO_CELLS, _BAD_BATCH))
+        if not code:
+            return
+        log, damaged = Log(), code not in (_NO_CELLS, _BAD_BATCH)
+        # The same plan would run out again, so these end the runner and the next has a smaller one.
+        if damaged:
+            log.raise_for_shortage()
+        if code == _NO_MEMORY:
+            raise out_of_memory(f"llama_decode returned {code}: {log.cause}")
+        raise DecodeError(f"llama_decode returned {code}: {log.cause}", damaged=damaged)

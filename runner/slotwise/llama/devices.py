@@ -1,19 +1,83 @@
 """The GPUs that this build of ggml can use."""
 
 import ctypes
+import os
+import platform
+from ctypes import c_char_p, c_size_t, c_void_p
 
+import llama_cpp
 from llama_cpp._ggml import libggml
 
-_GPU_TYPES = (1, 2)
+from slotwise.placement import host, nvidia
+from slotwise.placement.discovery import discover
+from slotwise.placement.machine import Gpu, Machine
+from slotwise.settings import RunnerSettings
+
+REINSTALL = (
+    "pip install --force-reinstall --no-deps --no-cache-dir "
+    f"llama-cpp-python=={llama_cpp.__version__}"
+)
+_GPU, _INTEGRATED_GPU = 1, 2
 
 
-def free_gpu_bytes() -> int:
-    libggml.ggml_backend_dev_get.restype = ctypes.c_void_p
-    free_bytes = 0
-    for index in range(libggml.ggml_backend_dev_count()):
-        device = ctypes.c_void_p(libggml.ggml_backend_dev_get(ctypes.c_size_t(index)))
-        if libggml.ggml_backend_dev_type(device) in _GPU_TYPES:
-            free, total = ctypes.c_size_t(), ctypes.c_size_t()
-            libggml.ggml_backend_dev_memory(device, ctypes.byref(free), ctypes.byref(total))
-            free_bytes += free.value
-    return free_bytes
+class _Properties(ctypes.Structure):
+    _fields_ = (
+        ("name", c_char_p),
+        ("description", c_char_p),
+        ("free_bytes", c_size_t),
+        ("total_bytes", c_size_t),
+        ("type", ctypes.c_int),
+        ("bus_id", c_char_p),
+        ("abilities", ctypes.c_bool * 64),
+    )
+
+
+def ggml(name: str, *arguments: object) -> c_void_p:
+    """Calls a function of ggml's that gives a pointer or a size."""
+    function = libggml[f"ggml_{name}"]
+    function.restype = c_void_p
+    return c_void_p(function(*arguments))
+
+
+def device_named(name: str) -> c_void_p:
+    return ggml("backend_dev_by_name", name.encode())
+
+
+def find_machine(settings: RunnerSettings) -> tuple[Machine, list[str]]:
+    """With a warning for the cards that this build cannot use."""
+    gpus: tuple[Gpu, ...] = ()
+    unusable: list[nvidia.Card] = []
+    if settings.gpu_layers != 0:
+        # ggml goes first, so that the driver's figures include the CUDA context that it makes.
+        devices = _gpus()
+        gpus, unusable = discover(devices, nvidia.cards(), os.environ.get("CUDA_VISIBLE_DEVICES"))
+    host_bytes = host.free_memory_bytes() - settings.others_bytes
+    machine = Machine(host_bytes, settings.threads or host.usable_cores(), gpus)
+    return machine, [_advice(unusable)] if unusable else []
+
+
+def _gpus() -> list[Gpu]:
+    gpus = []
+    for index in range(ggml("backend_dev_count").value or 0):
+        found = _Properties()
+        ggml("backend_dev_get_props", ggml("backend_dev_get", c_size_t(index)), ctypes.byref(found))
+        if found.type in (_GPU, _INTEGRATED_GPU):
+            name, description, bus_id = (
+                (text or b"").decode(errors="replace")
+                for text in (found.name, found.description, found.bus_id)
+            )
+            # Metal calls Apple silicon a GPU with memory of its own.
+            apple = name.startswith("MTL") and platform.machine() == "arm64"
+            unified = apple or found.type == _INTEGRATED_GPU
+            sizes = found.free_bytes, found.total_bytes
+            gpus.append(Gpu(name, *sizes, description, bus_id, unified))
+    return gpus
+
+
+def _advice(cards: list[nvidia.Card]) -> str:
+    names = ", ".join(dict.fromkeys(card.name for card in cards))
+    if ggml("backend_reg_by_name", b"CUDA"):
+        cause = "CUDA does not start. Update the driver, or rebuild with a toolkit that it supports"
+    else:
+        cause = "llama-cpp-python was built without CUDA. To rebuild"
+    return f"the GPU ({names}) is not used, as {cause}: CMAKE_ARGS=-DGGML_CUDA=on {REINSTALL}"

@@ -1,12 +1,16 @@
 """libllama's log, which is the only place where it gives causes and buffer sizes."""
 
 import ctypes
+import os
 import re
-from collections import deque
+from collections import Counter, deque
+from contextlib import suppress
 
 import llama_cpp
 
-GPU_BUFFERS = r"(?!CPU|AMX|\w+_Host)\S+"
+from slotwise.placement.machine import HOST
+from slotwise.placement.shortage import out_of_memory, tells_of_shortage
+
 _ERROR_LEVEL = 4
 _KEPT_LINES = 20_000
 
@@ -14,7 +18,12 @@ _lines: deque[tuple[int, str]] = deque(maxlen=_KEPT_LINES)
 
 
 def _record(level: int, text: bytes, _: ctypes.c_void_p) -> None:
-    _lines.append((level, text.decode(errors="replace")))
+    line = text.decode(errors="replace")
+    _lines.append((level, line))
+    if level == _ERROR_LEVEL and tells_of_shortage(line):
+        # CUDA aborts right after this line, and its last words do not say why.
+        with suppress(OSError):
+            os.write(2, text)
 
 
 _callback = llama_cpp.llama_log_callback(_record)
@@ -30,13 +39,25 @@ class Log:
     @property
     def cause(self) -> str:
         """The first error. The later ones only pass it up the stack."""
-        errors = (text for level, text in self._lines if level == _ERROR_LEVEL)
-        return re.sub(r"^\w+: ", "", next(errors, "libllama gave no cause").strip())
+        return next(iter(self._errors()), "libllama gave no cause")
+
+    def raise_for_shortage(self) -> None:
+        if cause := next(filter(tells_of_shortage, self._errors()), None):
+            raise out_of_memory(cause)
 
     def find(self, pattern: str) -> list[re.Match[str]]:
-        return [match for _, text in self._lines if (match := re.search(pattern, text))]
+        search = re.compile(pattern).search
+        return [match for _, text in self._lines if (match := search(text))]
 
-    def buffer_bytes(self, kind: str, buffers: str = r"\S+") -> int:
-        """Both arguments are patterns: of what a buffer holds, and of its type's name."""
-        sizes = self.find(rf": +(?:{buffers}) +(?:{kind}) buffer size = +([\d.]+) MiB")
-        return sum(int(float(size[1]) * 2**20) for size in sizes)
+    def buffers(self, kind: str, types: str = r"\S+") -> Counter[str]:
+        """Bytes by device. The arguments are patterns: of a buffer's use, and of its type."""
+        sizes: Counter[str] = Counter()
+        for line in self.find(rf": +({types}) +(?:{kind}) buffer size = +([\d.]+) MiB"):
+            on_host = re.match(r"CPU|AMX|BLAS|\w+_Host", line[1])
+            # Metal has MTL0, MTL0_Mapped and MTL0_Private.
+            sizes[HOST if on_host else line[1].partition("_")[0]] += int(float(line[2]) * 2**20)
+        return sizes
+
+    def _errors(self) -> list[str]:
+        errors = (text.strip() for level, text in self._lines if level == _ERROR_LEVEL)
+        return [re.sub(r"^\w+: ", "", error) for error in errors]

@@ -36,14 +36,24 @@ def free_memory_bytes(root: Path = _ROOT) -> int:
     return free
 
 
-def _control_groups(root: Path, controller: str) -> Iterator[Path]:
+def oom_kills(root: Path = _ROOT) -> int:
+    """Processes that the kernel has killed for memory: in this cgroup, or else on the machine."""
+    own = list(_control_groups(root, "memory", above=False))
+    counts = [group / name for group in own for name in ("memory.events", "memory.oom_control")]
+    for words in map(_words, [*counts, root / "proc/vmstat"]):
+        if "oom_kill" in words:
+            return int(words[words.index("oom_kill") + 1])
+    return 0
+
+
+def _control_groups(root: Path, controller: str, above: bool = True) -> Iterator[Path]:
     """This process's cgroup and those above it, in version 1 or 2."""
     for line in _words(root / "proc/self/cgroup"):
         controllers, _, path = line.partition(":")[2].partition(":")
         if not controllers or controller in controllers.split(","):
             group = Path(path.lstrip("/"))
             mount = root / "sys/fs/cgroup" / controllers
-            yield from (mount / part for part in (group, *group.parents))
+            yield from (mount / part for part in (group, *(group.parents if above else ())))
 
 
 def _words(path: Path) -> list[str]:

@@ -2,31 +2,43 @@
 
 import math
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 import anyio
 from anyio.abc import TaskGroup
 
+from slotwise.models.check import check_model
 from slotwise.models.installed import Installed
 from slotwise.placement.host import free_memory_bytes
 from slotwise.settings import Settings
+from slotwise.supervisor.planner import ask_plan
 from slotwise.supervisor.supervisor import Supervisor
 from slotwise_protocol.errors import ErrorCode, SlotwiseError
+from slotwise_protocol.messages import Ready
 
 # What a runner needs beside its weights to be worth starting: Python, buffers and a small pool.
 RUNNER_BYTES = 1 << 30
+_DRY_RUN_S = 60.0
 
 
 class Resident:
     """A model from the first request for it until its runner has gone."""
 
-    def __init__(self, model: Installed, settings: Settings, keep_alive_s: float) -> None:
+    def __init__(
+        self,
+        model: Installed,
+        settings: Settings,
+        keep_alive_s: float,
+        others_bytes: Callable[["Resident"], int],
+    ) -> None:
         self.model = model
-        self.supervisor = Supervisor(model.path, settings, on_idle=self.touch)
+        self.supervisor = Supervisor(model.path, settings, self.touch, lambda: others_bytes(self))
         self.keep_alive_s = keep_alive_s
         self.used_at = time.monotonic()
         # It takes no new requests, and goes when those that it has are done.
         self.leaving = False
+        self.checked = anyio.Event()
         self.gone = anyio.Event()
         self._touched = anyio.Event()
 
@@ -43,6 +55,10 @@ class Resident:
     def touch(self) -> None:
         self.used_at = time.monotonic()
         self._touched.set()
+
+    def refuse(self, error: SlotwiseError) -> None:
+        self.leaving = True
+        self.supervisor.stop(error)
 
     async def expiry(self) -> None:
         while self.busy or self.expires_in_s > 0:
@@ -70,7 +86,7 @@ class Fleet:
         """The model's supervisor, which takes requests at once. Submit before the next await."""
         resident = self.resident(model.path)
         if resident is None:
-            resident = Resident(model, self._settings, keep_alive_s)
+            resident = Resident(model, self._settings, keep_alive_s, self._others_bytes)
             self.residents.append(resident)
             self._tasks.start_soon(self._host, resident)
         resident.keep_alive_s = keep_alive_s
@@ -85,6 +101,7 @@ class Fleet:
         supervisor = resident.supervisor
         try:
             async with anyio.create_task_group() as tasks:
+                tasks.start_soon(self._check_file, resident)
                 tasks.start_soon(self._load_then_expire, resident, tasks)
                 await supervisor.stopped()
                 tasks.cancel_scope.cancel()
@@ -95,14 +112,24 @@ class Fleet:
             self.residents.remove(resident)
             resident.gone.set()
 
+    async def _check_file(self, resident: Resident) -> None:
+        """Beside the queue of loads, so that a bad file is refused at once."""
+        try:
+            await anyio.to_thread.run_sync(check_model, resident.model.path, abandon_on_cancel=True)
+        except SlotwiseError as error:
+            resident.refuse(error)
+        else:
+            resident.checked.set()
+
     async def _load_then_expire(self, resident: Resident, tasks: TaskGroup) -> None:
         try:
             async with self._loading:
+                await resident.checked.wait()
                 await self._make_room(resident)
                 tasks.start_soon(resident.supervisor.run)
                 await resident.supervisor.loaded()
-        except SlotwiseError:
-            resident.leaving = True
+        except SlotwiseError as error:
+            resident.refuse(error)
             return
         self.failures.pop(resident.model.name, None)
         resident.touch()
@@ -112,13 +139,42 @@ class Fleet:
 
     async def _make_room(self, newcomer: Resident) -> None:
         """Unloads idle models first. A busy one finishes what it has, so no one waits for ever."""
-        while loaded := [r for r in self.residents if r.supervisor.info]:
-            # Mapped weights look like free memory.
-            mapped_bytes = sum(r.model.size_bytes for r in [*loaded, newcomer])
-            twin = any(r.model.path == newcomer.model.path for r in loaded)
-            fits = free_memory_bytes() - mapped_bytes >= RUNNER_BYTES
-            if fits and not twin and len(loaded) < self._max_models:
-                return
-            oldest = min(loaded, key=lambda r: (not r.leaving, r.busy, r.used_at))
+        if self._in_the_way(newcomer):
+            await self._try_dry(newcomer)
+        while oldest := self._in_the_way(newcomer):
             self.unload(oldest)
             await oldest.gone.wait()
+
+    def _in_the_way(self, newcomer: Resident) -> Resident | None:
+        loaded = {r: info for r in self.residents if (info := r.supervisor.info)}
+        twin = any(r.model.path == newcomer.model.path for r in loaded)
+        crowded = twin or len(loaded) >= self._max_models
+        if loaded and (crowded or not _fits(newcomer.model.size_bytes, list(loaded.values()))):
+            return min(loaded, key=lambda r: (not r.leaving, r.busy, r.used_at))
+        return None
+
+    async def _try_dry(self, newcomer: Resident) -> None:
+        """Only libllama knows which models it can run, and none is unloaded for one it cannot."""
+        try:
+            with anyio.move_on_after(_DRY_RUN_S):
+                await ask_plan(newcomer.model.path, Settings(gpu_layers=0))
+        except SlotwiseError as error:
+            if error.code == ErrorCode.BAD_MODEL:
+                raise
+
+    def _others_bytes(self, resident: Resident) -> int:
+        others = (r.supervisor.info for r in self.residents if r is not resident)
+        return sum(info.mapped_bytes for info in others if info)
+
+
+def _fits(size_bytes: int, loaded: list[Ready]) -> bool:
+    """Whether a model of this size would run as well beside these as it would alone."""
+    gpus = [gpu for info in loaded for gpu in info.devices[:-1] if not gpu.unified]
+    # Mapped weights look like free memory.
+    host_bytes = free_memory_bytes() - sum(info.mapped_bytes for info in loaded)
+    if not any(gpu.layers for gpu in gpus):
+        return host_bytes - size_bytes >= RUNNER_BYTES
+    # The most that any of them found free on a GPU is what that GPU has to give.
+    given = {gpu.name: gpu.free_bytes for gpu in sorted(gpus, key=lambda gpu: gpu.free_bytes)}
+    gpu_bytes = sum(given.values()) - sum(gpu.used_bytes for gpu in gpus)
+    return min(gpu_bytes - size_bytes, host_bytes) >= RUNNER_BYTES

@@ -12,7 +12,9 @@ import msgspec
 from anyio.abc import Process
 
 from slotwise.models.shards import shard_paths
+from slotwise.placement.shortage import out_of_memory
 from slotwise.settings import Settings
+from slotwise.supervisor.memory_watch import MemoryWatch
 from slotwise_protocol import framing
 from slotwise_protocol.errors import ErrorCode, SlotwiseError
 from slotwise_protocol.messages import VERSION, Command, Event, Fatal, Hello, Ready, Stats
@@ -38,6 +40,7 @@ class RunnerProcess:
         self._ready: Ready | None = None
         self._cause: SlotwiseError | None = None
         self._stderr = b""
+        self._memory = MemoryWatch()
         self._silent_s = self._call_s = 0.0
         # The supervisor's queue limits bound this.
         self._to_send, self._unsent = anyio.create_memory_object_stream[bytes](math.inf)
@@ -111,6 +114,7 @@ class RunnerProcess:
     async def _read_stderr(self, process: Process) -> None:
         assert process.stderr
         async for data in process.stderr:
+            self._memory.read(self._stderr.rpartition(b"\n")[2] + data)
             self._stderr = (self._stderr + data)[-_STDERR_BYTES:]
 
     async def _watch(self, process: Process, load_s: float) -> None:
@@ -118,6 +122,8 @@ class RunnerProcess:
         age_s = 0.0
         while not (stall := self._stall(age_s, load_s)):
             await anyio.sleep(_TICK_S)
+            if not self._silent_s:
+                self._memory.beat()
             age_s += _TICK_S
             self._silent_s += _TICK_S
         self._cause = SlotwiseError(ErrorCode.RUNNER_DIED, f"the runner stalled: {stall}")
@@ -137,6 +143,8 @@ class RunnerProcess:
 
     def _death(self, process: Process) -> SlotwiseError:
         status = process.returncode or 0
+        if cause := self._memory.cause(status):
+            return out_of_memory(cause)
         how = f"exit status {status}" if status >= 0 else f"{signal.strsignal(-status)}"
         self.ended_from_outside = -status in (signal.SIGKILL, signal.SIGTERM, signal.SIGINT)
         if status == -signal.SIGKILL:

@@ -15,7 +15,8 @@ from typing import Any, Literal, TypeVar
 import anyio
 from msgspec.structs import replace
 
-from slotwise.settings import Settings
+from slotwise.placement.shortage import cause_of_shortage, is_on_gpu
+from slotwise.settings import RunnerSettings, Setback, Settings
 from slotwise.supervisor import blame
 from slotwise.supervisor.backlog import Backlog
 from slotwise.supervisor.call import Call
@@ -46,6 +47,8 @@ log = logging.getLogger(__name__)
 # By the number of crashes with no token made in between.
 BACKOFF_S = (0.0, 0.1, 0.25, 0.5, 1.0, 2.0, 5.0)
 MAX_FAILED_LOADS = 5
+# More than any plan has steps to shrink by.
+MAX_SETBACKS = 32
 # A runner that lasted this long was no part of a crash loop.
 _STEADY_S = 30.0
 _TOTALS = Stats.__struct_fields__[Stats.__struct_fields__.index("steps") :]
@@ -53,8 +56,13 @@ _TOTALS = Stats.__struct_fields__[Stats.__struct_fields__.index("steps") :]
 
 class Supervisor:
     def __init__(
-        self, path: Path, settings: Settings, on_idle: Callable[[], None] = lambda: None
+        self,
+        path: Path,
+        settings: Settings,
+        on_idle: Callable[[], None] = lambda: None,
+        others_bytes: Callable[[], int] = lambda: 0,
     ) -> None:
+        """`others_bytes` gives the weights that other runners have mapped at that moment."""
         self.state: State = "loading"
         self.info: Ready | None = None
         self.backlog = Backlog(settings.max_queue)
@@ -65,7 +73,10 @@ class Supervisor:
         self.failure: SlotwiseError | None = None
         self._on_idle = on_idle
         self._path = path
-        self._settings = settings
+        self._settings = RunnerSettings.of(settings)
+        self._others_bytes = others_bytes
+        # A kind of setback that no longer makes the plan smaller.
+        self._in_vain: Setback | None = None
         self._process: RunnerProcess | None = None
         self._crashes = 0
         self._ready_at = 0.0
@@ -152,44 +163,82 @@ class Supervisor:
     async def _keep_alive(self) -> SlotwiseError:
         failed_loads = 0
         while True:
-            self._process = process = RunnerProcess(self._path, self._settings, self._receive)
+            settings = replace(self._settings, others_bytes=self._others_bytes())
+            self._process = process = RunnerProcess(self._path, settings, self._receive)
             self.last_error = error = await process.run()
             self._process = None
+            if self.state == "ready":
+                failed_loads = 0
+            if self._shrinks(error):
+                log.warning("%s: %s; starting again with a smaller plan", self._path.name, error)
+                # The plan was at fault, and no request.
+                if self.info:
+                    self._take_back()
+                continue
             if self.info is None:
                 code = ErrorCode.LOAD_FAILED if error.code == ErrorCode.RUNNER_DIED else error.code
                 return SlotwiseError(code, error.message)
-            failed_loads = 0 if self.state == "ready" else failed_loads + 1
+            failed_loads += self.state != "ready"
             if failed_loads == MAX_FAILED_LOADS:
                 return SlotwiseError(ErrorCode.UNAVAILABLE, f"the model will not reload: {error}")
             log.warning("%s: %s; starting another", self._path.name, error)
-            self._bury(error, process.ended_from_outside)
+            self._bury(error, process.ended_from_outside or bool(cause_of_shortage(error)))
             await anyio.sleep(BACKOFF_S[min(self._crashes, len(BACKOFF_S)) - 1])
 
-    def _bury(self, error: SlotwiseError, from_outside: bool) -> None:
+    def _shrinks(self, error: SlotwiseError) -> bool:
+        """Notes a death for want of memory, unless the last such one left nothing to give up."""
+        cause, setbacks = cause_of_shortage(error), self._settings.setbacks
+        if cause is None or len(setbacks) == MAX_SETBACKS:
+            return False
+        setback = Setback(is_on_gpu(cause), loading=self.state != "ready")
+        if setback == self._in_vain:
+            return False
+        self._settings = replace(self._settings, setbacks=(*setbacks, setback))
+        return True
+
+    def _take_back(self) -> list[Call]:
+        """Forgets a dead runner. Returns the calls that it held."""
         self._crashes = self.crashes_in_a_row + 1
         self.state = "restarting"
         self.restarts += 1
         self._past, self._stats = self.stats, Stats()
         sent, self._sent, self._on_trial = list(self._sent.values()), {}, set()
-        blame.strike(sent)
         for call in sent:
             call.take_back()
-        if call_to_fail := blame.guilty(sent, from_outside):
+        return sent
+
+    def _bury(self, error: SlotwiseError, from_outside: bool) -> None:
+        blame.strike(self._sent.values())
+        if call_to_fail := blame.guilty(self._take_back(), from_outside):
             message = f"this request kills the runner, even alone: {error}"
             call_to_fail.end(SlotwiseError(ErrorCode.RUNNER_DIED, message))
+
+    def _welcome(self, ready: Ready) -> None:
+        for warning in ready.warnings:
+            if not self.info or warning not in self.info.warnings:
+                log.warning("%s", warning)
+        setbacks = [replace(each, loading=False) for each in self._settings.setbacks]
+        if len(setbacks) > len(ready.shrunk):
+            self._in_vain = setbacks.pop()
+        live_window = ready.window if ready.pool else 0
+        self._settings = replace(self._settings, setbacks=tuple(setbacks), live_window=live_window)
+        for call in list(self.backlog.calls):
+            window = call.options.window if isinstance(call, Stream) and call.prompt else None
+            if window and window > ready.window:
+                message = (
+                    f"the model was restarted with less memory, and its window of {ready.window:,} "
+                    f"tokens is under the {window:,} that this request began with. Send it again"
+                )
+                call.end(SlotwiseError(ErrorCode.UNAVAILABLE, message))
+        self.state, self.info, self._ready_at = "ready", ready, anyio.current_time()
+        self._loaded.set()
+        self._send_unsent()
 
     def _receive(self, event: Event) -> None:
         if isinstance(event, Stats):
             self._stats = event
         elif isinstance(event, Ready):
-            for warning in [] if self.info else event.warnings:
-                log.warning("%s", warning)
-            self.state, self.info, self._ready_at = "ready", event, anyio.current_time()
-            # A window must mean the same to the next runner, whatever memory is free by then.
-            if event.pool:
-                self._settings = replace(self._settings, kv_tokens=event.pool, slots=event.slots)
-            self._loaded.set()
-            self._send_unsent()
+            self._welcome(event)
         elif not isinstance(event, Hello | Fatal) and (call := self._sent.get(event.id)):
             call.receive(event)
             if call.ended_at is not None:

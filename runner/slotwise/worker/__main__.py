@@ -7,7 +7,7 @@ from pathlib import Path
 
 import msgspec
 
-from slotwise.settings import Settings
+from slotwise.settings import RunnerSettings
 from slotwise.worker.main import main
 
 _PR_SET_PDEATHSIG = 1
@@ -15,4 +15,4 @@ _PR_SET_PDEATHSIG = 1
 if sys.platform == "linux":
     # A frozen runner would never notice the end of its input.
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-main(Path(sys.argv[1]), msgspec.json.decode(sys.argv[2], type=Settings))
+main(Path(sys.argv[1]), msgspec.json.decode(sys.argv[2], type=RunnerSettings))

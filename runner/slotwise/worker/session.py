@@ -4,11 +4,11 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from slotwise.llama.allocated import allocated
 from slotwise.llama.embedder import Embedder
 from slotwise.llama.loading import load
 from slotwise.llama.model import Model
 from slotwise.llama.tokenizer import Tokenizer
-from slotwise.placement import host
 from slotwise.settings import Settings
 from slotwise.worker.embeddings import Embeddings
 from slotwise.worker.engine import Engine
@@ -23,38 +23,36 @@ class Session:
     def __init__(self, path: Path, settings: Settings, send: Send) -> None:
         model = Model(path, settings)
         tokenizer = Tokenizer(model.pointer)
-        threads = settings.threads or host.usable_cores()
-        embedder = Embedder(model, threads, settings.ctx)
+        plan = model.plan
+        embedder = Embedder(model, plan.threads, settings.ctx)
         outbox = Outbox(send)
+        loaded = load(model, settings) if model.generates_text else None
+        generator = Generator(loaded.context, loaded.limits, tokenizer, outbox) if loaded else None
+        devices = allocated(model, loaded.context if loaded else None)
         self.ready = Ready(
             architecture=model.architecture,
             vocabulary=tokenizer.size,
             bos_token=tokenizer.bos_token,
             eos_token=tokenizer.eos_token,
             chat_template=model.chat_template,
-            window=embedder.window,
+            window=loaded.window if loaded else embedder.window,
             embedding_window=embedder.window,
-            threads=threads,
-            gpu_layers=model.gpu_layers,
+            threads=plan.threads,
+            gpu_layers=plan.gpu_layers,
             weights_bytes=model.weights_bytes,
-            gpu_bytes=model.gpu_bytes,
+            gpu_bytes=sum(gpu.used_bytes for gpu in devices[:-1]),
+            pool=plan.cells,
+            slots=plan.slots,
+            pool_bytes=sum(device.pool_bytes for device in devices),
+            compute_bytes=sum(device.compute_bytes for device in devices),
+            slowest_step_s=loaded.slowest_step_s if loaded else 0.0,
+            batch_tokens=plan.batch_tokens,
+            cpu_expert_layers=len(plan.cpu_experts),
+            mapped_bytes=model.mapped_bytes,
+            devices=devices,
+            shrunk=plan.shrunk,
             warnings=model.warnings,
         )
-        generator = None
-        if model.generates_text:
-            loaded = load(model, settings)
-            context = loaded.context
-            generator = Generator(context, loaded.limits, tokenizer, outbox)
-            self.ready = replace(
-                self.ready,
-                window=loaded.window,
-                pool=context.sizes.cells,
-                slots=loaded.limits.slots - loaded.limits.spare_slots,
-                pool_bytes=context.cells_bytes + context.state_bytes,
-                compute_bytes=context.compute_bytes,
-                gpu_bytes=model.gpu_bytes + context.gpu_bytes,
-                slowest_step_s=loaded.slowest_step_s,
-            )
         self.engine = Engine(generator, Embeddings(embedder, outbox, settings.max_queue), outbox)
         prompts = Prompts(tokenizer, model.chat_template, self.ready.window)
         self.intake = Intake(tokenizer, prompts, embedder, self.engine, send, settings.max_queue)

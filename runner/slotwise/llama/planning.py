@@ -1,0 +1,97 @@
+"""Makes the memory plan for a file: finds the machine, the shape and the compute buffers."""
+
+from collections.abc import Sequence
+from contextlib import closing
+from pathlib import Path
+
+import llama_cpp
+from msgspec.structs import replace
+
+from slotwise.llama.devices import find_machine
+from slotwise.llama.dry_run import DryRun
+from slotwise.llama.survey import survey
+from slotwise.llama.weights import Placement
+from slotwise.models.check import check_model
+from slotwise.models.header import Header
+from slotwise.placement.machine import HOST, Gpu, Machine
+from slotwise.placement.plan import Plan, make_plan
+from slotwise.placement.shape import Compute, Shape
+from slotwise.placement.sizing import Sizes
+from slotwise.settings import RunnerSettings, Settings
+
+_ROUNDS = 3
+
+
+def plan_model(path: Path, settings: Settings, imagined: Sequence[int] = ()) -> Plan:
+    """`imagined` are the sizes of GPUs to plan for in place of this machine's."""
+    header = check_model(path)
+    llama_cpp.llama_backend_init()
+    settings = RunnerSettings.of(settings)
+    machine, warnings = find_machine(replace(settings, gpu_layers=0) if imagined else settings)
+    if imagined:
+        gpus = tuple(Gpu(f"GPU{index}", size, size) for index, size in enumerate(imagined))
+        machine = machine._replace(gpus=gpus)
+    with closing(_Planner(path, machine, settings, bool(imagined))) as planner:
+        plan = planner.plan(header)
+    return replace(plan, warnings=[*warnings, *plan.warnings])
+
+
+def placement_of(plan: Plan) -> Placement:
+    split = tuple((gpu.name, gpu.layers) for gpu in plan.gpus)
+    return Placement(split, tuple(plan.cpu_experts), plan.repack)
+
+
+class _Planner:
+    def __init__(self, path: Path, machine: Machine, settings: Settings, imagined: bool) -> None:
+        self._path = path
+        self._machine = machine
+        self._settings = settings
+        self._imagined = imagined
+        self._runs: dict[Placement, DryRun] = {}
+        self._on_cpu = self._dry_run(Placement(repack=True))
+
+    def plan(self, header: Header) -> Plan:
+        shape = survey(header, self._on_cpu, self._machine.threads)
+        if self._on_cpu.generates_text:
+            return self._checked(shape, self._settings)
+        plan = self._checked(shape, replace(self._settings, kv_tokens=1, ctx=None, slots=1))
+        window = self._on_cpu.embedding_window
+        return replace(plan, cells=0, slots=0, spare_slots=0, window=window, batch_tokens=window)
+
+    def close(self) -> None:
+        for run in self._runs.values():
+            run.close()
+
+    def _checked(self, shape: Shape, settings: Settings) -> Plan:
+        """Gives the plan a dry run of its own, and plans again if that takes too much of a GPU.
+
+        A split model has buffers that a whole one lacks, such as for the weights that a wide
+        batch brings over from the host.
+        """
+        missed_bytes = 0
+
+        def measure(sizes: Sizes, on_gpu: bool) -> Compute:
+            if self._imagined or not on_gpu:
+                size_bytes = self._on_cpu.compute_bytes(sizes)[HOST]
+                return Compute(size_bytes, size_bytes * on_gpu)
+            name = max(self._machine.gpus, key=lambda gpu: (gpu.free_bytes, gpu.bus_id)).name
+            found = self._dry_run(Placement(((name, len(shape.layers)),))).compute_bytes(sizes)
+            return Compute(found[HOST], found[name] + missed_bytes)
+
+        headroom = {gpu.name: gpu.headroom_bytes for gpu in self._machine.gpus}
+        for _ in range(_ROUNDS):
+            plan = make_plan(shape, self._machine, settings, measure)
+            if self._imagined or not plan.gpus:
+                break
+            found = self._dry_run(placement_of(plan)).compute_bytes(plan.sizes)
+            missed_bytes += max(found[gpu.name] - gpu.compute_bytes for gpu in plan.gpus)
+            devices = [replace(each, compute_bytes=found[each.name]) for each in plan.devices]
+            plan = replace(plan, devices=devices)
+            if all(gpu.used_bytes + headroom[gpu.name] <= gpu.free_bytes for gpu in plan.gpus):
+                break
+        return plan
+
+    def _dry_run(self, placement: Placement) -> DryRun:
+        if placement not in self._runs:
+            self._runs[placement] = DryRun(self._path, placement, self._settings)
+        return self._runs[placement]

@@ -1,0 +1,99 @@
+"""A model's shape, from its header and a dry run on the CPU."""
+
+import ctypes
+import re
+from collections import Counter
+
+import llama_cpp
+
+from slotwise.llama.devices import ggml
+from slotwise.llama.dry_run import DryRun
+from slotwise.llama.weights import EXPERTS
+from slotwise.models.header import Header, Tensor
+from slotwise.placement.shape import Layer, Shape
+from slotwise.placement.sizing import BATCH_SIZES, CPU_CELLS, MAX_SLOTS, Sizes
+
+_CHECKPOINT_SLOTS = 4
+_INPUT = re.compile(r"(per_layer_)?token_embd\.|position_embd\.|token_types\.")
+_BLOCK = re.compile(rf"blk\.(\d+)\.({EXPERTS})?")
+_CACHE_LINE = r"^llama_(kv_cache|memory_recurrent)[:,] (?:layer +(\d+): dev|size = +([\d.]+) MiB)"
+# llama_model::get_tensor. The C API does not tell which tensors are loaded, or into what.
+_GET_TENSOR = "_ZNK11llama_model10get_tensorEPKc"
+
+
+class _TensorHead(ctypes.Structure):
+    _fields_ = (("type", ctypes.c_int), ("buffer", ctypes.c_void_p))
+
+
+def survey(header: Header, run: DryRun, threads: int) -> Shape:
+    output = len(run.log.find(r"layer +\d+ assigned to device")) - 1
+    weights: Counter[int] = Counter()
+    experts: Counter[int] = Counter()
+    loaded, copies = _loaded(header, run)
+    for tensor in loaded:
+        if block := _BLOCK.match(tensor.name):
+            weights[int(block[1])] += tensor.size_bytes
+            experts[int(block[1])] += tensor.size_bytes if block[2] else 0
+        else:
+            weights[-1 if _INPUT.match(tensor.name) else output] += tensor.size_bytes
+    repack_bytes = sum(size - tensor.size_bytes for tensor, size in copies.items())
+    by_name, tied_bytes = {tensor.name: tensor for tensor in loaded}, 0
+    if "output.weight" not in by_name and (tied := by_name.get("token_embd.weight")):
+        # The output is a second tensor of the same name, which fares like others of its type.
+        tied_bytes = tied.size_bytes
+        growth = (size / each.size_bytes for each, size in copies.items() if each.type == tied.type)
+        repack_bytes += int(tied_bytes * next(growth, 0))
+        weights[output] += tied_bytes
+    cells, slots = _cache_bytes(header, run, threads) if run.generates_text else ({}, {})
+    return Shape(
+        layers=tuple(
+            Layer(weights[index], experts[index], cells.get(index, 0), slots.get(index, 0))
+            for index in range(output + 1)
+        ),
+        input_bytes=weights[-1],
+        tied_bytes=tied_bytes,
+        repack_bytes=repack_bytes if copies else None,
+        spare_slots=0 if run.plain_attention else _CHECKPOINT_SLOTS,
+        trained_window=run.trained_window,
+    )
+
+
+def _loaded(header: Header, run: DryRun) -> tuple[list[Tensor], dict[Tensor, int]]:
+    """The tensors that libllama loads, and the new size of each one that it repacks."""
+    try:
+        get_tensor = llama_cpp.llama_cpp._lib[_GET_TENSOR]
+    except AttributeError:
+        # A build may hide its C++ names. Repacking is then allowed, and taken to add nothing.
+        return list(header.tensors), {tensor: tensor.size_bytes for tensor in header.tensors[:1]}
+    get_tensor.restype = ctypes.POINTER(_TensorHead)
+    plain = ggml("backend_cpu_buffer_type").value
+    loaded, copies = [], {}
+    for tensor in header.tensors:
+        if found := get_tensor(ctypes.c_void_p(run.pointer), tensor.name.encode()):
+            loaded.append(tensor)
+            buffer = ctypes.c_void_p(found.contents.buffer)
+            if buffer and ggml("backend_buffer_get_type", buffer).value != plain:
+                copies[tensor] = ggml("backend_buffer_get_alloc_size", buffer, found).value or 0
+    return loaded, copies
+
+
+def _cache_bytes(
+    header: Header, run: DryRun, threads: int
+) -> tuple[dict[int, float], dict[int, float]]:
+    """For a cell and for a slot, by layer. Each cache logs its layers, and then its size."""
+    sizes = Sizes(CPU_CELLS, MAX_SLOTS, BATCH_SIZES[0], threads)
+    heads = dict(enumerate(header.arrays.get(f"{header.architecture}.attention.head_count_kv", ())))
+    cells: dict[int, float] = {}
+    slots: dict[int, float] = {}
+    shares: dict[int, float] = {}
+    for line in run.context_log(sizes).find(_CACHE_LINE):
+        attention = line[1] == "kv_cache"
+        if line[2]:
+            shares[int(line[2])] = heads.get(int(line[2]), 1) if attention else 1
+            continue
+        found, count = (cells, sizes.cells) if attention else (slots, sizes.slots)
+        unit_bytes = float(line[3]) * 2**20 / count / (sum(shares.values()) or 1)
+        for layer, share in shares.items():
+            found[layer] = found.get(layer, 0) + share * unit_bytes
+        shares = {}
+    return cells, slots

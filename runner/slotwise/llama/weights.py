@@ -1,0 +1,113 @@
+"""A model's weights where they were told to go, and what libllama knows about them."""
+
+import ctypes
+import os
+from collections.abc import Sequence
+from functools import cache
+from pathlib import Path
+from typing import NamedTuple
+
+import llama_cpp
+
+from slotwise.llama.amx import amx_works
+from slotwise.llama.devices import device_named, ggml
+from slotwise.llama.log import Log
+from slotwise_protocol.errors import ErrorCode, SlotwiseError
+
+EXPERTS = r"ffn_(up|down|gate|gate_up)_(ch)?exps"
+
+
+class Placement(NamedTuple):
+    # Layers by GPU. Together they are the last ones.
+    split: Sequence[tuple[str, int]] = ()
+    cpu_experts: Sequence[int] = ()
+    repack: bool = False
+
+
+@cache
+def amx_is_broken() -> bool:
+    built_in = b"AMX_INT8 = 1" in llama_cpp.llama_print_system_info()
+    return built_in and not amx_works(Path(llama_cpp.llama_cpp._lib._name).parent)
+
+
+class Weights:
+    def __init__(self, path: Path, placement: Placement, dry: bool = False) -> None:
+        """A dry model allocates nothing, and nor do its contexts."""
+        params = llama_cpp.llama_model_default_params()
+        # libllama keeps pointers to these.
+        self._arrays = _place(params, placement)
+        if dry:
+            params.no_alloc, params.load_mode = True, llama_cpp.LLAMA_LOAD_MODE_NONE
+        Log()
+        pointer = llama_cpp.llama_model_load_from_file(os.fsencode(path), params)
+        self.log = log = Log()
+        if not pointer:
+            # Running out of memory says nothing against the file.
+            log.raise_for_shortage()
+            raise SlotwiseError(ErrorCode.BAD_MODEL, f"cannot load {path.name}: {log.cause}")
+        self.pointer = pointer
+        self.name = path.name
+        self.placement = placement
+        self.architecture = self._metadata("general.architecture")
+        self.layers = llama_cpp.llama_model_n_layer(pointer)
+        self.width = llama_cpp.llama_model_n_embd(pointer)
+        self.parameters = llama_cpp.llama_model_n_params(pointer)
+        self.trained_window = llama_cpp.llama_model_n_ctx_train(pointer)
+        self.vocabulary = llama_cpp.llama_vocab_n_tokens(llama_cpp.llama_model_get_vocab(pointer))
+        template = llama_cpp.llama_model_chat_template(pointer, None)
+        self.chat_template = template.decode(errors="replace") if template else None
+        self.pooling = int(self._metadata(f"{self.architecture}.pooling_type") or 0)
+        causal = self._metadata(f"{self.architecture}.attention.causal") != "false"
+        self.generates_text = causal and not self.pooling
+        if (
+            llama_cpp.llama_model_has_encoder(pointer)
+            or llama_cpp.llama_model_is_diffusion(pointer)
+            or self.pooling >= llama_cpp.LLAMA_POOLING_TYPE_RANK
+        ):
+            self.close()
+            raise SlotwiseError(
+                ErrorCode.BAD_MODEL,
+                f"{self.name} is an encoder-decoder, diffusion or reranking model "
+                f"({self.architecture}). slotwise runs models that continue or embed text",
+            )
+
+    @property
+    def plain_attention(self) -> bool:
+        return not (
+            llama_cpp.llama_model_is_recurrent(self.pointer)
+            or llama_cpp.llama_model_is_hybrid(self.pointer)
+            or llama_cpp.llama_model_n_swa(self.pointer)
+        )
+
+    def close(self) -> None:
+        llama_cpp.llama_model_free(self.pointer)
+
+    def _metadata(self, key: str) -> str:
+        value = ctypes.create_string_buffer(256)
+        llama_cpp.llama_model_meta_val_str(self.pointer, key.encode(), value, len(value))
+        return value.value.decode(errors="replace")
+
+
+class _Override(ctypes.Structure):
+    _fields_ = (("pattern", ctypes.c_char_p), ("buffer_type", ctypes.c_void_p))
+
+
+def _place(params: llama_cpp.llama_model_params, placement: Placement) -> list[object]:
+    """Returns the arrays that `params` now points to. Two of them end with a null entry."""
+    split = dict(placement.split)
+    devices = (ctypes.c_void_p * (len(split) + 1))(*map(device_named, split))
+    # Whole numbers of layers, which libllama's rounding leaves as they are.
+    shares = (ctypes.c_float * llama_cpp.llama_max_devices())(*split.values())
+    overrides = (_Override * 2)()
+    if split:
+        # Even one that matches nothing turns pipelining off. That would keep four copies of the
+        # attention mask on each GPU, for no gain when a call is one micro-batch.
+        layers = "|".join(map(str, placement.cpu_experts)) or "none"
+        pattern = rf"^blk\.({layers})\.{EXPERTS}".encode()
+        overrides[0] = _Override(pattern, ggml("backend_cpu_buffer_type"))
+    params.devices = ctypes.addressof(devices)  # type: ignore[assignment]
+    params.tensor_buft_overrides = ctypes.addressof(overrides)  # type: ignore[assignment]
+    params.tensor_split = shares
+    params.n_gpu_layers = sum(split.values())
+    params.use_extra_bufts = placement.repack and not amx_is_broken()
+    return [devices, shares, overrides]

@@ -1,0 +1,119 @@
+"""The memory plan: a pure function of a model's shape, a machine, flags and a dry run."""
+
+from contextlib import suppress
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from slotwise.placement.budget import Budget
+from slotwise.placement.machine import Machine
+from slotwise.placement.retreat import retreat
+from slotwise.placement.search import Choice, Search
+from slotwise.placement.shape import Measure, Shape
+from slotwise.placement.sizing import Sizes
+from slotwise.settings import RunnerSettings, Settings
+from slotwise_protocol.errors import ErrorCode, SlotwiseError
+from slotwise_protocol.messages import DeviceMemory
+
+
+class Plan(Struct, frozen=True, kw_only=True):
+    cells: int
+    window: int
+    slots: int
+    spare_slots: int
+    batch_tokens: int
+    threads: int
+    # The GPUs in the order in which tokens pass through them, and then the host.
+    devices: list[DeviceMemory]
+    # The layers on a GPU whose experts stay on the CPU.
+    cpu_experts: list[int]
+    # Whether weights may be copied into the layout of the CPU's fast kernels.
+    repack: bool
+    shrunk: list[str]
+    warnings: list[str]
+
+    @property
+    def sizes(self) -> Sizes:
+        return Sizes(self.cells, self.slots + self.spare_slots, self.batch_tokens, self.threads)
+
+    @property
+    def gpus(self) -> list[DeviceMemory]:
+        """Those in use."""
+        return [gpu for gpu in self.devices[:-1] if gpu.layers]
+
+    @property
+    def gpu_layers(self) -> int:
+        return sum(gpu.layers for gpu in self.gpus)
+
+
+def make_plan(shape: Shape, machine: Machine, settings: Settings, measure: Measure) -> Plan:
+    settings = RunnerSettings.of(settings)
+    if machine.gpus and len(settings.tensor_split) > len(machine.gpus):
+        names = ", ".join(gpu.name for gpu in machine.gpus)
+        message = f"--tensor-split has {len(settings.tensor_split)} shares for the GPUs {names}"
+        raise SlotwiseError(ErrorCode.LOAD_FAILED, message)
+    budget = Budget(shape, machine, measure, settings.tensor_split)
+    search = Search(budget, settings)
+    choice = search.best()
+    if choice.sizes.cells < settings.live_window:
+        # Less memory is free than the last runner had. Live requests need their window.
+        with suppress(SlotwiseError):
+            choice = Search(budget, replace(settings, ctx=settings.live_window)).best()
+    (layout, sizes, split), shrunk = _after_setbacks(search, choice, settings)
+    slots = settings.slots or sizes.slots - shape.spare_slots
+    on_gpus = range(len(shape.layers) - layout.gpu_layers, layout.first_gpu_experts)
+    plan = Plan(
+        cells=sizes.cells,
+        window=min(settings.ctx or shape.trained_window or sizes.cells, sizes.cells),
+        slots=slots,
+        spare_slots=sizes.slots - slots,
+        batch_tokens=sizes.batch_tokens,
+        threads=sizes.threads,
+        devices=budget.devices(layout, sizes, split),
+        cpu_experts=[index for index in on_gpus if shape.layers[index].expert_bytes],
+        repack=layout.repack,
+        shrunk=shrunk,
+        warnings=[],
+    )
+    return replace(plan, warnings=_warnings(plan, machine, settings))
+
+
+def _after_setbacks(
+    search: Search, first: Choice, settings: RunnerSettings
+) -> tuple[Choice, list[str]]:
+    choice, shrunk, step = first, [], None
+    for setback in settings.setbacks:
+        if step := retreat(search, first, choice, setback.on_gpu):
+            choice = step[0]
+            shrunk.append(step[1])
+    # A plan that did load may have died of another program's greed, and is worth another try.
+    if not step and settings.setbacks and settings.setbacks[-1].loading:
+        within = f" within {flags}" if (flags := search.flags()) else ""
+        raise SlotwiseError(
+            ErrorCode.LOAD_FAILED,
+            f"even the smallest plan{within} ran out of memory. "
+            "Free some, ask for less, or use a smaller quant",
+        )
+    return choice, shrunk
+
+
+def _warnings(plan: Plan, machine: Machine, settings: Settings) -> list[str]:
+    warnings = []
+    if not machine.gpus and (settings.gpu_layers or any(settings.tensor_split)):
+        warnings.append("there is no GPU to use, so --gpu-layers and --tensor-split do nothing")
+    if machine.gpus and not plan.gpus and settings.gpu_layers != 0 and not plan.shrunk:
+        warnings.append("no layer fits in the free memory of a GPU, so the model runs on the CPU")
+    if settings.gpu_layers and plan.cpu_experts:
+        warnings.append(
+            f"--gpu-layers fits only with the experts of {len(plan.cpu_experts)} layers on the CPU"
+        )
+    if plan.window < (settings.ctx or 0):
+        warnings.append(f"--kv-tokens cuts the window from {settings.ctx:,} to {plan.window:,}")
+    if (host := plan.devices[-1]).weights_bytes > host.free_bytes:
+        warnings.append(
+            f"the CPU's {host.weights_bytes >> 20:,} MiB of weights are over the "
+            f"{max(0, host.free_bytes) >> 20:,} MiB that are free, so steps will wait for the disk"
+        )
+    if plan.shrunk:
+        warnings.append(f"memory ran out, so slotwise cut {'; '.join(plan.shrunk)}")
+    return warnings

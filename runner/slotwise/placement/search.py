@@ -1,0 +1,179 @@
+"""Finds the best choice that fits: first the layout and micro-batch, then slots, then cells.
+
+Each is the best that the ones before it allow, so more memory never gives a worse choice.
+"""
+
+from bisect import bisect_left
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+from slotwise.placement.budget import EXACT, Budget, Layout, Margin, Split
+from slotwise.placement.sizing import (
+    BATCH_SIZES,
+    CELL_BLOCK,
+    CPU_CELLS,
+    GPU_CELLS,
+    MAX_SLOTS,
+    Sizes,
+    round_up,
+)
+from slotwise.settings import Settings
+from slotwise_protocol.errors import ErrorCode, SlotwiseError
+
+# A GPU gives up layers until it has room for this much.
+USEFUL_CELLS, USEFUL_RECURRENT_SLOTS = 8192, 8
+# Of what the weights leave on the host, state takes up to a quarter and the whole pool half.
+_HOST_SLOTS, _HOST_CELLS = Margin(state=4), Margin(2, 2)
+# A GPU keeps some room for embeddings and for other programs.
+_GPU_SLOTS, _GPU_CELLS = Margin(state=2), Margin(cells=4 / 3)
+_AMPLE = Margin(2, 4)
+
+
+class Choice(NamedTuple):
+    layout: Layout
+    sizes: Sizes
+    split: Split
+
+
+class Search:
+    def __init__(self, budget: Budget, settings: Settings) -> None:
+        self.budget = budget
+        self.settings = settings
+        self.least_cells = round_up(settings.kv_tokens or settings.ctx or 1, CELL_BLOCK)
+        self.least_slots = min(MAX_SLOTS, (settings.slots or 1) + budget.shape.spare_slots)
+        self.recurrent = any(layer.slot_bytes for layer in budget.shape.layers)
+
+    def best(self) -> Choice:
+        # Where memory is ample, this saves all dry runs but one.
+        layout = self.layouts()[0]
+        most = _clamped(self._most(layout, self._least(BATCH_SIZES[0])))
+        if self.budget.gpus_hold(layout, most, _AMPLE) and self.budget.host_holds(
+            layout, most, _AMPLE
+        ):
+            return Choice(layout, most, self.budget.split(layout, most))
+        for layout, least, useful in self._candidates():
+            if self._fits(layout, least, useful):
+                sizes = self._grown(layout, least, useful)
+                return Choice(layout, sizes, self.budget.split(layout, sizes))
+        raise self._refusal(layout, least)
+
+    def layouts(self) -> list[Layout]:
+        """From the fastest to the slowest. Each takes less of the GPUs than the one before."""
+        layers = self.budget.shape.layers
+        asked = self.settings.gpu_layers if self.budget.gpus else 0
+        most = len(layers) if asked is None or asked < 0 else min(asked, len(layers))
+        # Every token reads all of a layer but its experts, so these leave the GPUs first.
+        routed = [i for i in range(len(layers) - most, len(layers)) if layers[i].expert_bytes]
+        starts = [0, *(index + 1 for index in routed)]
+        layouts = [Layout(most, start) for start in starts] if most else []
+        if asked is None:
+            layouts += [Layout(count, starts[-1]) for count in range(most - 1, 0, -1)]
+        if not asked and self.budget.shape.repack_bytes is not None:
+            layouts.append(Layout(0, repack=True))
+        return layouts if asked else [*layouts, Layout(0)]
+
+    def flags(self) -> str:
+        """Those that bind the plan, as a user would type them."""
+        settings = self.settings
+        values = {
+            "--kv-tokens": settings.kv_tokens,
+            "--ctx": None if settings.kv_tokens else settings.ctx,
+            "--slots": settings.slots,
+            "--gpu-layers": settings.gpu_layers if self.budget.gpus else None,
+            "--tensor-split": ",".join(f"{share:g}" for share in settings.tensor_split),
+        }
+        return ", ".join(f"{flag} {value}" for flag, value in values.items() if value)
+
+    def _candidates(self) -> Iterator[tuple[Layout, Sizes, Sizes]]:
+        """Layouts, each with the least sizes that the flags allow and with sizes worth having."""
+        layouts = self.layouts()
+        wide, narrow, *_ = BATCH_SIZES
+        pairs = [(layout, wide) for layout in layouts]
+        if layouts[0].gpu_layers:
+            # A narrower batch costs less than the first weights on the CPU do.
+            pairs.insert(1, (layouts[0], narrow))
+        pairs += [(layouts[-1], batch_tokens) for batch_tokens in BATCH_SIZES[1:]]
+        for layout, batch_tokens in pairs:
+            yield layout, self._least(batch_tokens), self._useful(batch_tokens)
+        for least in map(self._least, BATCH_SIZES):
+            yield layouts[-1], least, least
+
+    def _least(self, batch_tokens: int) -> Sizes:
+        # A decode step carries a token for every slot.
+        batch_tokens = max(batch_tokens, round_up(self.least_slots, BATCH_SIZES[-1]))
+        return Sizes(self.least_cells, self.least_slots, batch_tokens, self.budget.machine.threads)
+
+    def _useful(self, batch_tokens: int) -> Sizes:
+        least, spare_slots = self._least(batch_tokens), self.budget.shape.spare_slots
+        slots = USEFUL_RECURRENT_SLOTS + spare_slots if self.recurrent else MAX_SLOTS
+        return least._replace(
+            cells=least.cells if self.settings.kv_tokens else max(least.cells, USEFUL_CELLS),
+            slots=least.slots if self.settings.slots else min(slots, least.batch_tokens),
+        )
+
+    def _most(self, layout: Layout, least: Sizes) -> Sizes:
+        cap = GPU_CELLS if layout.gpu_layers == len(self.budget.shape.layers) else CPU_CELLS
+        return least._replace(
+            cells=least.cells if self.settings.kv_tokens else max(cap, least.cells),
+            slots=least.slots if self.settings.slots else min(MAX_SLOTS, least.batch_tokens),
+        )
+
+    def _fits(self, layout: Layout, least: Sizes, useful: Sizes) -> bool:
+        if not self.budget.gpus_hold(layout, _clamped(useful)):
+            return False
+        if layout.repack:
+            # The copy cannot be paged out.
+            return self.budget.host_holds(layout, _clamped(useful))
+        # Mapped weights can be, so the smallest pool is always worth a try.
+        smallest = least.cells == CELL_BLOCK and (self.settings.slots or 1) == 1
+        return smallest or self.budget.host_holds(layout, _clamped(least))
+
+    def _grown(self, layout: Layout, least: Sizes, useful: Sizes) -> Sizes:
+        budget = self.budget
+
+        def slots_fit(slots: int) -> bool:
+            margin = _GPU_SLOTS if slots > useful.slots else EXACT
+            on_gpus, on_host = (_clamped(each._replace(slots=slots)) for each in (useful, least))
+            return budget.gpus_hold(layout, on_gpus, margin) and budget.host_holds(
+                layout, on_host, _HOST_SLOTS
+            )
+
+        def cells_fit(cells: int) -> bool:
+            margin = _GPU_CELLS if cells > useful.cells else EXACT
+            sizes = _clamped(least._replace(cells=cells, slots=slots))
+            return budget.gpus_hold(layout, sizes, margin) and budget.host_holds(
+                layout, sizes, _HOST_CELLS
+            )
+
+        most = self._most(layout, least)
+        slots = _largest(range(least.slots, most.slots + 1), slots_fit)
+        cells = _largest(range(least.cells, most.cells + 1, CELL_BLOCK), cells_fit)
+        return _clamped(least._replace(cells=cells, slots=slots))
+
+    def _refusal(self, layout: Layout, sizes: Sizes) -> SlotwiseError:
+        needs = [
+            f"{device.name} needs {_mib(device.used_bytes)} MiB (weights "
+            f"{_mib(device.weights_bytes)}, pool {_mib(device.pool_bytes)}, compute "
+            f"{_mib(device.compute_bytes)}) and has {_mib(max(0, device.free_bytes))} MiB free"
+            for device in self.budget.devices(layout, sizes, self.budget.split(layout, sizes))
+        ]
+        return SlotwiseError(
+            ErrorCode.LOAD_FAILED,
+            f"{self.flags()} cannot fit with headroom: {'; '.join(needs)}. "
+            "Ask for less, or leave it to slotwise",
+        )
+
+
+def _largest(values: range, fits: Callable[[int], bool]) -> int:
+    """The first value if none fits. The last is tried first, which mostly saves the search."""
+    if len(values) == 1 or fits(values[-1]):
+        return values[-1]
+    return values[bisect_left(values[1:-1], True, key=lambda value: not fits(value))]
+
+
+def _clamped(sizes: Sizes) -> Sizes:
+    return sizes._replace(batch_tokens=min(sizes.batch_tokens, sizes.cells))
+
+
+def _mib(size_bytes: int) -> str:
+    return f"{size_bytes / 2**20:,.0f}"

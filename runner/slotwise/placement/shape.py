@@ -1,0 +1,40 @@
+"""All that a plan needs to know about a model."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from slotwise.placement.sizing import Sizes
+
+
+class Layer(NamedTuple):
+    weights_bytes: int
+    # The part of the weights that is routed experts.
+    expert_bytes: int = 0
+    cell_bytes: float = 0
+    # Recurrent state, which is allocated for each slot whether it runs or not.
+    slot_bytes: float = 0
+
+
+class Shape(NamedTuple):
+    # The output is the last layer.
+    layers: tuple[Layer, ...]
+    # Embeddings, which never leave the host.
+    input_bytes: int
+    # The part of the output that is the embeddings again, and needs no copy on the host.
+    tied_bytes: int = 0
+    # What the weights grow by when they are copied into the layout of the CPU's fast kernels.
+    # None if no such kernel takes them.
+    repack_bytes: int | None = None
+    # Slots to keep for checkpoints.
+    spare_slots: int = 0
+    trained_window: int = 0
+
+
+class Compute(NamedTuple):
+    host_bytes: int
+    # On each GPU that has a layer.
+    gpu_bytes: int = 0
+
+
+# The compute buffers that a dry run finds for these sizes, with or without a GPU.
+Measure = Callable[[Sizes, bool], Compute]
