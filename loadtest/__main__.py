@@ -1,7 +1,6 @@
 """python -m loadtest MODEL (--burst N | --soak SECONDS) [options] [flags of slotwise serve]"""
 
 import os
-import signal
 import sys
 import tempfile
 from argparse import ArgumentParser, Namespace
@@ -10,17 +9,14 @@ from pathlib import Path
 from loadtest import workloads
 from loadtest.client import DEADLINE_S
 from loadtest.endpoint import NETWORK_ERRORS
+from loadtest.program import CannotRun, interrupt_on_signals
 from loadtest.run import run
-from loadtest.server import CannotRun
 from loadtest.workloads import positive
 
 
 def main() -> int:
     options, serve_flags = _parse()
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        # Under nohup, a hang-up stays ignored.
-        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:
-            signal.signal(number, signal.default_int_handler)
+    interrupt_on_signals()
     try:
         with tempfile.TemporaryDirectory(prefix="loadtest-") as scratch:
             folder = options.logs or Path(scratch)

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from loadtest.endpoint import Endpoint
 from loadtest.outcomes import Outcome, read_outcomes
-from loadtest.server import CannotRun, last_lines
+from loadtest.program import CannotRun, last_lines
 from loadtest.workloads import Workload
 
 _LOCUSTFILE = Path(__file__).resolve().with_name("locustfile.py")

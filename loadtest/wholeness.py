@@ -1,19 +1,37 @@
-"""Decides whether an OpenAI chat answer is whole. Bytes in, a verdict out; no IO."""
+"""Decides whether an OpenAI answer is whole. Bytes in, a verdict out; no IO."""
+
+from typing import Protocol
 
 import msgspec
 from msgspec import Struct
-
-from loadtest.workloads import Job
 
 
 class NotWhole(Exception):
     """Its message holds nothing that is special to one request, so that equal faults add up."""
 
 
+class Asked(Protocol):
+    @property
+    def max_tokens(self) -> int: ...
+    @property
+    def choices(self) -> int: ...
+    @property
+    def streamed(self) -> bool: ...
+
+
+class _PromptDetails(Struct):
+    cached_tokens: int | None = None
+
+
 class Usage(Struct):
     prompt_tokens: int
     completion_tokens: int
     total_tokens: int
+    prompt_tokens_details: _PromptDetails | None = None
+
+    @property
+    def cached_tokens(self) -> int | None:
+        return self.prompt_tokens_details.cached_tokens if self.prompt_tokens_details else None
 
 
 class _Text(Struct):
@@ -24,6 +42,7 @@ class _Text(Struct):
 
 class _Choice(Struct):
     index: int
+    text: str | None = None
     delta: _Text | None = None
     message: _Text | None = None
     finish_reason: str | None = None
@@ -41,9 +60,11 @@ _decode = msgspec.json.Decoder(_Reply).decode
 class Answer:
     """`exact` says that the server honours ignore_eos, so that no answer may stop early."""
 
-    def __init__(self, job: Job, exact: bool) -> None:
+    def __init__(self, job: Asked, exact: bool) -> None:
         # Streamed chunks that had text or an end. One with only a role is no token yet.
         self.pieces = 0
+        # Those of a text completion that had text.
+        self.texts: list[str] = []
         self._job = job
         self._exact = exact
         self._unread = b""
@@ -110,7 +131,10 @@ class Answer:
             raise NotWhole("a choice that was not asked for")
         if not self._job.streamed and choice.message is None:
             raise NotWhole("a choice has no message")
-        if choice.finish_reason or (choice.delta and any(msgspec.structs.astuple(choice.delta))):
+        if choice.text:
+            self.texts.append(choice.text)
+        said = choice.text or (choice.delta and any(msgspec.structs.astuple(choice.delta)))
+        if said or choice.finish_reason:
             if choice.index in self._reasons:
                 raise NotWhole("a choice went on after its finish_reason")
             self.pieces += 1
