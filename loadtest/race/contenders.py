@@ -1,0 +1,126 @@
+"""Starts each contender cold, on a loopback port that it picks itself."""
+
+import os
+import shlex
+import subprocess
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
+from itertools import pairwise
+from pathlib import Path
+from typing import NamedTuple
+
+import psutil
+
+from loadtest.endpoint import Endpoint
+from loadtest.program import CannotRun, Program
+from loadtest.race.dialects import Dialect, Ollama, OpenAI
+from loadtest.race.runs import LLAMA_SERVER, OLLAMA, SLOTWISE, Entrant
+from loadtest.race.workloads import SWEEP, Workload
+from loadtest.server import serving
+from loadtest.wholeness import excerpt
+
+OLLAMA_SLOTS = 8
+_CELL_BLOCK = 256
+# llama-server ends an answer just short of a full window, and drafts need room too.
+_SPARE_CELLS = 64
+_DEFAULT_CACHE_MIB = 8192
+
+
+class Started(NamedTuple):
+    program: Program
+    url: str
+    dialect: Dialect
+
+
+def llama_settings(workload: Workload, size: str) -> list[str]:
+    """The likely winner comes first, so that the others are abandoned early."""
+    n = workload.clients
+    if workload.name == "copy":
+        settings = ["-np 1", "-np 1 --spec-type ngram-simple"]
+    elif workload.name in SWEEP:
+        settings = [f"-np {min(n, 8)}", f"-np {n} -kvu"]
+    else:
+        few, many = ["-np 4 -kvu", "-np 8"], [f"-np {n}", f"-np {n} -kvu"]
+        if n == 1 or size == "gpu":
+            settings = many + [f"-np {n // 4}"] * (n > 32) + few
+        else:
+            settings = (few[::-1] if workload.name == "unique" else few) + many
+    endings = ("", " -bs") if size == "gpu" else ("",)
+    return list(dict.fromkeys(setting + end for setting in settings for end in endings))
+
+
+def slots_of(setting: str) -> int:
+    slots = dict(pairwise(setting.split())).get("-np", "")
+    if not slots.isdecimal() or not int(slots):
+        raise CannotRun(f"a llama-server setting needs -np N, and {setting!r} has none")
+    return int(slots)
+
+
+@dataclass(frozen=True)
+class Contenders:
+    model: Path
+    threads: int
+    llama_server: Path | None
+    ollama: Path | None
+    scratch: Path
+
+    def start(
+        self, entrant: Entrant, workload: Workload, log: Path
+    ) -> AbstractContextManager[Started]:
+        start = {SLOTWISE: self._slotwise, LLAMA_SERVER: self._llama_server, OLLAMA: self._ollama}
+        window = -(-(workload.longest + _SPARE_CELLS) // _CELL_BLOCK) * _CELL_BLOCK
+        return start[entrant.contender](entrant.setting, window, log)
+
+    @contextmanager
+    def _slotwise(self, setting: str, _window: int, log: Path) -> Iterator[Started]:
+        flags = ["--threads", str(self.threads), *setting.split()]
+        with serving(str(self.model), flags, None, log) as server:
+            yield Started(server, server.endpoint.url, OpenAI())
+
+    @contextmanager
+    def _llama_server(self, setting: str, window: int, log: Path) -> Iterator[Started]:
+        cache_mib = max(_DEFAULT_CACHE_MIB, psutil.virtual_memory().total // 2 // 2**20)
+        flags = (
+            f"-t {self.threads} -tb {self.threads} -ngl all -fa on -c {slots_of(setting) * window} "
+            f"--cache-ram {cache_mib} --offline --no-ui {setting} --host 127.0.0.1 --port 0"
+        )
+        command = [str(self.llama_server), "-m", str(self.model), *shlex.split(flags)]
+        with _peer(command, {}, log) as program:
+            endpoint = Endpoint(program.logged(r"listening on (http://127\.0\.0\.1:\d+)\s"))
+            while endpoint.json("/health").get("status") != "ok":
+                program.wait()
+            yield Started(program, endpoint.url, OpenAI())
+
+    @contextmanager
+    def _ollama(self, _setting: str, window: int, log: Path) -> Iterator[Started]:
+        """The warm-up request loads the model."""
+        env = {
+            "HOME": str(self.scratch),
+            "OLLAMA_HOST": "127.0.0.1:0",
+            "OLLAMA_NO_CLOUD": "1",
+            "OLLAMA_NUM_PARALLEL": str(OLLAMA_SLOTS),
+            "OLLAMA_CONTEXT_LENGTH": str(window),
+            "OLLAMA_FLASH_ATTENTION": "1",
+            "OLLAMA_KEEP_ALIVE": "-1",
+        }
+        with _peer([str(self.ollama), "serve"], env, log) as program:
+            url = "http://" + program.logged(r"Listening on (127\.0\.0\.1:\d+)\s")
+            if not Endpoint(url).json("/api/tags")["models"]:
+                recipe = self.scratch / "Modelfile"
+                recipe.write_text(f'FROM "{self.model}"\n')
+                command = [str(self.ollama), "create", "race", "-f", str(recipe)]
+                env = os.environ | env | {"OLLAMA_HOST": url}
+                if (made := subprocess.run(command, env=env, capture_output=True)).returncode:
+                    raise CannotRun(f"ollama create failed: {excerpt(made.stderr[-200:])}")
+            yield Started(program, url, Ollama("race", self.threads))
+
+
+@contextmanager
+def _peer(command: list[str], env: dict[str, str], log: Path) -> Iterator[Program]:
+    program = Program.start(command, env, log)
+    try:
+        yield program
+    finally:
+        # After an abandoned run it would first work off its queue.
+        program.stop(grace_s=0.5)

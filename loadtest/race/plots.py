@@ -1,0 +1,120 @@
+"""The report's pictures. They have no background, and colours that suit light and dark pages."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+import matplotlib
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import StrMethodFormatter
+
+from loadtest.race.runs import CONTENDERS, LLAMA_SERVER, OLLAMA, SLOTWISE, Results, Standing
+from loadtest.race.tables import FIGURES, TIMES
+from loadtest.race.workloads import MAIN, SWEEP
+
+_INK = "#7a828c"
+_COLOURS = {SLOTWISE: "#2f81f7", LLAMA_SERVER: "#d9822b", OLLAMA: "#3fa37a"}
+_LABELS = {SLOTWISE: "slotwise, defaults", LLAMA_SERVER: "llama-server, best", OLLAMA: "Ollama"}
+_TITLES = {
+    "first": "First token, s\nmedian and p99",
+    "gap": "Gap between tokens, ms\nmedian and p99",
+    "prefilled": "Tokens prefilled",
+    "memory": "Peak memory, MiB",
+}
+_SPEED = "Output tokens a second"
+_BAR = 0.27
+
+
+def draw(results: Results, folder: Path, suffix: str = "svg") -> None:
+    raced = {run.workload for run in results.runs if run.verdict == "whole"}
+    with matplotlib.rc_context():
+        _set_style()
+        for stem, plot, names in (("race", _race, MAIN), ("sweep", _sweep, SWEEP)):
+            if shown := [name for name in names if name in raced]:
+                # Without a date, equal runs give equal files.
+                path = folder / f"{stem}.{suffix}"
+                plot(results, shown).savefig(path, transparent=True, metadata={"Date": None})
+
+
+def _set_style() -> None:
+    matplotlib.rc("svg", fonttype="none", hashsalt="race")
+    matplotlib.rc("font", size=10, **{"sans-serif": ["DejaVu Sans", "Helvetica", "Arial"]})
+    matplotlib.rc("text", color=_INK)
+    matplotlib.rc("axes", edgecolor=_INK, labelcolor=_INK, titlesize=10, titlelocation="left")
+    matplotlib.rc("axes.spines", top=False, right=False)
+    matplotlib.rc("xtick", color=_INK, labelsize=9)
+    matplotlib.rc("ytick", color=_INK, labelsize=9)
+    matplotlib.rc("legend", frameon=False)
+
+
+def _race(results: Results, names: list[str]) -> Figure:
+    figure = Figure((9, 6), layout="constrained")
+    axes = figure.subplot_mosaic([["speed"] * 4, [*_TITLES]], height_ratios=(3, 2))
+    top = axes["speed"]
+    for at, name, standing, colour in _bars(results, names):
+        speeds = [run.speed for run in standing.whole]
+        top.bar(at, standing.speed, 0.9 * _BAR, color=colour, label=_label(standing))
+        top.plot([at, at], [min(speeds), max(speeds)], color=_INK)
+        ratio = results.ratio(name, standing)
+        text = f"{standing.speed:,.0f}" + (f"\n{ratio:.2f}{TIMES}" if ratio else "")
+        top.annotate(text, (at, max(speeds)), (0, 3), textcoords="offset points", ha="center")
+    # One stream is nowhere near its limit, which would only flatten the bars.
+    labels = [f"{name}\nlimit {results.limit(name):,.0f}" for name in names]
+    top.set_xticks(range(len(names)), labels, fontsize=10)
+    top.set_title(f"{_SPEED}, and the ratio to the best llama-server")
+    top.margins(y=0.18)
+    for key, title in _TITLES.items():
+        panel = axes[key]
+        for at, _, standing, colour in _bars(results, names):
+            panel.barh(at, standing.median(FIGURES[key]) or 0, 0.9 * _BAR, color=colour)
+            if (tail := FIGURES.get(f"{key} p99")) and (p99 := standing.median(tail)):
+                panel.barh(at, p99, 0.9 * _BAR, color=colour, alpha=0.35)
+        panel.set_yticks(range(len(names)), names if key == "first" else [""] * len(names))
+        panel.set(title=title, ylim=(len(names) - 0.5, -0.5))
+        panel.locator_params(axis="x", nbins=3)
+        panel.xaxis.set_major_formatter(StrMethodFormatter("{x:,g}"))
+    _legend(figure, top)
+    return figure
+
+
+def _bars(results: Results, names: list[str]) -> Iterator[tuple[float, str, Standing, str]]:
+    present = [c for c in CONTENDERS if any(results.best(name, c) for name in names)]
+    for group, name in enumerate(names):
+        for place, contender in enumerate(present):
+            if standing := results.best(name, contender):
+                at = group + (place - (len(present) - 1) / 2) * _BAR
+                yield at, name, standing, _COLOURS[contender]
+
+
+def _sweep(results: Results, names: list[str]) -> Figure:
+    figure = Figure((9, 5.5), layout="constrained")
+    axes = figure.subplot_mosaic([["speed", "first"], ["gap", "memory"]])
+    for key, panel in axes.items():
+        for contender, colour in _COLOURS.items():
+            points = {SWEEP[name]: s for name in names if (s := results.best(name, contender))}
+            for line, style in ((key, ".-"), (f"{key} p99", ":")):
+                if points and (line == "speed" or line in FIGURES):
+                    value = FIGURES.get(line, lambda run: run.speed)
+                    values = [s.median(value) or float("nan") for s in points.values()]
+                    panel.plot([*points], values, style, color=colour, label=_LABELS[contender])
+        title = _TITLES.get(key, _SPEED).replace("\n", ": ").replace("p99", "p99 (dotted)")
+        panel.set(title=title, xlabel="Clients", xscale="log")
+        panel.set_xticks([SWEEP[name] for name in names], [str(SWEEP[name]) for name in names])
+        if f"{key} p99" in FIGURES:
+            panel.set_yscale("log")
+        else:
+            panel.set_ylim(bottom=0)
+        panel.yaxis.set_major_formatter(StrMethodFormatter("{x:,g}"))
+        panel.minorticks_off()
+    _legend(figure, axes["speed"])
+    return figure
+
+
+def _label(standing: Standing) -> str:
+    return _LABELS[standing.entrant.contender]
+
+
+def _legend(figure: Figure, panel: Axes) -> None:
+    handles, labels = panel.get_legend_handles_labels()
+    unique = dict(zip(labels, handles, strict=True))
+    figure.legend(unique.values(), unique.keys(), loc="outside upper center", ncols=3)

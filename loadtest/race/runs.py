@@ -1,0 +1,141 @@
+"""What is kept of each run, and which runs count."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import median
+from typing import Literal, NamedTuple
+
+import msgspec
+
+from loadtest.figures import Spread
+from loadtest.program import CannotRun
+
+CONTENDERS = SLOTWISE, LLAMA_SERVER, OLLAMA = "slotwise", "llama-server", "ollama"
+
+
+class Entrant(NamedTuple):
+    contender: str
+    setting: str = ""
+
+
+class Conditions(msgspec.Struct, frozen=True):
+    """Runs can be compared only if all of these are equal."""
+
+    model: str
+    size: str
+    scale: float
+    seed: int
+    threads: int
+    text_digest: str
+    machine: str
+
+
+class Run(msgspec.Struct, kw_only=True, omit_defaults=True):
+    # When the command that made it began.
+    race: str
+    conditions: Conditions
+    workload: str
+    entrant: Entrant
+    asked_tokens: int
+    distinct_tokens: int
+    prefill_rate: float
+    verdict: Literal["whole", "abandoned", "failed"]
+    reason: str = ""
+    took_s: float = 0.0
+    output_tokens: int = 0
+    chunks: int = 0
+    prefilled_tokens: int | None = None
+    first_token_s: Spread | None = None
+    gap_s: Spread | None = None
+    peak_bytes: int | None = None
+    stall_steps: float | None = None
+    copied_share: float | None = None
+    # From slotwise's /metrics.
+    outside_share: float | None = None
+    steps: int | None = None
+    computed_tokens: int | None = None
+    preemptions: int | None = None
+    pool: int | None = None
+
+    @property
+    def speed(self) -> float:
+        """For an abandoned run, the speed that it was slower than."""
+        tokens = self.asked_tokens if self.verdict == "abandoned" else self.output_tokens
+        return tokens / self.took_s
+
+
+@dataclass(frozen=True)
+class Standing:
+    """One entrant's runs of one workload."""
+
+    entrant: Entrant
+    runs: list[Run]
+
+    @property
+    def whole(self) -> list[Run]:
+        return [run for run in self.runs if run.verdict == "whole"]
+
+    @property
+    def speed(self) -> float:
+        return self.median(lambda run: run.speed) or 0.0
+
+    def median(self, figure: Callable[[Run], float | None]) -> float | None:
+        known = [value for run in self.whole if (value := figure(run)) is not None]
+        return median(known) if known else None
+
+
+class Results:
+    def __init__(self, runs: Iterable[Run]) -> None:
+        self.runs = list(runs)
+
+    def standings(self, workload: str) -> list[Standing]:
+        """An entrant's runs from its latest race replace its earlier ones."""
+        kept: dict[Entrant, list[Run]] = {}
+        for run in self.runs:
+            if run.workload == workload:
+                kept[run.entrant] = [r for r in kept.get(run.entrant, []) if r.race == run.race]
+                kept[run.entrant].append(run)
+        standings = (Standing(*item) for item in kept.items())
+        return sorted(standings, key=lambda s: (CONTENDERS.index(s.entrant.contender), -s.speed))
+
+    def best(self, workload: str, contender: str) -> Standing | None:
+        """slotwise competes on its defaults alone."""
+        for standing in self.standings(workload):
+            eligible = contender != SLOTWISE or not standing.entrant.setting
+            if standing.entrant.contender == contender and eligible and standing.whole:
+                return standing
+        return None
+
+    def ratio(self, workload: str, standing: Standing | None) -> float | None:
+        peer = self.best(workload, LLAMA_SERVER)
+        return standing.speed / peer.speed if peer and standing and standing.whole else None
+
+    @property
+    def prefill_rate(self) -> float:
+        return max(run.prefill_rate for run in self.runs)
+
+    def limit(self, workload: str) -> float:
+        """Output tokens a second, if every distinct token cost what one does in the best batch."""
+        run = next(run for run in self.runs if run.workload == workload)
+        return run.asked_tokens * self.prefill_rate / run.distinct_tokens
+
+
+class Journal(Results):
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        try:
+            lines = path.read_bytes() if path.exists() else b""
+            super().__init__(msgspec.json.Decoder(Run).decode_lines(lines))
+        except msgspec.DecodeError as error:
+            raise CannotRun(f"cannot read {path}: {error}") from None
+
+    def check(self, conditions: Conditions) -> None:
+        for name, value in msgspec.structs.asdict(conditions).items():
+            if self.runs and (held := getattr(self.runs[0].conditions, name)) != value:
+                raise CannotRun(f"{self._path} has {name} {held}, not {value}. Use another --out")
+
+    def add(self, run: Run) -> None:
+        self.runs.append(run)
+        with self._path.open("ab") as file:
+            file.write(msgspec.json.encode(run) + b"\n")

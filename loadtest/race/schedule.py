@@ -1,0 +1,64 @@
+"""Who runs what, and in which order: scouting first, then rounds in which contenders alternate."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from loadtest.race.contenders import OLLAMA_SLOTS, llama_settings
+from loadtest.race.runs import LLAMA_SERVER, OLLAMA, SLOTWISE, Entrant, Results
+from loadtest.race.workloads import MAIN, SWEEP, Workload
+
+TIGHT = {"tight": "unique", "tight-fewshot": "fewshot", "tight-docqa": "docqa"}
+CHOICES = (*MAIN, *TIGHT, "stall", "copy", *SWEEP)
+ABANDON_AT = 1.15
+
+
+@dataclass(frozen=True)
+class Schedule:
+    chosen: Sequence[str]
+    contenders: Sequence[str]
+    size: str
+    repeats: int
+    ollama_repeats: int
+    # In place of the usual ones.
+    settings: Sequence[str]
+
+    def workloads(self) -> list[str]:
+        """An experiment brings along the workload that it is compared with."""
+        names = list(dict.fromkeys(TIGHT.get(name, name) for name in self.chosen))
+        return names + ["no-copy"] * ("copy" in names)
+
+    def play(
+        self,
+        workload: Workload,
+        results: Results,
+        run: Callable[[Entrant, float | None], object],
+    ) -> None:
+        """`run` takes the time after which to abandon a run, and adds to the results."""
+        name, first = workload.name, len(results.runs)
+        peers = name in self.chosen and name != "stall"
+        counts: dict[Entrant, int] = {}
+        if SLOTWISE in self.contenders:
+            counts[Entrant(SLOTWISE)] = self.repeats
+            if any(TIGHT.get(chosen) == name for chosen in self.chosen):
+                counts[Entrant(SLOTWISE, f"--kv-tokens {workload.tight_pool}")] = self.repeats
+        if peers and LLAMA_SERVER in self.contenders:
+            for entrant in self._unscouted(workload, results):
+                best = results.best(name, LLAMA_SERVER)
+                best_s = best.median(lambda run: run.took_s) if best else None
+                run(entrant, best_s and ABANDON_AT * best_s)
+            if best := results.best(name, LLAMA_SERVER):
+                scouted = any(r.entrant == best.entrant for r in results.runs[first:])
+                counts[best.entrant] = self.repeats - scouted
+        if peers and name != "copy" and OLLAMA in self.contenders:
+            counts[Entrant(OLLAMA, f"{OLLAMA_SLOTS} slots")] = self.ollama_repeats
+        for turn in range(max(counts.values(), default=0)):
+            for entrant, count in counts.items():
+                if turn < count:
+                    run(entrant, None)
+
+    def _unscouted(self, workload: Workload, results: Results) -> list[Entrant]:
+        standings = results.standings(workload.name)
+        known = {s.entrant for s in standings if any(r.verdict != "failed" for r in s.runs)}
+        given = [setting.replace("CLIENTS", str(workload.clients)) for setting in self.settings]
+        entrants = (Entrant(LLAMA_SERVER, s) for s in given or llama_settings(workload, self.size))
+        return [entrant for entrant in dict.fromkeys(entrants) if entrant not in known]

@@ -1,0 +1,165 @@
+"""What the clients ask for. A workload depends on its name, size, scale and seed, and the text."""
+
+from dataclasses import dataclass
+from itertools import pairwise, takewhile
+from operator import eq
+from pathlib import Path
+from random import Random
+from statistics import fmean
+from typing import ClassVar, NamedTuple
+
+from loadtest.race.corpus import Corpus, Text
+
+MAIN = ("unique", "fewshot", "docqa", "single")
+SWEEP = {f"sweep-{2**power}": 2**power for power in range(9)}
+# So much of a passage is written out again, to set the model copying.
+_CUE_WORDS = 10
+
+
+class Shape(NamedTuple):
+    clients: int
+    requests: int
+    own: tuple[int, int]
+    output: tuple[int, int]
+    prefixes: int = 0
+    prefix_tokens: int = 0
+
+    def scaled(self, scale: float) -> "Shape":
+        def times(count: int) -> int:
+            return count and max(1, round(count * scale))
+
+        own, output = ((times(low), times(high)) for low, high in (self.own, self.output))
+        prefixes = times(self.prefixes), times(self.prefix_tokens)
+        return Shape(times(self.clients), times(self.requests), own, output, *prefixes)
+
+
+_ANY_SIZE = {
+    "single": Shape(1, 3, (100, 100), (256, 256)),
+    "stall": Shape(1, 1, (100, 100), (256, 256), prefix_tokens=2000),
+    "copy": Shape(1, 3, (0, 0), (256, 256)),
+    "no-copy": Shape(1, 3, (0, 0), (256, 256)),
+} | {name: Shape(n, max(8, 2 * n), (20, 60), (16, 48)) for name, n in SWEEP.items()}
+SHAPES = {
+    "cpu": _ANY_SIZE
+    | {
+        "unique": Shape(32, 64, (40, 200), (16, 112)),
+        "fewshot": Shape(32, 64, (20, 60), (16, 48), 1, 1000),
+        "docqa": Shape(32, 64, (20, 40), (12, 36), 8, 600),
+    },
+    "gpu": _ANY_SIZE
+    | {
+        "unique": Shape(128, 256, (100, 900), (64, 320)),
+        "fewshot": Shape(128, 384, (20, 60), (64, 192), 1, 2000),
+        "docqa": Shape(128, 192, (20, 60), (32, 96), 24, 2000),
+    },
+}
+
+
+@dataclass(frozen=True)
+class Request:
+    choices: ClassVar[int] = 1
+    streamed: ClassVar[bool] = True
+
+    prompt: Text
+    max_tokens: int
+    seed: int
+    temperature: float = 0.8
+    # What the answer must follow, if it is a copy.
+    original: str = ""
+
+    @property
+    def cells(self) -> int:
+        return len(self.prompt.tokens) + self.max_tokens
+
+    def sampling(self) -> dict[str, float]:
+        return {
+            "seed": self.seed,
+            "temperature": self.temperature,
+            "top_k": 40,
+            "top_p": 0.95,
+            "min_p": 0.05,
+            "repeat_penalty": 1.0,
+            "presence_penalty": 0.0,
+            "frequency_penalty": 0.0,
+        }
+
+
+@dataclass(frozen=True)
+class Workload:
+    name: str
+    clients: int
+    requests: list[Request]
+    warm_up: Request
+    # Sent from outside the closed loop, while the first request streams.
+    intruder: Request | None = None
+
+    @property
+    def sent(self) -> list[Request]:
+        return [*self.requests, *filter(None, [self.intruder])]
+
+    @property
+    def longest(self) -> int:
+        return max(request.cells for request in self.sent)
+
+    @property
+    def tight_pool(self) -> int:
+        """A quarter of what the clients want, but room for any one request."""
+        return max(self.longest, round(self.clients * fmean(r.cells for r in self.requests) / 4))
+
+    @property
+    def distinct_tokens(self) -> int:
+        """Prompts and answers, with every shared prefix counted once."""
+        prompts = sorted(request.prompt.tokens for request in self.sent)
+        shared = sum(sum(takewhile(bool, map(eq, a, b))) for a, b in pairwise(prompts))
+        return sum(request.cells for request in self.sent) - shared
+
+
+def build(name: str, corpus: Corpus, size: str, scale: float, seed: int) -> Workload:
+    shape = SHAPES[size][name].scaled(scale)
+    if name in SWEEP:
+        shape = shape._replace(clients=SWEEP[name], requests=max(SWEEP[name], shape.requests))
+    rng, taken = Random(f"{seed}:{name}"), set[int]()
+    if name == "copy":
+        requests = _copies(corpus, shape, scale)
+        taken.update(corpus.opening(request.prompt) for request in requests)
+    elif name == "no-copy":
+        # The same lengths, so that the two differ only in what can be guessed.
+        requests = [
+            Request(corpus.passage(rng, len(r.prompt.tokens), taken), r.max_tokens, r.seed)
+            for r in _copies(corpus, shape, scale)
+        ]
+    else:
+        requests = _drawn(corpus, shape, rng, taken)
+    warm_up = Request(corpus.passage(rng, 4, taken), max_tokens=4, seed=0)
+    intruder = None
+    if name == "stall":
+        intruder = Request(corpus.passage(rng, shape.prefix_tokens, taken), max_tokens=1, seed=0)
+    return Workload(name, shape.clients, requests, warm_up, intruder)
+
+
+def _drawn(corpus: Corpus, shape: Shape, rng: Random, taken: set[int]) -> list[Request]:
+    heads = [corpus.passage(rng, shape.prefix_tokens, taken) for _ in range(shape.prefixes)]
+    requests = []
+    for number in range(shape.requests):
+        own = rng.randint(*shape.own)
+        if heads:
+            prompt = corpus.extended(rng, heads[number % len(heads)], own)
+        else:
+            prompt = corpus.passage(rng, own, taken)
+        requests.append(Request(prompt, rng.randint(*shape.output), seed=number + 1))
+    rng.shuffle(requests)
+    return requests
+
+
+def _copies(corpus: Corpus, shape: Shape, scale: float) -> list[Request]:
+    """The passage is fixed, since a small model loses its place in about half of all texts."""
+    paragraphs = Path(__file__).with_name("passage.txt").read_text().strip().split("\n\n")
+    requests = []
+    for first in range(min(shape.requests, len(paragraphs))):
+        words = " ".join(paragraphs[first:] + paragraphs[:first]).split()
+        words = words[: max(2 * _CUE_WORDS, round(scale * len(words)))]
+        passage, cue = " ".join(words), " ".join(words[:_CUE_WORDS])
+        prompt = corpus.measured(f"{passage}\n\nHere is the same text again:\n\n{cue}")
+        original = passage.removeprefix(cue)
+        requests.append(Request(prompt, shape.output[0], first + 1, 0.0, original))
+    return requests
