@@ -21,7 +21,7 @@ class Catalog:
     def __init__(self) -> None:
         # Reading is Python's work, so more threads would only take the GIL from the loop.
         self._thread = ThreadPoolExecutor(1)
-        self._reads: dict[Hashable, asyncio.Future[Any]] = {}
+        self._reads: dict[Hashable, tuple[asyncio.Future[Any], asyncio.Lock]] = {}
         self._facts: dict[Hashable, Facts] = {}
 
     async def find(self, name: str) -> Installed | None:
@@ -41,12 +41,15 @@ class Catalog:
         self._reads.clear()
 
     async def _read(self, key: Hashable, read: Callable[[], T]) -> T:
-        if (reading := self._reads.get(key)) is None:
-            loop = asyncio.get_running_loop()
-            reading = self._reads[key] = loop.run_in_executor(self._thread, _caught, read)
-            reading.add_done_callback(lambda done: self._expire(key, done))
-        # A client that leaves must not cancel the read for the others.
-        result: T | Problem = reading.result() if reading.done() else await asyncio.shield(reading)
+        if key not in self._reads:
+            begun = asyncio.get_running_loop().run_in_executor(self._thread, _caught, read)
+            begun.add_done_callback(lambda done: self._expire(key, done))
+            self._reads[key] = begun, asyncio.Lock()
+        reading, line = self._reads[key]
+        # Those who waited go on one to a turn of the loop: all at once, they would hold it up.
+        async with line:
+            # A client that leaves must not cancel the read for the others.
+            result: T | Problem = await asyncio.shield(reading)
         if isinstance(result, Problem):
             raise SlotwiseError.of(result)
         return result

@@ -3,11 +3,9 @@
 import re
 from collections.abc import Mapping
 
-from slotwise_protocol.errors import ErrorCode, SlotwiseError
+from slotwise_protocol.errors import SlotwiseError
 
-
-def refusal(field: str, cause: str) -> SlotwiseError:
-    return SlotwiseError(ErrorCode.INVALID_REQUEST, f"{field}: {cause}", field)
+refusal = SlotwiseError.refusal
 
 
 def lacking(field: str) -> SlotwiseError:

@@ -9,7 +9,7 @@ from slotwise.api.constraints import json_text
 from slotwise.api.refusals import refusal
 from slotwise_protocol.request import Tool, ToolCall
 
-MAX_TOOLS = 1024
+MAX_TOOLS = 256
 
 
 class Function(Struct):

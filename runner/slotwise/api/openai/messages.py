@@ -54,7 +54,7 @@ class ChatFields(Fields):
         messages = with_model_messages(model, own)
         if not own or len(messages) > MAX_MESSAGES:
             raise refusal("messages", f"1 to {MAX_MESSAGES:,} messages are required")
-        self._check_ending(continued=messages[-1].role == "assistant")
+        self._check_ending(messages[-1].is_continued)
         choice, forced = self.tool_choice or "auto", None
         if isinstance(choice, ToolEntry):
             forced, choice = choice.checked("tool_choice").name, "required"
