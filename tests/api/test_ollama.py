@@ -7,7 +7,7 @@ import ollama
 import pytest
 from gguf import LlamaFileType
 
-from slotwise.api.ollama.facts import _FILE_TYPES
+from slotwise.api.facts import _FILE_TYPES
 from slotwise.api.ollama.requests import RequestOptions, TextRequest
 from slotwise.models.served import as_installed
 from slotwise_protocol.request import Options
@@ -38,6 +38,11 @@ def server(tiny_model, tmp_path_factory):
     add_model(store, "base", tiny_model(chat_template=None))
     (store / "page").write_text("<html>")
     add_model(store, "damaged", store / "page")
+    weights = stored.read_bytes()
+    (store / "half").write_bytes(weights[: len(weights) // 2])
+    add_model(store, "cut", store / "half")
+    (store / "other").write_bytes(weights.replace(b"llama", b"yeti9"))
+    add_model(store, "patched", store / "other")
     with serving(tiny_model(), "--alias", "tiny", env={"OLLAMA_MODELS": store}) as server:
         yield server
         assert server.metric("restarts") == 0
@@ -179,7 +184,9 @@ def test_a_stored_model_brings_its_settings(client):
 
 def test_tags_and_show(client, tiny_model):
     models = {model.model: model for model in client.list().models}
-    stored = {f"{name}:latest" for name in ("pirate", "scalding", "base", "damaged")}
+    stored = {
+        f"{name}:latest" for name in ("pirate", "scalding", "base", "damaged", "cut", "patched")
+    }
     assert models.keys() == {"tiny-llama", *stored}
     assert models["tiny-llama"].size == tiny_model().stat().st_size
     shown = client.show("pirate")
@@ -232,14 +239,19 @@ def test_neutral_values_and_unknown_fields_pass(server):
         ("options.stop[1]", {"options": {"stop": ["x", ""]}}),
         ("options.mirostat", {"options": {"mirostat": 2}}),
         ("options.typical_p", {"options": {"typical_p": 0.5}}),
-        ("format", {"format": "json"}),
-        ("format", {"format": {}}),
+        ("format", {"format": "yaml"}),
+        ("format", {"format": {"type": "colour"}}),
+        ("regex", {"format": "json", "regex": "a"}),
+        ("options.regex", {"options": {"regex": "("}}),
+        ("think", {"think": "some"}),
+        ("think", {"think": True, "raw": True}),
         ("think", {"think": True}),
         ("suffix", {"suffix": "end"}),
         ("template", {"template": "{{ .Prompt }}"}),
         ("images", {"images": ["aGk="]}),
-        ("logprobs", {"logprobs": True}),
-        ("tools", {"route": "chat", "messages": HELLO, "tools": [{"type": "function"}]}),
+        ("top_logprobs", {"logprobs": True, "top_logprobs": 21}),
+        ("tools", {"tools": [{"function": {"name": "f"}}]}),
+        ("tools[0].function", {"route": "chat", "messages": HELLO, "tools": [{}]}),
         ("messages", {"route": "chat", "messages": [{"role": "user", "content": "x" * (9 << 20)}]}),
         ("messages[0].role", {"route": "chat", "messages": [{"role": "a b"}]}),
         ("messages[0].images", {"route": "chat", "messages": [{"role": "user", "images": ["a"]}]}),
@@ -252,7 +264,7 @@ def test_bad_input_names_its_field(server, field, fields):
 
 @pytest.mark.parametrize("body", [b"", b'{"model": ', b"[]", b"\xff", b'{"model": 1e999}'])
 def test_a_malformed_body_is_refused(server, body):
-    for route in ("generate", "chat", "show", "pull"):
+    for route in ("generate", "chat", "embed", "embeddings", "show", "pull"):
         response = server.request("POST", f"/api/{route}", body)
         assert (response.status, type(json.loads(response.data)["error"])) == (400, str)
 
@@ -268,6 +280,8 @@ def test_models_that_cannot_answer(server, tiny_model):
         ("absent", 404, "not found"),
         (str(tiny_model()), 404, "not found"),
         ("damaged", 400, "is a web page"),
+        ("cut", 400, "cut:latest is cut off"),
+        ("patched", 400, "GGUF from Hugging Face"),
         ("scalding", 400, "Modelfile of scalding:latest cannot be used: temperature"),
     ):
         code, reply = post(server, model=model, prompt="Hi")
@@ -275,7 +289,14 @@ def test_models_that_cannot_answer(server, tiny_model):
     assert post(server, "show", model=None, name="absent")[0] == 404
 
 
-@pytest.mark.parametrize("route", ["create", "copy", "delete", "push", "embed", "embeddings"])
+def test_a_damaged_model_starts_no_runner_in_either_dialect(server):
+    for route in ("/api/chat", "/api/embed", "/v1/chat/completions", "/v1/embeddings", "/tokenize"):
+        response = server.request("POST", route, {"model": "cut", "messages": HELLO, "input": "a"})
+        assert (response.status, b"cut:latest is cut off" in response.data) == (400, True)
+    assert server.metric("requests", model="cut:latest") == 0
+
+
+@pytest.mark.parametrize("route", ["create", "copy", "delete", "push"])
 def test_routes_that_we_lack_say_so(server, route):
     response = server.request("DELETE" if route == "delete" else "POST", f"/api/{route}", {})
     assert response.status == 400

@@ -4,7 +4,7 @@ import random
 import pytest
 
 from slotwise.api.body import MAX_BODY_BYTES
-from slotwise.api.openai.chat import ChatFields
+from slotwise.api.openai.messages import ChatFields
 from tests.server import serving
 
 CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
@@ -15,21 +15,13 @@ GOOD = {
 }
 TOOL = {"type": "function", "function": {"name": "f"}}
 LACKING = {
-    "tools": ([TOOL], []),
-    "tool_choice": ("required", "auto"),
     "functions": ([TOOL["function"]], []),
     "function_call": ({"name": "f"}, "none"),
-    "response_format": ({"type": "json_object"}, {"type": "text"}),
-    "logprobs": (True, False),
-    "top_logprobs": (3, 0),
+    "prompt_logprobs": (1, 0),
     "suffix": ("end", ""),
     "best_of": (2, 1),
-    "reasoning_effort": ("low", "none"),
-    "chat_template_kwargs": ({"enable_thinking": False}, {}),
     "grammar": ('root ::= "a"', ""),
-    "json_schema": ({}, None),
-    "guided_choice": (["a"], []),
-    "guided_regex": ("a+", None),
+    "guided_grammar": ('root ::= "a"', None),
     "mirostat": (2, 0),
     "typical_p": (0.5, 1.0),
     "dry_multiplier": (0.8, 0.0),
@@ -85,6 +77,13 @@ def user(content, **more):
         "num_ctx": [1],
         "priority": [1001],
         "cache_salt": ["x" * 257],
+        "logprobs": [21, -1, "yes"],
+        "top_logprobs": [21, 3],
+        "response_format": ["json"],
+        "json_schema": [[], "{", {"type": "colour"}],
+        "guided_json": [5, {"$ref": "#/nowhere"}],
+        "guided_regex": [5, "(unclosed"],
+        "guided_choice": ["a"],
     }.items(),
 )
 def test_a_bad_value_is_refused_by_name(server, field, values):
@@ -106,7 +105,25 @@ def test_a_bad_value_is_refused_by_name(server, field, values):
         (CHAT, user([{"type": "text"}]), "messages[0].content[0].text"),
         (CHAT, user([{"type": "image_url", "image_url": {"url": ""}}]), "messages[0].content[0]"),
         (CHAT, user([{"type": "input_audio", "input_audio": {}}]), "messages[0].content[0]"),
-        (CHAT, user(None, role="assistant", tool_calls=[TOOL]), "messages[0].tool_calls"),
+        (CHAT, user(None, tool_calls=[{}]), "messages[0].tool_calls[0].function"),
+        (CHAT, {"tools": [{"type": "custom"}]}, "tools[0].type"),
+        (CHAT, {"tools": [{"function": {"name": ""}}]}, "tools[0].function.name"),
+        (CHAT, {"tool_choice": "any"}, "tool_choice"),
+        (CHAT, {"tool_choice": "required"}, "tool_choice"),
+        (CHAT, {"tools": [TOOL], "tool_choice": {"function": {"name": "g"}}}, "tool_choice"),
+        (CHAT, {"reasoning_effort": "some"}, "reasoning_effort"),
+        (CHAT, {"reasoning_effort": "low"}, "reasoning_effort"),
+        (CHAT, {"chat_template_kwargs": {"thinking": True}}, "chat_template_kwargs.thinking"),
+        (CHAT, {"chat_template_kwargs": {"thinking": 1}}, "chat_template_kwargs.thinking"),
+        (CHAT, {"chat_template_kwargs": {"date": "x"}}, "chat_template_kwargs.date"),
+        (CHAT, {"response_format": {"type": "yaml"}}, "response_format.type"),
+        (CHAT, {"response_format": {"type": "json_schema"}}, "response_format.json_schema.schema"),
+        (CHAT, {"response_format": {"schema": {"type": 5}}}, "response_format.schema"),
+        (CHAT, {"json_schema": {}, "guided_regex": "a"}, "guided_regex"),
+        (TEXT, {"structured_outputs": {"regex": "("}}, "structured_outputs.regex"),
+        (TEXT, {"structured_outputs": {"grammar": "a"}}, "structured_outputs.grammar"),
+        (TEXT, {"tools": [TOOL]}, "tools"),
+        (TEXT, {"reasoning_effort": "low"}, "reasoning_effort"),
         (CHAT, {"stream_options": {"include_usage": 1}}, "stream_options.include_usage"),
         (CHAT, {"add_generation_prompt": False}, "add_generation_prompt"),
         (CHAT, {"continue_final_message": True}, "continue_final_message"),
@@ -152,6 +169,8 @@ def test_what_we_lack_is_refused_unless_it_is_neutral(server, route):
     for field, (active, _) in LACKING.items():
         assert_names(server.request("POST", route, GOOD | {field: active}), field)
     neutral = {field: value for field, (_, value) in LACKING.items()}
+    neutral |= {"tools": [], "tool_choice": "auto", "reasoning_effort": "none", "logprobs": False}
+    neutral |= {"response_format": {"type": "text"}, "guided_choice": [], "top_logprobs": 0}
     assert server.request("POST", route, GOOD | neutral).status == 200
 
 
@@ -168,14 +187,14 @@ def test_no_value_of_any_field_is_a_server_error(server):
     numbers = [0, 1, 2, -1, -2, 3, 63, 258, 259, 2**31 - 1, 2**31, -(2**63), 2**64]
     numbers += [0.01, 0.5, 1e-45, 5e-324, -0.0, 100.0, 1e308, float("nan")]
     strings = ["", " ", "\0", "1", "user", "text", "<|im_end|>", "\ud800", "😀" * 40, "../x"]
-    names = [*ChatFields.__struct_fields__, "prompt", "tools", "response_format"]
+    names = [*ChatFields.__struct_fields__, "prompt", "echo"]
 
     def value(depth=0):
         kind = rng.random() * (1 if depth < 2 else 0.8)
         if kind < 0.8:
             return rng.choice(numbers if kind < 0.5 else [*strings, *[True, False, None] * 3])
         items = [value(depth + 1) for _ in range(rng.randrange(3))]
-        keys = ["role", "content", "type", "text", "include_usage", "1", "258"]
+        keys = ["role", "content", "type", "text", "include_usage", "1", "258", "schema", "json"]
         return items if kind < 0.9 else {rng.choice(keys): item for item in items}
 
     statuses = []
