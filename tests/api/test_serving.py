@@ -100,7 +100,7 @@ def test_the_queue_is_bounded_in_bytes_too(tiny_model):
 
 
 def test_a_slow_reader_ends_with_an_error_and_harms_no_one(server):
-    body = ENDLESS | {"stream": True, "logit_bias": LETTERS, "window": 64}
+    body = ENDLESS | {"stream": True, "logprobs": 20, "window": 64}
     slow = post(server, body, receive_bytes=1024)
     wait_for(server, queue_requests=1)
     while server.metric("queue_requests"):

@@ -63,7 +63,7 @@ async def test_embeddings_in_a_batch_are_those_alone(tiny_model, family):
         return np.array([np.frombuffer(reply.vector, "<f4") for reply in replies])
 
     async with slotwise.open(tiny_model(family), **SETTINGS) as model:
-        embed = model._supervisor.embed
+        embed = model.supervisor.embed
         together, _ = await asyncio.gather(embed(inputs), model.generate("hi", max_tokens=50))
         alone = [(await embed([each]))[0] for each in inputs[::7]]
     assert [reply.prompt_tokens for reply in together] == list(range(1, 200, 4))
@@ -73,7 +73,7 @@ async def test_embeddings_in_a_batch_are_those_alone(tiny_model, family):
 
 async def test_an_input_is_embedded_whole_or_refused_and_survives_a_kill(tiny_model):
     async with slotwise.open(tiny_model(), **SETTINGS, ctx=64) as model:
-        embed = model._supervisor.embed
+        embed = model.supervisor.embed
         with pytest.raises(SlotwiseError, match=r"64 tokens.*65") as refusal:
             await embed([Text("a"), Text("a" * 65)])
         assert refusal.value.code == ErrorCode.CONTEXT_LENGTH_EXCEEDED

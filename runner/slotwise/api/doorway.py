@@ -1,6 +1,6 @@
-"""Accepts connections as fast as they come, and starts their requests a few at a time.
+"""Takes connections as fast as they come, and starts their POST requests a few at a time.
 
-Starting a request costs ten times as much as accepting it. Without this queue, a health probe
+Starting a request costs ten times as much as taking it in. Without this queue, a health probe
 would wait for seconds behind a burst of thousands.
 """
 
@@ -9,13 +9,14 @@ import socket
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
-from typing import NoReturn
+from functools import partial
+from typing import NoReturn, cast
 
 import anyio
 
 LISTEN_BACKLOG = 8192
-# Of connections, in one turn of the event loop.
-_ACCEPTS, _STARTS = 512, 8
+# In one turn of the event loop.
+_ACCEPTS, _STARTS = 128, 8
 _OUT_OF_FILES_S = 0.1
 
 
@@ -35,47 +36,86 @@ def listen(host: str, port: int) -> list[socket.socket]:
                 "Stop the server that is there, or choose another --port"
             ) from None
         listener.setblocking(False)
-        if hasattr(socket, "TCP_DEFER_ACCEPT"):
-            # A connection then comes with its first bytes, which tell a probe from a request.
-            listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_DEFER_ACCEPT, 1)
         port = listener.getsockname()[1]
         sockets.append(listener)
     return sockets
 
 
-async def admit(listener: socket.socket, protocol: Callable[[], asyncio.Protocol]) -> NoReturn:
-    # The limit on open files bounds this.
-    waiting: deque[socket.socket] = deque()
+class Doorway:
+    def __init__(self, http: Callable[[], asyncio.Protocol]) -> None:
+        self.http = http
+        # The limit on open files bounds this.
+        self._waiting: deque[Callable[[], None]] = deque()
 
-    async def start(connection: socket.socket) -> None:
-        with suppress(OSError):
-            await asyncio.get_running_loop().connect_accepted_socket(protocol, connection)
-
-    with listener:
-        while True:
-            if not waiting:
+    async def admit(self, listener: socket.socket) -> NoReturn:
+        """The event loop's own server takes one connection a turn, which is too few."""
+        with listener:
+            while True:
                 await anyio.wait_readable(listener)
-            if not _accept(listener, waiting) and not waiting:
-                await anyio.sleep(_OUT_OF_FILES_S)
-            turn = [waiting.popleft() for _ in range(min(_STARTS, len(waiting)))]
-            await asyncio.gather(*map(start, turn))
+                connections = []
+                try:
+                    while len(connections) < _ACCEPTS:
+                        connections.append(listener.accept()[0])
+                except (BlockingIOError, ConnectionError):
+                    pass
+                except OSError:
+                    await anyio.sleep(_OUT_OF_FILES_S)
+                await asyncio.gather(*map(self._connect, connections))
 
+    def queue(self, start: Callable[[], None]) -> None:
+        if not self._waiting:
+            asyncio.get_running_loop().call_soon(self._start_some)
+        self._waiting.append(start)
 
-def _accept(listener: socket.socket, waiting: deque[socket.socket]) -> bool:
-    """False if the system has no room for another connection."""
-    for _ in range(_ACCEPTS):
-        try:
-            connection, _ = listener.accept()
-        except (BlockingIOError, ConnectionError):
-            break
-        except OSError:
-            return False
-        connection.setblocking(False)
-        first_bytes = b""
+    async def _connect(self, connection: socket.socket) -> None:
         with suppress(OSError):
-            first_bytes = connection.recv(4, socket.MSG_PEEK)
-        if first_bytes == b"GET ":
-            waiting.appendleft(connection)
+            loop = asyncio.get_running_loop()
+            await loop.connect_accepted_socket(lambda: _Paced(self), connection)
+
+    def _start_some(self) -> None:
+        turn = [self._waiting.popleft() for _ in range(min(_STARTS, len(self._waiting)))]
+        if self._waiting:
+            asyncio.get_running_loop().call_soon(self._start_some)
+        for start in turn:
+            start()
+
+
+class _Paced(asyncio.Protocol):
+    """Stands in front of the HTTP protocol, which it makes when the first bytes come."""
+
+    def __init__(self, doorway: Doorway) -> None:
+        self._doorway = doorway
+        self._http: asyncio.Protocol | None = None
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+
+    def data_received(self, data: bytes) -> None:
+        if data.startswith(b"POST "):
+            self._transport.pause_reading()
+            self._doorway.queue(partial(self._resume, data))
         else:
-            waiting.append(connection)
-    return True
+            self._pass_on(data)
+
+    def connection_lost(self, error: Exception | None) -> None:
+        if self._http:
+            self._http.connection_lost(error)
+
+    def pause_writing(self) -> None:
+        if self._http:
+            self._http.pause_writing()
+
+    def resume_writing(self) -> None:
+        if self._http:
+            self._http.resume_writing()
+
+    def _resume(self, data: bytes) -> None:
+        if not self._transport.is_closing():
+            self._transport.resume_reading()
+            self._pass_on(data)
+
+    def _pass_on(self, data: bytes) -> None:
+        if self._http is None:
+            self._http = self._doorway.http()
+            self._http.connection_made(self._transport)
+        self._http.data_received(data)

@@ -11,7 +11,7 @@ from aiohttp import web
 
 from slotwise.api.app import create_app
 from slotwise.api.config import ServerConfig
-from slotwise.api.doorway import admit, listen
+from slotwise.api.doorway import Doorway, listen
 from slotwise.api.guard import is_loopback
 from slotwise.api.heap import tend_heap
 from slotwise.api.service import Service
@@ -49,8 +49,9 @@ async def serve(config: ServerConfig) -> None:
             )
             await http.setup()
             assert http.server
+            doorway = Doorway(http.server)
             for listener in listeners:
-                tasks.start_soon(admit, listener, http.server)
+                tasks.start_soon(doorway.admit, listener)
             tasks.start_soon(tend_heap, partial(_is_busy, service))
             host, port = listeners[0].getsockname()[:2]
             log.info("listening on http://%s:%d", f"[{host}]" if ":" in host else host, port)

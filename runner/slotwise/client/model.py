@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 class Status:
     def __init__(self, supervisor: Supervisor, info: Ready) -> None:
         self.info = info
-        self.supervisor = self._supervisor = supervisor
+        self.supervisor = supervisor
 
     @property
     def stats(self) -> Stats:
