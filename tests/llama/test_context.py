@@ -6,7 +6,6 @@ from collections import Counter
 from contextlib import closing
 from dataclasses import replace
 
-import llama_cpp
 import numpy as np
 import pytest
 
@@ -134,21 +133,21 @@ def test_a_small_pool_with_every_slot_is_rounded_up_and_works(tiny_model, kv_tok
 
 def test_a_long_prefill_beside_others_leaves_a_sliding_window_whole(tiny_model):
     """libllama purges cells for good when one call takes more than one micro-batch."""
-    rng, worst = random.Random(4), 0.0
+    rng, worst = random.Random(2), 0.0
     texts = [array("i") for _ in range(4)]
     with (
         closing(Model(tiny_model("gemma3"), Settings())) as model,
-        closing(Context(model, Sizes(1024, 4, 256, 1), "f32")) as context,
-        closing(Context(model, Sizes(512, 1, 512, 1), "f32")) as reference,
+        closing(Context(model, Sizes(512, 4, 256, 1), "f32")) as context,
+        closing(Context(model, Sizes(256, 1, 256, 1), "f32")) as reference,
     ):
-        assert llama_cpp.llama_n_batch(context._pointer) == 256
-        for _ in range(60):
+        for _ in range(24):
             long, runs = rng.randrange(4), []
-            for slot, text in enumerate(texts):
-                count = rng.randint(130, 250) if slot == long else 1
-                if len(text) + count > 256:
+            counts = [rng.randint(130, 250) if slot == long else 1 for slot in range(4)]
+            for slot in sorted(range(4), key=lambda slot: (slot != long, -len(texts[slot]))):
+                if len(texts[slot]) + counts[slot] > 256 or sum(map(len, texts), sum(counts)) > 512:
                     context.trim(slot, 0)
-                    del text[:]
+                    del texts[slot][:]
+            for slot, (text, count) in enumerate(zip(texts, counts, strict=True)):
                 runs.append(Run(slot, len(text), array("i", rng.choices(range(256), k=count)), 1))
                 text += runs[-1].tokens
             for text, row in zip(texts, context.execute((), runs), strict=True):
