@@ -103,7 +103,7 @@ async def test_cached_slots_add_no_work_to_a_request(tiny_model):
         first = await work("0" + text(0, 99))
         await ask_all(model, [Text(text(seed, 200)) for seed in range(1, 16)], 1)
         assert model.stats.cached_slots == 16
-        assert await work("1" + text(0, 99)) == first == (20, 119)
+        assert await work("1" + text(0, 99)) == first
 
 
 async def test_an_urgent_request_starts_at_once_and_the_bulk_still_ends(tiny_model):

@@ -4,21 +4,23 @@ import random
 
 import pytest
 
-from slotwise.core.limits import Costs, Limits
-from slotwise.core.shaping import PREFILL_SHARE
+from slotwise.core.costs import Costs, Work
+from slotwise.core.limits import Limits
 from tests.sim import world as world_module
-from tests.sim.backend import draw
 from tests.sim.world import World
+
+CPU = Costs(Work(12, 1, 0.3, 0.004, 0.0016, 0.0002), tile_tokens=64)
+GPU = Costs(Work(100, 1, 0.1, 0.0016, 0.00007, 0.00007), tile_tokens=8)
 
 
 @pytest.fixture(autouse=True)
 def answers_never_stop(monkeypatch):
-    monkeypatch.setattr(world_module, "draw", lambda *args: (draw(*args)[0], False))
+    monkeypatch.setattr(world_module, "draw", lambda *args: (hash(args) % 90, False))
 
 
 def make_world(**fields):
-    usual = {"cells": 1024, "slots": 8, "batch_tokens": 64, "costs": Costs(10, 0.001)}
-    return World(Limits(**usual | fields, batch_outputs=16))
+    usual = {"cells": 1024, "slots": 8, "batch_tokens": 64, "costs": CPU}
+    return World(Limits(**usual | fields, batch_outputs=64))
 
 
 def text(seed, length):
@@ -111,28 +113,73 @@ def test_the_last_in_the_order_is_preempted_and_keeps_its_place():
     assert world.finished == sequences
 
 
-def test_a_batch_is_all_decode_or_all_prefill_and_streams_keep_flowing():
-    world = make_world(cells=1024, batch_tokens=512)
-    (stream,) = world.submit(text(0, 4), max_tokens=200)
+def last_step_s(world):
+    costs = world.scheduler.limits.costs
+    return costs.seconds(world.scheduler._shaper._work)
+
+
+def test_a_long_prompt_holds_a_stream_up_for_under_ten_steps():
+    world = make_world(cells=4096, batch_tokens=512)
+    (stream,) = world.submit(text(0, 4), max_tokens=1000)
     world.step()
-    (long,) = world.submit(text(1, 600), max_tokens=1)
-    held_up_tokens = 0
+    world.step()
+    ordinary_s = last_step_s(world)
+    (long,) = world.submit(text(1, 2000), max_tokens=1)
+    gap_s = 0
     while not long.finish_reason:
-        runs = (plan := world.step()).runs
-        if stream in plan.sequences:
-            assert {len(run.tokens) for run in runs} == {1}
-            held_up_tokens = 0
-        else:
-            held_up_tokens += len(runs[0].tokens)
-            assert held_up_tokens <= PREFILL_SHARE * 12
+        plan = world.step()
+        gap_s += last_step_s(world)
+        assert gap_s < 10 * ordinary_s
+        gap_s *= stream not in plan.sequences
 
 
-@pytest.mark.parametrize(("forward_pass", "together"), [(1, 1), (100, 3)])
-def test_uneven_prompts_share_a_batch_only_where_that_is_cheaper(forward_pass, together):
-    world = make_world(batch_tokens=512, costs=Costs(forward_pass, 0.001))
+@pytest.mark.parametrize(("costs", "together"), [(CPU, 1), (GPU, 3)])
+def test_deep_uneven_chunks_share_a_batch_only_where_that_is_cheaper(costs, together):
+    world = make_world(cells=8192, batch_tokens=512, costs=costs)
     for seed in range(3):
-        world.submit(text(seed, 50 + seed), max_tokens=1)
+        world.submit(text(seed, 1000), max_tokens=1)
+    while world.live:
+        world.step()
+    for seed, tail in enumerate((128, 64, 192)):
+        world.submit(text(seed, 1000) + text(9, tail), max_tokens=1)
     assert len(world.step().runs) == together
+
+
+@pytest.mark.parametrize(("shared", "rides"), [(True, True), (False, False)])
+def test_a_prompt_rides_with_the_decoding_ones_only_over_a_shared_prefix(shared, rides):
+    world = make_world(cells=20_000, slots=40, batch_tokens=512)
+    for seed in range(1, 33):
+        world.submit(text(0 if shared else seed, 400) + text(seed, 5), max_tokens=999)
+    while not all(sequence.output for sequence in world.live):
+        world.step()
+    world.step()
+    world.submit(text(0 if shared else 1, 400) + text(50, 50), max_tokens=1)
+    counts = sorted(len(run.tokens) for run in world.step().runs)
+    assert counts == ([1] * 32 + [32] if rides else [50])
+
+
+def test_measured_steps_correct_the_prices():
+    true = Costs(CPU.prices._replace(passes=60, row_pairs=0.001), 64)
+    works = [Work(1, 1, 1, 100, 0, 0), Work(1, 256, 1, 0, 3e4, 0), Work(1, 32, 32, 3e4, 0, 0)]
+    costs = CPU
+    for work in works * 100:
+        costs = costs.corrected(work, true.seconds(work))
+    assert list(map(costs.seconds, works)) == pytest.approx(
+        list(map(true.seconds, works)), rel=0.05
+    )
+
+
+@pytest.mark.parametrize(("copies", "steps"), [(True, range(10, 40)), (False, [150])])
+def test_drafts_save_steps_when_they_hit_and_cost_nothing_when_they_miss(
+    monkeypatch, copies, steps
+):
+    prompt = text(0, 192)
+    if copies:
+        monkeypatch.setattr(world_module, "draw", lambda _, __, index: (prompt[index], False))
+    world = make_world(batch_tokens=512)
+    world.submit(prompt, max_tokens=150)
+    assert sum(1 for _ in iter(lambda: world.step().runs, ())) in steps
+    assert world.computed_tokens == 192 + 149
 
 
 def test_a_shift_keeps_the_head_and_computes_the_tail_again():

@@ -11,7 +11,7 @@ import pytest
 
 from slotwise.core.scheduler import Scheduler
 from slotwise.core.sequence import Request, Sequence
-from slotwise.core.step import DecodeError, Fork, Run, Sample, Trim
+from slotwise.core.step import DecodeError, Fork, Run, Trim
 from slotwise.llama.context import Context
 from slotwise.llama.loading import load
 from slotwise.llama.model import Model
@@ -26,6 +26,12 @@ PLAIN = {"llama", "yarn", "deepseek2", "qwen2vl"}
 
 def alone(context, tokens):
     return context.execute([Trim(0, 0)], [Run(0, 0, tokens, 1)])[0].copy()
+
+
+def commit(scheduler, plan, rng):
+    scheduler.commit(plan)
+    for sequence in plan.sampling:
+        scheduler.advance(sequence, rng.randrange(256), stops=False)
 
 
 def submit_load(scheduler, rng, count=10, priority=0):
@@ -77,7 +83,7 @@ def test_logits_under_load_match_logits_alone(tiny_model, family):
                     seen["shifted"] += sequence.shifts
                 seen["forked"] += sum(isinstance(op, Fork) for op in plan.operations)
                 seen["batched"] += len(plan.runs) > 1
-                scheduler.commit(plan, [Sample(s, rng.randrange(256), False) for s in sequences])
+                commit(scheduler, plan, rng)
     assert worst < TOLERANCE
     assert scheduler.preemptions and seen["shifted"] and seen["batched"] and seen["forked"]
 
@@ -106,8 +112,7 @@ def test_the_ledger_agrees_with_libllama_to_the_last_cell(tiny_model, family):
             while len(scheduler):
                 plan = scheduler.plan()
                 context.execute(plan.operations, plan.runs)
-                sampling = plan.sampling
-                scheduler.commit(plan, [Sample(s, rng.randrange(256), False) for s in sampling])
+                commit(scheduler, plan, rng)
                 free, ledger = scheduler.pool.free_cells, scheduler.pool.ledger
                 if 0 < free < 256:
                     fill_pool(context, ledger, 6, free)
@@ -176,8 +181,7 @@ def test_shifts_leave_a_yarn_bystander_alone(tiny_model):
                 if bystander in plan.sampling:
                     row = logits[plan.sampling.index(bystander)]
                     worst = max(worst, np.abs(row - alone(reference, bystander.tokens)).max())
-                samples = [Sample(each, rng.randrange(256), False) for each in plan.sampling]
-                scheduler.commit(plan, samples)
+                commit(scheduler, plan, rng)
     assert shifter.shifts >= 10 and not bystander.shifts
     assert worst < TOLERANCE
 

@@ -33,4 +33,5 @@ def audit_scheduler(scheduler, live):
     assert sorted(taken) == sorted(pool.ledger.tips), "a slot leaked or is held twice"
     assert sorted(map(id, [*pool.running, *scheduler.waiting])) == sorted(map(id, live))
     assert scheduler.waiting == sorted(scheduler.waiting, key=lambda sequence: sequence.rank)
-    assert all(pool.pending(sequence) > 0 for sequence in pool.running)
+    for sequence, slot in pool.running.items():
+        assert pool.ledger.length(slot) == sequence.computed < len(sequence.tokens)

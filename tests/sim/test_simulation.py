@@ -8,7 +8,8 @@ from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 from slotwise.core.ledger import Ledger, Match
-from slotwise.core.limits import Costs, Limits
+from slotwise.core.costs import Costs, Work
+from slotwise.core.limits import Limits
 from slotwise.core.pool import Pool
 from slotwise.core.scheduler import Scheduler
 from tests.sim.world import World
@@ -19,6 +20,7 @@ EXAMPLES = int(os.environ.get("SLOTWISE_SIM_EXAMPLES", "250"))
 @st.composite
 def limits(draw):
     slots = draw(st.integers(1, 6))
+    tile = draw(st.sampled_from([4, 64]))
     cells = draw(st.integers(4, 64))
     return Limits(
         cells=cells,
@@ -26,7 +28,7 @@ def limits(draw):
         spare_slots=draw(st.integers(0, min(2, slots - 1))),
         batch_outputs=(outputs := draw(st.integers(slots, 8))),
         batch_tokens=draw(st.integers(outputs, 48)),
-        costs=Costs(draw(st.sampled_from([0.0, 2.0, 100.0])), draw(st.sampled_from([0.0, 0.1]))),
+        costs=Costs(Work(draw(st.sampled_from([0.1, 1000.0])), 1, 0.1, 0.1, 0.03, 0.005), tile),
         forks=draw(st.sampled_from(["anywhere", "anywhere", "at its end", "at its end", "never"])),
         cache_cells=draw(st.sampled_from([cells, cells, cells // 2])),
         queue_sequences=draw(st.sampled_from([5, 100, 100])),
@@ -37,7 +39,7 @@ def limits(draw):
 
 
 def play(limits, random):
-    world = World(limits)
+    world = World(limits, random)
     documents = [[random.randrange(2) for _ in range(limits.cells)] for _ in range(2)]
     fault_rate = random.choice([0, 0, 0.05, 0.4])
 
@@ -124,10 +126,15 @@ def keep_the_tail_after_a_shift(monkeypatch):
     original = Pool.rewind
 
     def rewind(self, sequence, length):
-        kept = min(length + 1, self.computed(sequence), len(sequence.tokens) - 1) if length else 0
+        kept = min(length + 1, sequence.computed, len(sequence.tokens) - 1) if length else 0
         original(self, sequence, kept)
 
     monkeypatch.setattr(Pool, "rewind", rewind)
+
+
+def accept_a_wrong_draft(monkeypatch):
+    token_at = Pool.token_at
+    monkeypatch.setattr(Pool, "token_at", lambda *args: token_at(*args) and 0)
 
 
 def count_shared_cells_twice(monkeypatch):
@@ -157,6 +164,7 @@ def fork_a_state_short_of_its_end(monkeypatch):
         (leak_a_slot, "a slot leaked"),
         (starve_by_never_aging, "a request starves"),
         (keep_the_tail_after_a_shift, "not its tokens alone"),
+        (accept_a_wrong_draft, "not its tokens alone"),
         (count_shared_cells_twice, "the ledger miscounts"),
         (fork_a_state_short_of_its_end, "short of the end|cannot be"),
         (share_between_salts, "crossed between salts"),

@@ -6,7 +6,7 @@ from itertools import count
 
 from slotwise.core.scheduler import MAX_FAILURES, Scheduler
 from slotwise.core.sequence import Request, Sequence
-from slotwise.core.step import DecodeError, Sample
+from slotwise.core.step import DecodeError
 from slotwise_protocol.errors import ErrorCode, SlotwiseError
 from tests.sim.audit import audit_ledger, audit_scheduler
 from tests.sim.backend import Backend, attend, draw
@@ -44,13 +44,15 @@ def scored_alone(request):
 
 
 class World:
-    def __init__(self, limits):
+    def __init__(self, limits, random=None):
+        """With `random`, steps take random times, which the scheduler learns from."""
         self.scheduler = Scheduler(limits)
         self.backend = Backend(limits)
         self.live = []
         self.finished = []
         self.failed = []
-        self.computed_tokens = 0
+        self.computed_tokens = self.accepted_drafts = 0
+        self._random = random
         self._ids = count()
         self._scores = {}
         self._faults_since_token = Counter()
@@ -121,13 +123,10 @@ class World:
         for sequence, outputs in values.items():
             if not sequence.output:
                 self._scores.get(sequence.request, {}).update(outputs)
-        samples = [
-            Sample(s, *draw(values[s][len(s.tokens) - 1], s.choice, len(s.output)))
-            for s in plan.sampling
-        ]
-        self.scheduler.commit(plan, samples)
+        self.scheduler.commit(plan, self._random and self._random.lognormvariate(0, 2))
         self.computed_tokens += sum(len(run.tokens) for run in plan.runs)
         for sequence in plan.sampling:
+            self._advance(sequence, values[sequence])
             if (scores := self._scores.pop(sequence.request, None)) is not None:
                 assert scores == scored_alone(sequence.request), "not its prompt's scores alone"
             self._faults_since_token[sequence] = 0
@@ -136,6 +135,13 @@ class World:
                 self.finished.append(sequence)
                 got = list(sequence.output), sequence.finish_reason, sequence.shifts
                 assert got == alone(sequence.request, sequence.choice), "not its tokens alone"
+
+    def _advance(self, sequence, values):
+        while True:
+            drawn = draw(values[len(sequence.tokens) - 1], sequence.choice, len(sequence.output))
+            if not self.scheduler.advance(sequence, *drawn):
+                return
+            self.accepted_drafts += 1
 
     def _recover(self, plan, error):
         self._faults_since_token.update(plan.sequences)

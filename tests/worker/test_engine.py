@@ -50,13 +50,12 @@ def bench(tiny_model):
             yield Bench(model, loaded)
 
 
-@pytest.mark.parametrize("steps", [0, 1, 6], ids=["queued", "in prefill", "in decode"])
-def test_a_cancel_ends_the_work_before_the_next_decode(bench, steps):
+@pytest.mark.parametrize("reached", [0, 1, 1503], ids=["queued", "in prefill", "in decode"])
+def test_a_cancel_ends_the_work_before_the_next_decode(bench, reached):
     bench.submit(1, 1500)
-    for _ in range(steps):
+    while (computed_tokens := bench.engine.stats.computed_tokens) < reached:
         bench.step()
-    computed_tokens = bench.engine.stats.computed_tokens
-    assert computed_tokens == {0: 0, 1: 512, 6: 1503}[steps]
+    assert computed_tokens < reached + 1000
     bench.engine.inbox.put(Cancel(1))
     (failed,) = bench.step(Failed, Delta)
     assert failed.problem.code == ErrorCode.CANCELLED

@@ -52,7 +52,7 @@ class Doorway:
         with listener:
             while True:
                 await anyio.wait_readable(listener)
-                connections = []
+                connections: list[socket.socket] = []
                 try:
                     while len(connections) < _ACCEPTS:
                         connections.append(listener.accept()[0])

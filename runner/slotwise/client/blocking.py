@@ -45,7 +45,7 @@ class BlockingModel(Status):
     """Any number of threads may call it at once. Ctrl-C cancels the call that it interrupts."""
 
     def __init__(self, host: Host) -> None:
-        super().__init__(host.model.supervisor, host.model.info)
+        super().__init__(host.model.supervisor)
         self._host = host
         self._model = host.model
         # Also at exit, and when a notebook cell that runs again drops its earlier model.

@@ -23,9 +23,14 @@ if TYPE_CHECKING:
 
 
 class Status:
-    def __init__(self, supervisor: Supervisor, info: Ready) -> None:
-        self.info = info
+    def __init__(self, supervisor: Supervisor) -> None:
         self.supervisor = supervisor
+
+    @property
+    def info(self) -> Ready:
+        """Of the latest runner, whose pool may be smaller after it ran out of memory."""
+        assert self.supervisor.info
+        return self.supervisor.info
 
     @property
     def stats(self) -> Stats:
@@ -116,7 +121,8 @@ async def running(path: Path, settings: Settings) -> AsyncIterator[Model]:
     try:
         async with anyio.create_task_group() as tasks:
             tasks.start_soon(supervisor.run)
-            yield Model(supervisor, await supervisor.loaded())
+            await supervisor.loaded()
+            yield Model(supervisor)
             tasks.cancel_scope.cancel()
     except BaseExceptionGroup as group:
         # The task group is our own affair: callers get their exception as they raised it.

@@ -23,16 +23,22 @@ class Admission:
 
     def demand(self, sequence: Sequence, computed: int) -> int:
         """The cells to set aside for a sequence that has its first `computed`."""
-        # Half, since sequences are at all stages and do not peak together.
-        likely = int(self._likely_output - len(sequence.output)) // 2
-        growth = min(max(likely, self._limits.headroom_tokens), sequence.growth_left)
-        return len(sequence.tokens) - computed + growth
+        return len(sequence.tokens) - computed + self._growth([sequence])
 
     def fits(
         self, sequence: Sequence, match: Match, beside: Collection[Sequence], reserved: int
     ) -> bool:
         """Whether it fits beside these running sequences, once all else is evicted."""
-        cells = reserved + self._pool.cells_held(beside, match)
-        cells += self.demand(sequence, match.length)
-        cells += sum(self.demand(other, self._pool.computed(other)) for other in beside)
-        return cells <= self._limits.cells
+        room = self._limits.cells - reserved - self.demand(sequence, match.length)
+        room -= sum([len(other.tokens) - other.computed for other in beside]) + self._growth(beside)
+        # Counting the cells that are held is slow, and the cells in use are a bound on them.
+        return self._pool.ledger.used <= room or self._pool.cells_held(beside, match) <= room
+
+    def _growth(self, sequences: Collection[Sequence]) -> int:
+        likely, least, cells = int(self._likely_output), self._limits.headroom_tokens, 0
+        for sequence in sequences:
+            # Half, since sequences are at all stages and do not peak together.
+            growth = (likely - len(sequence.output)) // 2
+            growth = growth if growth > least else least
+            cells += growth if growth < sequence.growth_left else sequence.growth_left
+        return cells

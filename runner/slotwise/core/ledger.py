@@ -8,7 +8,7 @@ Invariants:
 """
 
 from array import array
-from collections.abc import Iterator, Set
+from collections.abc import Iterable, Iterator, Set
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -54,13 +54,14 @@ class Ledger:
         tip = self.tips[slot]
         return len(tip.tokens) if len(tip.owners) == 1 else 0
 
-    def cells_of(self, slots: Set[int]) -> int:
-        cells, spans = 0, list(self.roots.values())
-        while spans:
-            span = spans.pop()
-            if not span.owners.isdisjoint(slots):
-                cells += len(span.tokens)
-                spans += span.children
+    def cells_of(self, slots: Iterable[int], counted: set[Span]) -> int:
+        """Leaves out the spans that are `counted` already, and adds the others to them."""
+        cells = 0
+        for slot in slots:
+            span: Span | None = self.tips[slot]
+            while span and span not in counted:
+                counted.add(span)
+                cells, span = cells + len(span.tokens), span.parent
         return cells
 
     def shared_length(self, slot: int, others: Set[int]) -> int:

@@ -3,17 +3,9 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from slotwise.core.costs import Costs
+
 Forks = Literal["anywhere", "at its end", "never"]
-
-
-@dataclass(frozen=True, slots=True)
-class Costs:
-    """Estimates for shaping batches. The unit is the cost of one more token in a batch."""
-
-    # A forward pass before its first token: reading the weights once.
-    forward_pass: float
-    # One token attending to one cell.
-    attention: float
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -21,6 +13,7 @@ class Limits:
     cells: int
     slots: int
     batch_tokens: int
+    # A first estimate, which measured steps correct.
     costs: Costs
     # The most rows of logits that a batch may yield.
     batch_outputs: int

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 
 from slotwise.core.ledger import NO_MATCH, Ledger, Match
 from slotwise.core.limits import Limits
-from slotwise.core.sequence import Sequence
+from slotwise.core.sequence import Sequence, TokenArray
 
 
 class Pool:
@@ -22,11 +22,16 @@ class Pool:
     def free_cells(self) -> int:
         return self._limits.cells - self.ledger.used
 
-    def computed(self, sequence: Sequence) -> int:
-        return self.ledger.length(self.running[sequence])
+    def token_at(self, sequence: Sequence, position: int) -> int | None:
+        """The token in a cell that the sequence has just computed, if it got that far."""
+        if position >= sequence.computed:
+            return None
+        tip = self.ledger.tips[self.running[sequence]]
+        return tip.tokens[position - tip.start]
 
-    def pending(self, sequence: Sequence) -> int:
-        return len(sequence.tokens) - self.computed(sequence)
+    def extend(self, sequence: Sequence, tokens: TokenArray) -> None:
+        self.ledger.extend(self.running[sequence], tokens)
+        sequence.computed += len(tokens)
 
     def match(self, sequence: Sequence) -> Match:
         """The longest prefix that it can fork."""
@@ -40,10 +45,11 @@ class Pool:
         """The cells that these running sequences, and a fork of `match`, keep from eviction."""
         slots = {self.running[sequence] for sequence in sequences}
         shared = self.ledger.shared_length(min(match.slots), slots) if match.length else 0
-        return self.ledger.cells_of(slots) + max(0, match.length - shared)
+        return self.ledger.cells_of(slots, set()) + max(0, match.length - shared)
 
     def acquire(self, sequence: Sequence, match: Match) -> None:
         slot = self.running[sequence] = self._slot_for(match)
+        sequence.computed = match.length
         if slot in match.slots:
             self.ledger.trim(slot, match.length)
         elif match.length:
@@ -62,15 +68,18 @@ class Pool:
         """Caches the sequence as it is now, if a slot can be had."""
         if len(self.running) < self._limits.slots:
             slot = self._slot_for(NO_MATCH)
-            self.ledger.fork(self.running[sequence], slot, self.computed(sequence))
+            self.ledger.fork(self.running[sequence], slot, sequence.computed)
             self.cached.append(slot)
 
     def rewind(self, sequence: Sequence, length: int) -> None:
         """Leaves the sequence at most `length` cells."""
+        length = min(length, sequence.computed)
         if length and self._limits.forks == "anywhere":
             self.ledger.trim(self.running[sequence], length)
+            sequence.computed = length
         else:
             self.ledger.clear(self.running[sequence])
+            sequence.computed = 0
 
     def evict(self, cells: int) -> bool:
         """Gives up as little cache as makes `cells` free, and says whether that was enough."""

@@ -40,14 +40,14 @@ class Prefixes:
         if self._limits.forks == "at its end":
             lengths = {self._pool.overlap(sequence), *(self._shared(sequence, s) for s in waiting)}
             for length in sorted(lengths):
-                if length >= self._pool.computed(sequence) + self._limits.shared_tokens:
+                if length >= sequence.computed + self._limits.shared_tokens:
                     self._reachable(sequence, length)
 
     def _reachable(self, owner: Sequence, length: int) -> int:
         """How much of its first `length` tokens the owner will come to offer. 0 if no more."""
         if self._limits.forks == "anywhere":
             return length
-        computed, length = self._pool.computed(owner), min(length, len(owner.tokens) - 1)
+        computed, length = owner.computed, min(length, len(owner.tokens) - 1)
         # Each checkpoint costs a slot and a pass, so one nearby will do.
         nearest = max(computed, length - self._limits.shared_tokens)
         if nearby := [point for point in owner.checkpoints if nearest < point <= length]:

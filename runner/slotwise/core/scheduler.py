@@ -4,11 +4,10 @@ Invariants:
 - One order, by rank, decides admission and preemption. A sequence keeps its rank for life.
 - The first runnable sequence is never preempted and always fits, as no window exceeds the pool.
 - A plan's runs fit in the cells that are free after its operations.
-- Each plan with runs is followed by one `commit` or `recover`, with no other call in between.
+- A plan with runs is followed at once by `recover`, or by `commit` and its calls of `advance`.
 """
 
 from bisect import bisect_left, insort
-from collections.abc import Iterable
 from itertools import count, islice
 from operator import attrgetter
 
@@ -18,7 +17,7 @@ from slotwise.core.pool import Pool
 from slotwise.core.prefixes import Prefixes
 from slotwise.core.sequence import Rank, Sequence
 from slotwise.core.shaping import Shaper
-from slotwise.core.step import Plan, Sample
+from slotwise.core.step import Plan
 from slotwise_protocol.errors import SlotwiseError
 
 # A sequence fails after this many failed decodes in a row with the pool to itself.
@@ -40,6 +39,8 @@ class Scheduler:
         self._shaper = Shaper(limits, self.pool)
         self._arrivals = count()
         self._queued_tokens = 0
+        # Nothing has come, gone or shrunk since the first who waits was found not to fit.
+        self._blocked = False
         # How many may run at once. It is below its most only after a failed decode.
         self._width = self._most_width = limits.slots - limits.spare_slots
 
@@ -57,6 +58,7 @@ class Scheduler:
         ):
             raise SlotwiseError.queue_full()
         self._queued_tokens += tokens
+        self._blocked = False
         arrival = next(self._arrivals)
         aged = arrival + request.priority * self.limits.aging_arrivals
         for sequence in sequences:
@@ -71,42 +73,57 @@ class Scheduler:
         else:
             del self.waiting[bisect_left(self.waiting, sequence.rank, key=_by_rank)]
         self._queued_tokens -= len(sequence.request.prompt)
+        self._blocked = False
 
     def plan(self) -> Plan:
         ranks = {sequence: sequence.rank for sequence in self.pool.running}
-        self._admit(ranks)
+        if not self._blocked:
+            self._admit(ranks)
         self.pool.evict(self.limits.cells - self.limits.cache_cells)
         order = sorted(ranks, key=ranks.__getitem__)
         runs = self._shaper.shape(order)
-        while not self.pool.evict(sum(len(run.tokens) for run in runs.values())):
+        while not self.pool.evict(sum([len(run.tokens) for run in runs.values()])):
             assert len(order) > 1, "the ledger miscounts, or one sequence alone would fit"
             self._preempt(order.pop())
             runs = self._shaper.shape(order)
         sequences = tuple(sorted(runs, key=self.pool.running.__getitem__))
         return Plan(
             self.pool.ledger.take_operations(),
-            tuple(runs[sequence] for sequence in sequences),
+            tuple(map(runs.__getitem__, sequences)),
             sequences,
-            sampling=tuple(s for s in sequences if runs[s].end == len(s.tokens)),
+            sampling=tuple(
+                [s for s in sequences if s.computed + len(runs[s].tokens) >= len(s.tokens)]
+            ),
         )
 
-    def commit(self, plan: Plan, samples: Iterable[Sample]) -> None:
-        self._shaper.charge(plan)
+    def commit(self, plan: Plan, took_s: float | None = None) -> None:
+        """Takes in a decoded batch. Each sampling sequence must then be advanced or removed."""
+        self._shaper.charge(took_s)
         for sequence, run in zip(plan.sequences, plan.runs, strict=True):
-            self.pool.ledger.extend(run.slot, run.tokens)
-            sequence.request.note_computed(run.end)
-            if sequence.checkpoints[:1] == [run.end]:
+            self.pool.extend(sequence, run.tokens)
+            if sequence.request.scores_from is not None:
+                sequence.request.note_scored(sequence.computed)
+            if sequence.checkpoints and sequence.checkpoints[0] == run.end:
                 del sequence.checkpoints[0]
                 self.pool.checkpoint(sequence)
-        for sequence, token, stops in samples:
-            shifts = sequence.shifts
-            sequence.append(token, stops)
-            if sequence.finish_reason:
-                self._admission.learn(sequence)
-                self.remove(sequence)
-            elif sequence.shifts > shifts:
-                # The tail is computed again: moving cells in place corrupts some models.
-                self.pool.rewind(sequence, sequence.request.keep)
+
+    def advance(self, sequence: Sequence, token: int, stops: bool) -> bool:
+        """Appends a token. True if that was its draft, so that it must be advanced once more."""
+        length, shifts = len(sequence.tokens), sequence.shifts
+        drafted = self.pool.token_at(sequence, length)
+        sequence.append(token, stops)
+        if sequence.shifts > shifts:
+            # The tail is computed again: moving cells in place corrupts some models.
+            self.pool.rewind(sequence, sequence.request.keep)
+            self._blocked = False
+        elif drafted == token and not sequence.finish_reason:
+            return True
+        elif drafted is not None:
+            self.pool.rewind(sequence, length)
+        if sequence.finish_reason:
+            self._admission.learn(sequence)
+            self.remove(sequence)
+        return False
 
     def recover(self, plan: Plan, damaged: bool) -> Sequence | None:
         """Makes room after a failed decode. Returns a sequence that cannot run even alone.
@@ -132,9 +149,10 @@ class Scheduler:
         while passed < len(self.waiting):
             sequence = self.waiting[passed]
             ahead = [other for other, rank in ranks.items() if rank < sequence.rank]
-            if self._backlog(ahead) >= self.limits.batch_tokens:
-                return
             if len(ahead) + passed >= self._width:
+                self._blocked = not passed
+                return
+            if self._backlog(ahead) >= self.limits.batch_tokens:
                 return
             match = self.pool.match(sequence)
             if computing := self._prefixes.worth_waiting(sequence, match):
@@ -144,6 +162,8 @@ class Scheduler:
                 reserved += self._admission.demand(sequence, length)
                 continue
             if not self._admission.fits(sequence, match, ahead, reserved):
+                # A prefix that is still being computed may yet make it fit.
+                self._blocked = not passed and not self._backlog(ahead)
                 return
             while len(ranks) > len(ahead) and (
                 len(ranks) + passed >= self._width
@@ -158,10 +178,11 @@ class Scheduler:
 
     def _backlog(self, sequences: list[Sequence]) -> int:
         """Prompt tokens still to compute. Starting more than a batch's worth only pins cells."""
-        return sum(self.pool.pending(sequence) - 1 for sequence in sequences)
+        return sum([len(s.tokens) - s.computed for s in sequences]) - len(sequences)
 
     def _preempt(self, sequence: Sequence) -> None:
         self.pool.release(sequence)
         sequence.checkpoints.clear()
         insort(self.waiting, sequence, key=_by_rank)
         self.preemptions += 1
+        self._blocked = False

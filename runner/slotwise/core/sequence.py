@@ -8,6 +8,7 @@ from array import array
 from dataclasses import dataclass
 from typing import TypeAlias
 
+from slotwise.core.drafts import Drafter
 from slotwise_protocol.messages import FinishReason
 
 TokenArray: TypeAlias = "array[int]"
@@ -33,9 +34,8 @@ class Request:
     def __post_init__(self) -> None:
         assert 0 < len(self.prompt) < self.window
 
-    def note_computed(self, length: int) -> None:
-        if self.scores_from is not None:
-            self.scores_from = max(self.scores_from, length) if length < len(self.prompt) else None
+    def note_scored(self, length: int) -> None:
+        self.scores_from = max(self.scores_from or 0, length) if length < len(self.prompt) else None
 
 
 class Sequence:
@@ -44,11 +44,16 @@ class Sequence:
         self.choice = choice
         # What the next token attends to. Choices share the prompt's array until they grow.
         self.tokens = request.prompt
+        # While it runs, the length of its slot. The pool keeps it here for speed.
+        self.computed = 0
         self.output = array("i")
         self.shifts = 0
         self.finish_reason: FinishReason | None = None
         self.rank: Rank = (0, 0, choice)
         self.failures = 0
+        # The most cells that it can come to need beyond its tokens. A last token needs none.
+        self.growth_left = self._growth_left()
+        self.drafter = Drafter()
         # Where others will want to fork from it, in memory that forks only at its end.
         self.checkpoints: list[int] = []
 
@@ -57,16 +62,6 @@ class Sequence:
         """How many of its tokens may come from other slots. Cells hold no logits."""
         scores_from = self.request.scores_from
         return len(self.tokens) - 1 if scores_from is None else scores_from
-
-    @property
-    def output_left(self) -> int:
-        limit = self.request.max_tokens or UNBOUNDED_WINDOWS * self.request.window
-        return limit - len(self.output)
-
-    @property
-    def growth_left(self) -> int:
-        """The most cells that it can come to need beyond its tokens. A last token needs none."""
-        return min(self.output_left, self.request.window - len(self.tokens)) - 1
 
     def append(self, token: int, stops: bool) -> None:
         assert self.finish_reason is None
@@ -77,10 +72,19 @@ class Sequence:
         self.failures = 0
         if stops:
             self.finish_reason = "stop"
-        elif self.output_left == 0:
-            self.finish_reason = "length"
-        elif len(self.tokens) == self.request.window:
+        elif self.growth_left:
+            self.growth_left -= 1
+        elif self._output_left():
             self._shift()
+        else:
+            self.finish_reason = "length"
+
+    def _output_left(self) -> int:
+        limit = self.request.max_tokens or UNBOUNDED_WINDOWS * self.request.window
+        return limit - len(self.output)
+
+    def _growth_left(self) -> int:
+        return min(self._output_left(), self.request.window - len(self.tokens)) - 1
 
     def _shift(self) -> None:
         window, keep = self.request.window, self.request.keep
@@ -88,6 +92,7 @@ class Sequence:
         if self.request.shift and 4 * dropped >= window:
             del self.tokens[keep : keep + dropped]
             self.shifts += 1
+            self.growth_left = self._growth_left()
         else:
             self.finish_reason = "length"
 

@@ -1,79 +1,147 @@
-"""Chooses the runs of the next batch.
+"""Chooses the runs of the next batch, by estimated cost.
 
-libllama attends per sequence only when all runs of a batch are equally long. Otherwise every
-token attends over the cells of all. So a batch is either one token for each decoding sequence,
-or prefill chunks that are cheaper together than apart.
+Decoding sequences all go together. Prompts go in whichever chunks cost least a token, alone or
+riding with the decoding ones, as long as no stream is held up for long.
 """
 
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from slotwise.core.costs import Shape, Work
+from slotwise.core.ledger import Span
 from slotwise.core.limits import Limits
 from slotwise.core.pool import Pool
 from slotwise.core.sequence import Sequence
-from slotwise.core.step import Plan, Run
+from slotwise.core.speculation import choose_drafts
+from slotwise.core.step import Run
+
+Batch = dict[Sequence, Run]
 
 # Between two decode steps, prefill may take this many times as long as one of them.
 PREFILL_SHARE = 8
-# Smaller chunks would spend most of their time on the forward pass itself.
-MIN_CHUNK_TOKENS = 32
+# Sizes to try below a tile, for when a whole one would hold the streams up.
+SMALL_CHUNK_TOKENS = (4, 8, 12, 16, 32)
+
+
+class Offer(NamedTuple):
+    """A batch of `shape` that ends with `tokens` of the prompt at `prompt_index`."""
+
+    # For each prompt token, leaving out the attention that it would need in any batch.
+    token_s: float
+    extra_s: float
+    rides: bool
+    prompt_index: int
+    tokens: int
+    shape: Shape
 
 
 class Shaper:
     def __init__(self, limits: Limits, pool: Pool) -> None:
-        self._costs = limits.costs
-        self._batch_tokens = limits.batch_tokens
-        self._batch_outputs = limits.batch_outputs
+        self._measured = self._costs = limits.costs
+        self._limits = limits
         self._pool = pool
-        self._prefill_cost = 0.0
+        # Of the batch last shaped: its work, and whether decoding sequences sit it out.
+        self._work = Work(1, 0, 0, 0, 0, 0)
+        self._holds_up = False
+        self._held_up_s = 0.0
 
-    def shape(self, order: list[Sequence]) -> dict[Sequence, Run]:
-        decoding = [sequence for sequence in order if self._pool.pending(sequence) == 1]
-        if len(decoding) == len(order):
-            return self._decode(decoding)
-        prefilling = [sequence for sequence in order if self._pool.pending(sequence) > 1]
+    def shape(self, order: list[Sequence]) -> Batch:
+        if not order:
+            return {}
+        decoding = [s for s in order if len(s.tokens) - s.computed == 1]
+        positions = [sequence.computed for sequence in decoding]
+        self._holds_up = False
+        # Shapes change rounding, and a request that runs alone should give the same text each time.
+        self._costs = self._measured if len(order) > 1 else self._limits.costs
+        if len(decoding) < len(order):
+            prefilling = [s for s in order if len(s.tokens) - s.computed > 1]
+            if offer := self._best_offer(decoding, positions, prefilling):
+                self._holds_up = bool(decoding) and not offer.rides
+                batch = self._single_tokens(decoding) if offer.rides else {}
+                for index, sequence in enumerate(prefilling[: offer.prompt_index + 1]):
+                    count = offer.tokens if index == offer.prompt_index else _chunk_limit(sequence)
+                    batch[sequence] = self._chunk(sequence, count)
+                return self._noted(batch, offer.shape)
+        elif drafted := choose_drafts(self._limits, self._pool, decoding):
+            batch, (drafts, shape) = self._single_tokens(decoding), drafted
+            for sequence, draft in drafts.items():
+                tokens = batch[sequence].tokens + draft
+                batch[sequence] = batch[sequence]._replace(tokens=tokens, outputs=len(tokens))
+            return self._noted(batch, shape)
+        return self._noted(self._single_tokens(decoding), Shape.of_single_tokens(positions, 0))
+
+    def charge(self, took_s: float | None) -> None:
+        """Notes that the batch last shaped was decoded."""
+        self._held_up_s = self._held_up_s + self._costs.seconds(self._work) if self._holds_up else 0
+        if took_s:
+            self._measured = self._measured.corrected(self._work, took_s)
+
+    def _best_offer(
+        self, decoding: list[Sequence], positions: list[int], prefilling: list[Sequence]
+    ) -> Offer | None:
+        """None if it is the turn of the decoding sequences alone."""
+        offers = list(self._offers(prefilling, Shape(), set(), 0.0))
         if not decoding:
-            return self._prefill(prefilling, self._batch_tokens)
-        step_cost = self._costs.forward_pass + sum(self._token_cost(s) for s in decoding)
-        allowance = PREFILL_SHARE * step_cost - self._prefill_cost - self._costs.forward_pass
-        tokens = int(allowance / self._token_cost(prefilling[0]))
-        if tokens < MIN_CHUNK_TOKENS and self._prefill_cost:
-            return self._decode(decoding)
-        return self._prefill(prefilling, min(max(tokens, MIN_CHUNK_TOKENS), self._batch_tokens))
+            return min(offers)
+        counted: set[Span] = set()
+        held = self._pool.ledger.cells_of(map(self._pool.running.__getitem__, decoding), counted)
+        riders = Shape.of_single_tokens(positions, held)
+        decode_s = self._seconds(riders)
+        offers += self._offers(prefilling, riders, counted, decode_s)
+        allowed_s = PREFILL_SHARE * decode_s
+        best = min((offer for offer in offers if offer.extra_s <= allowed_s), default=offers[0])
+        return None if self._held_up_s and self._held_up_s + best.extra_s > allowed_s else best
 
-    def charge(self, plan: Plan) -> None:
-        """Notes a batch that was decoded, which settles whose turn is next."""
-        if plan.sampling and all(len(run.tokens) == 1 for run in plan.runs):
-            self._prefill_cost = 0.0
-        else:
-            self._prefill_cost += self._costs.forward_pass + sum(
-                len(run.tokens) * (1 + run.position * self._costs.attention) for run in plan.runs
+    def _offers(
+        self, prefilling: list[Sequence], base: Shape, counted: set[Span], base_s: float
+    ) -> Iterator[Offer]:
+        """Adds prompts to `base` in order, and prices each place where the batch might end."""
+        limits, tile = self._limits, self._costs.tile_tokens
+        riders, riders_pairs = base.tokens, base.pairs
+        stride = max(tile, limits.batch_tokens // 4)
+        first_tile = riders - riders % tile + tile
+        stops = {first_tile, *range(first_tile + tile, limits.batch_tokens, stride)}
+        stops.update(() if riders else SMALL_CHUNK_TOKENS)
+        for index, sequence in enumerate(prefilling):
+            position, whole = sequence.computed, _chunk_limit(sequence)
+            silent = max(0, sequence.reusable - position)
+            most = min(
+                whole,
+                limits.batch_tokens - base.tokens,
+                silent + limits.batch_outputs - base.outputs,
             )
+            if not most:
+                return
+            held = self._pool.ledger.cells_of([self._pool.running[sequence]], counted)
+            counts = sorted(stop - base.tokens for stop in stops if 0 < stop - base.tokens < most)
+            for count in (*counts, most):
+                shape = base.plus(position, count, max(0, count - silent), held)
+                extra_s = self._seconds(shape) - base_s
+                needed_s = (shape.pairs - riders_pairs) * self._costs.prices.tile_pairs
+                token_s = (extra_s - needed_s) / (shape.tokens - riders)
+                yield Offer(token_s, extra_s, riders > 0, index, count, shape)
+            if most < whole:
+                return
+            base = shape
 
-    def _token_cost(self, sequence: Sequence) -> float:
-        return 1 + self._pool.computed(sequence) * self._costs.attention
-
-    def _decode(self, sequences: list[Sequence]) -> dict[Sequence, Run]:
+    def _single_tokens(self, sequences: list[Sequence]) -> Batch:
         slots = self._pool.running
-        return {s: Run(slots[s], len(s.tokens) - 1, s.tokens[-1:], outputs=1) for s in sequences}
+        return {s: Run(slots[s], s.computed, s.tokens[-1:], 1) for s in sequences}
 
-    def _prefill(self, sequences: list[Sequence], budget: int) -> dict[Sequence, Run]:
-        runs: dict[Sequence, Run] = {}
-        tokens = cells = outputs = 0
-        for sequence in sequences:
-            if tokens == budget or outputs == self._batch_outputs:
-                break
-            run = self._chunk(sequence, budget - tokens, self._batch_outputs - outputs)
-            count = len(run.tokens)
-            masked = tokens * run.end + count * cells
-            even = all(len(other.tokens) == count for other in runs.values())
-            if not even and masked * self._costs.attention > self._costs.forward_pass:
-                break
-            runs[sequence] = run
-            tokens, cells, outputs = tokens + count, cells + run.end, outputs + run.outputs
-        return runs
+    def _chunk(self, sequence: Sequence, count: int) -> Run:
+        position = sequence.computed
+        outputs = max(0, position + count - max(position, sequence.reusable))
+        tokens = sequence.tokens[position : position + count]
+        return Run(self._pool.running[sequence], position, tokens, outputs)
 
-    def _chunk(self, sequence: Sequence, most_tokens: int, most_outputs: int) -> Run:
-        position = self._pool.computed(sequence)
-        first_output = max(position, sequence.reusable)
-        ends = len(sequence.tokens), position + most_tokens, first_output + most_outputs
-        end = min(*ends, *sequence.checkpoints[:1])
-        tokens = sequence.tokens[position:end]
-        return Run(self._pool.running[sequence], position, tokens, max(0, end - first_output))
+    def _noted(self, batch: Batch, shape: Shape) -> Batch:
+        self._work = self._costs.work(shape, self._pool.ledger.used)
+        return batch
+
+    def _seconds(self, shape: Shape) -> float:
+        return self._costs.seconds(self._costs.work(shape, self._pool.ledger.used))
+
+
+def _chunk_limit(sequence: Sequence) -> int:
+    """The tokens that it has left to compute before its next checkpoint, or in all."""
+    return min([len(sequence.tokens), *sequence.checkpoints[:1]]) - sequence.computed

@@ -25,7 +25,10 @@ Operation = Fork | Trim
 
 
 class Run(NamedTuple):
-    """Consecutive tokens for one slot. The last `outputs` of them each yield a row of logits."""
+    """Consecutive tokens for one slot. The last `outputs` of them each yield a row of logits.
+
+    Tokens beyond the sequence's own are a draft.
+    """
 
     slot: int
     position: int
@@ -46,12 +49,6 @@ class Plan:
     # Whose each run is, and those among them whose run reaches their last token.
     sequences: tuple[Sequence, ...]
     sampling: tuple[Sequence, ...]
-
-
-class Sample(NamedTuple):
-    sequence: Sequence
-    token: int
-    stops: bool
 
 
 class DecodeError(Exception):

@@ -90,6 +90,7 @@ class Guide:
         self._matchers = {source: grammars.cached(source).deep_copy() for source in sources}
         self._tokens: list[int] = []
         self._fault = ""
+        self._mask = b""
 
     @property
     def done(self) -> bool:
@@ -109,6 +110,17 @@ class Guide:
 
     def allowed(self) -> bytes:
         """A bit for each token. After a fault it is meaningless, and `take` will raise."""
+        self._mask = self._mask or self._computed_mask()
+        return self._mask
+
+    def only_token(self) -> int | None:
+        mask = self.allowed()
+        if mask.count(0) != len(mask) - 1:
+            return None
+        at = len(mask.rstrip(b"\0")) - 1
+        return 8 * at + mask[at].bit_length() - 1 if mask[at].bit_count() == 1 else None
+
+    def _computed_mask(self) -> bytes:
         masks = []
         for source, matcher in self._matchers.items():
             mask = matcher.compute_bitmask()
@@ -132,7 +144,7 @@ class Guide:
             fault = self._fault or next(iter(self._matchers.values())).get_error()
             cause = fault.partition("\n")[0]
             raise SlotwiseError.refusal("constraint", f"the grammar could not go on: {cause}")
-        self._matchers = alive
+        self._matchers, self._mask = alive, b""
         self._tokens.append(token)
 
     def _renewed(self, source: str) -> LLMatcher:

@@ -4,18 +4,15 @@ import time
 from array import array
 from dataclasses import dataclass
 
-from slotwise.core.limits import Costs, Forks, Limits
+from slotwise.core.limits import Forks, Limits
 from slotwise.core.step import DecodeError, Run
 from slotwise.llama.context import Context
 from slotwise.llama.model import Model
+from slotwise.llama.prices import first_costs
 from slotwise.llama.proof import prove
 from slotwise.settings import Settings
 from slotwise_protocol.errors import ErrorCode, SlotwiseError
 
-# What reading the weights once costs, in tokens.
-_CPU_PASS, _GPU_PASS = 10.0, 100.0
-# Attention runs in floats, and the weights' products mostly in faster integers.
-_ATTENTION_SLOWDOWN = 4
 # Without per-sequence attention, every step attends over the idle cache too.
 _DENSE_CACHE_CELLS = 4096
 
@@ -42,7 +39,6 @@ def load(model: Model, settings: Settings) -> Loaded:
             prove(context, all_on_gpu=not plan.devices[-1].layers)
     except DecodeError as error:
         raise SlotwiseError(ErrorCode.LOAD_FAILED, f"the model does not run: {error}") from None
-    attention = _ATTENTION_SLOWDOWN * 2 * model.layers * model.width / model.parameters
     forks: Forks = "at its end"
     if model.plain_attention:
         # Memory that calls itself attention and yet refuses to rewind is of no kind that we know.
@@ -51,15 +47,15 @@ def load(model: Model, settings: Settings) -> Loaded:
         cells=sizes.cells,
         slots=sizes.slots,
         batch_tokens=sizes.batch_tokens,
-        costs=Costs(_GPU_PASS if plan.gpus else _CPU_PASS, attention),
+        costs=first_costs(model, settings.kv_type, token_s),
         batch_outputs=context.batch_outputs,
         forks=forks,
         spare_slots=plan.spare_slots,
         cache_cells=sizes.cells if context.attends_per_sequence else _DENSE_CACHE_CELLS,
         queue_sequences=settings.max_queue,
     )
-    deepest = 1 + plan.window * attention / limits.costs.forward_pass
-    return Loaded(context, limits, plan.window, token_s * sizes.batch_tokens * deepest)
+    deepest_s = token_s + plan.window * limits.costs.prices.tile_pairs
+    return Loaded(context, limits, plan.window, sizes.batch_tokens * deepest_s)
 
 
 def _decode_one(context: Context, position: int) -> float:

@@ -41,6 +41,7 @@ class Generation:
             scores_from=None if options.prompt_logprobs is None or any(submit.resume) else 0,
         )
         self.wants_scores = options.logprobs is not None
+        self.guided = rules is not None
         self._prompt = request.prompt
         self.unfinished: dict[Sequence, PlainReader | None] = {
             Sequence(request, choice): None for choice in range(options.n)
@@ -53,6 +54,11 @@ class Generation:
         options = self._options if reader.may_end else replace(self._options, ignore_eos=True)
         allowed = reader.guide.allowed() if reader.guide else None
         return Row(options, self._seed, sequence.choice, self._prompt, sequence.output, allowed)
+
+    def forced(self, sequence: Sequence) -> int | None:
+        """The token that sampling would be sure to give next, if its logits are not wanted."""
+        guide = self._reader(sequence).guide
+        return guide.only_token() if guide and not self.wants_scores else None
 
     def opening(self) -> list[Scored]:
         """Nothing comes before a prompt's first token, so its score says only its text."""

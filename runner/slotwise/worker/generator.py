@@ -1,4 +1,4 @@
-"""Makes text: each step is plan, execute, sample and commit."""
+"""Makes text: each step is plan, execute, commit and sample."""
 
 from collections.abc import Iterator
 
@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from slotwise.core.limits import Limits
 from slotwise.core.scheduler import Scheduler
 from slotwise.core.sequence import Sequence
-from slotwise.core.step import DecodeError, Plan, Sample
+from slotwise.core.step import DecodeError, Plan
 from slotwise.llama.context import Context
 from slotwise.llama.sampling import Sampler
 from slotwise.llama.tokenizer import Tokenizer
@@ -22,6 +22,8 @@ _NO_LOGITS = Problem(
 )
 # Scores need logits that the sampler has not touched, and this bounds the copy.
 _SCORED_ROWS = 32
+# For one sequence in one step, so that a long literal holds no one up.
+_FORCED_TOKENS = 64
 
 
 class Generator:
@@ -54,13 +56,18 @@ class Generator:
     def step(self) -> None:
         plan = self._scheduler.plan()
         self._announce(plan)
+        before_s = self._context.decode_s
         try:
             logits = self._context.execute(plan.operations, plan.runs)
         except DecodeError as error:
             if hopeless := self._scheduler.recover(plan, error.damaged):
                 self._fail(hopeless.request.id, Problem(ErrorCode.DECODE_FAILED, str(error)))
         else:
-            self._advance(plan, self._score_prompts(plan, logits))
+            rows = self._score_prompts(plan, logits)
+            self._scheduler.commit(plan, self._context.decode_s - before_s)
+            self._steps += 1
+            self._computed_tokens += sum(len(run.tokens) for run in plan.runs)
+            self._sample(rows, logits)
 
     def stats(self) -> Stats:
         pool = self._scheduler.pool
@@ -91,44 +98,57 @@ class Generator:
                 self._outbox.extend(generation.opening())
         self._outbox.flush()
 
-    def _score_prompts(self, plan: Plan, logits: NDArray[np.float32]) -> NDArray[np.float32]:
-        """Reports the rows that score a prompt, and returns those that are to be sampled."""
+    def _score_prompts(self, plan: Plan, logits: NDArray[np.float32]) -> dict[Sequence, int]:
+        """Reports the rows that score a prompt. Returns each sequence's first row to sample."""
         if len(logits) == len(plan.sampling):
-            return logits
-        start, rows = 0, []
+            return {sequence: row for row, sequence in enumerate(plan.sampling)}
+        start, rows = 0, {}
         for sequence, run in zip(plan.sequences, plan.runs, strict=True):
-            samples = run.end == len(sequence.tokens)
-            if (count := run.outputs - samples) > 0:
+            first = run.end - run.outputs
+            count = min(run.outputs, len(sequence.tokens) - 1 - first)
+            if count:
                 generation = self._generations[sequence.request.id]
-                first = run.end - run.outputs
                 self._outbox.append(generation.scored(first, logits[start : start + count]))
                 self._outbox.flush()
+            if count < run.outputs:
+                rows[sequence] = start + count
             start += run.outputs
-            rows += [start - 1] * samples
-        return logits[rows]
+        return rows
 
-    def _advance(self, plan: Plan, logits: NDArray[np.float32]) -> None:
-        samples, reports, broken = [], [], {}
-        for owner, sequence, token, score in self._draw(plan.sampling, logits):
-            if token is None:
-                broken[owner.id] = _NO_LOGITS
-                continue
-            try:
-                words, stops = owner.read(sequence, token)
-            except SlotwiseError as error:
-                broken[owner.id] = error.problem
-                continue
-            samples.append(Sample(sequence, token, stops))
-            reports.append((owner, sequence, words, score))
-        self._scheduler.commit(plan, samples)
-        for owner, sequence, words, score in reports:
-            self._outbox.append(owner.delta(sequence, words, score))
-            self._finish_if_done(owner)
+    def _sample(self, rows: dict[Sequence, int], logits: NDArray[np.float32]) -> None:
+        """A sequence whose token is the one drafted for it goes on to its next row."""
+        broken = {}
+        while rows:
+            chosen = logits if len(rows) == len(logits) else logits[list(rows.values())]
+            following = {}
+            for owner, sequence, token, score in self._draw(tuple(rows), chosen):
+                try:
+                    if token is None:
+                        raise SlotwiseError.of(_NO_LOGITS)
+                    if self._take(owner, sequence, token, score):
+                        following[sequence] = rows[sequence] + 1
+                    elif owner.guided:
+                        self._take_forced(owner, sequence)
+                except SlotwiseError as error:
+                    broken[owner.id] = error.problem
+            rows = following
         for request_id, problem in broken.items():
             self._fail(request_id, problem)
-        self._steps += 1
-        self._computed_tokens += sum(len(run.tokens) for run in plan.runs)
-        self._generated_tokens += len(samples)
+
+    def _take(self, owner: Generation, sequence: Sequence, token: int, score: Score | None) -> bool:
+        words, stops = owner.read(sequence, token)
+        drafted = self._scheduler.advance(sequence, token, stops)
+        self._outbox.append(owner.delta(sequence, words, score))
+        self._generated_tokens += 1
+        self._finish_if_done(owner)
+        return drafted
+
+    def _take_forced(self, owner: Generation, sequence: Sequence) -> None:
+        """A token that a grammar forces needs no logits. The next batch computes a run of them."""
+        for _ in range(_FORCED_TOKENS):
+            if sequence.finish_reason or (token := owner.forced(sequence)) is None:
+                return
+            self._take(owner, sequence, token, None)
 
     def _draw(
         self, sequences: tuple[Sequence, ...], logits: NDArray[np.float32]

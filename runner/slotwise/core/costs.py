@@ -1,0 +1,95 @@
+"""What a batch will cost, from the way in which libllama attends.
+
+If all runs of a batch are equally long, each attends over its own cells. Otherwise all tokens go
+over the cells of all, and most of those are masked. Either way, many tokens that go over the same
+cells take a tiled kernel, which is several times faster for each pair of token and cell.
+"""
+
+import math
+from dataclasses import dataclass, replace
+from operator import mul
+from typing import NamedTuple
+
+# How far one measurement moves the prices, and the largest surprise that counts in full.
+LEARNING_RATE = 0.3
+MAX_SURPRISE = math.log(2)
+
+
+class Shape(NamedTuple):
+    """All of a batch that bears on its cost."""
+
+    runs: int = 0
+    tokens: int = 0
+    outputs: int = 0
+    # The sum of the runs' first positions.
+    positions: int = 0
+    # Of a token and a cell that it attends to.
+    pairs: float = 0.0
+    shortest: int = 1 << 31
+    longest: int = 0
+    deepest: int = 0
+    # The distinct cells that its slots hold already.
+    held: int = 0
+
+    @classmethod
+    def of_single_tokens(cls, positions: list[int], held: int) -> "Shape":
+        runs, total = len(positions), sum(positions)
+        return cls(runs, runs, runs, total, total + runs / 2, 1, 1, max(positions) + 1, held)
+
+    def plus(self, position: int, count: int, outputs: int, held: int) -> "Shape":
+        return Shape(
+            self.runs + 1,
+            self.tokens + count,
+            self.outputs + outputs,
+            self.positions + position,
+            self.pairs + count * (position + count / 2),
+            min(self.shortest, count),
+            max(self.longest, count),
+            max(self.deepest, position + count),
+            self.held + held,
+        )
+
+
+class Work(NamedTuple):
+    """The amounts of each kind of work in a batch, or the price of each in seconds."""
+
+    passes: float
+    tokens: float
+    outputs: float
+    row_pairs: float
+    tile_pairs: float
+    masked_pairs: float
+
+
+@dataclass(frozen=True, slots=True)
+class Costs:
+    prices: Work
+    # The tiled kernel starts at this many tokens, and works in multiples of it.
+    tile_tokens: int
+
+    def seconds(self, work: Work) -> float:
+        return sum(map(mul, self.prices, work), 0.0)
+
+    def corrected(self, work: Work, took_s: float) -> "Costs":
+        """Lays a wrong estimate on each price by its share of that estimate."""
+        estimate_s = self.seconds(work)
+        surprise = max(-MAX_SURPRISE, min(MAX_SURPRISE, math.log(took_s / estimate_s)))
+        prices = (
+            price * math.exp(LEARNING_RATE * surprise * price * amount / estimate_s)
+            for price, amount in zip(self.prices, work, strict=True)
+        )
+        return replace(self, prices=Work(*prices))
+
+    def work(self, shape: Shape, used_cells: int) -> Work:
+        runs, tokens, outputs, positions, pairs, shortest, longest, deepest, held = shape
+        ends, tile = positions + tokens, self.tile_tokens
+        if shortest == longest:
+            together, width, cells = longest, deepest, pairs / tokens
+        else:
+            together, width = tokens, min(ends, used_cells + tokens)
+            # A tile skips the cells that none of its own tokens can see.
+            cells = max(ends / runs, (held + tokens) * min(1, tile / tokens + 1 / runs))
+        if together < tile:
+            return Work(1, tokens, outputs, pairs, 0, tokens * width - pairs)
+        padded = tokens * math.ceil(together / tile) * tile / together
+        return Work(1, tokens, outputs, 0, padded * cells, tokens * (width - cells))
