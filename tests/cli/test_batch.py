@@ -58,7 +58,7 @@ def test_bad_rows_fail_alone(tmp_path, tiny_model, output):
         "response": "A" * 11,
         "finish_reason": "length",
         "usage": {"prompt_tokens": 21, "completion_tokens": 11, "truncated_tokens": 0, "shifts": 0},
-        "error": None,
+        "error": "",
     }
     assert (last["id"], last["response"]) == (6, "A" * 8)
     causes = ["broken JSON", "'question'", "119", "unknown role: wizard"]

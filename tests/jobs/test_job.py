@@ -3,6 +3,7 @@ import sqlite3
 from contextlib import closing
 
 import anyio
+import duckdb
 import pytest
 
 from slotwise import client
@@ -32,6 +33,13 @@ async def test_own_fields_are_kept_to_the_digit(bench):
     bench.source.write_text(f'{{{own}"error":1,"input_error":2,"choice":3}}')
     written = (await bench.run()).decode()
     assert written.startswith(f'{{{own}"input_input_error":1,"input_error":2,"choice":3,"response"')
+
+
+async def test_a_reader_that_samples_the_first_rows_finds_a_late_error(bench):
+    bench.given([{"prompt": "hi"}] * 3 + [{}])
+    await bench.run()
+    errors = duckdb.sql(f"SELECT error[:5] FROM read_json('{bench.output}', sample_size = 2)")
+    assert errors.fetchall() == [("",), ("",), ("",), ("row 4",)]
 
 
 async def test_answers_depend_on_seed_and_position_but_not_on_stops(bench):
@@ -121,7 +129,7 @@ async def test_a_full_queue_waits_and_a_lost_runner_stops_the_job_but_fails_no_r
         await bench.run(max_queue=1)
     assert bench.column("id") == [0, 1, 2]
     await bench.run()
-    assert bench.column("error") == [None] * 6
+    assert bench.column("error") == [""] * 6
 
 
 @pytest.mark.parametrize(("max_queue", "max_bytes"), [(5, 1 << 20), (100, 500)])

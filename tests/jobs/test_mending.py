@@ -74,7 +74,7 @@ async def test_an_overlong_row_is_tried_once_a_run(bench):
     assert bench.asked == list("abc")
     bench.script = tell_the_seed
     await bench.run(retries=3)
-    assert (bench.asked, bench.column("error")) == (["a"], [None] * 3)
+    assert (bench.asked, bench.column("error")) == (["a"], [""] * 3)
 
 
 async def test_resuming_gives_no_row_its_retries_twice(bench):
@@ -101,7 +101,7 @@ async def test_a_crash_while_a_row_is_replaced_loses_nothing(bench, monkeypatch,
         patch.setattr(Journal, step, lambda journal: 1 / 0 if bench.asked else real(journal))
         await bench.run(retries=1)
     await bench.run(retries=1)
-    assert (bench.asked, bench.column("error")) == ([], [None] * 3)
+    assert (bench.asked, bench.column("error")) == ([], [""] * 3)
 
 
 async def test_a_row_that_failed_may_be_corrected(bench):
@@ -135,7 +135,7 @@ async def test_a_chain_keeps_each_jobs_fields_and_passes_failures_on(bench, tmp_
     bench.script = tell_the_seed
     await bench.run(output_column="draft", retries=1)
     await second.run(prompt="{{prompt}}", output_column="review")
-    assert (second.asked, second.column("error")) == (["b"], [None] * 3)
+    assert (second.asked, second.column("error")) == (["b"], [""] * 3)
 
 
 async def test_reasoning_has_a_column_in_every_row_or_in_none(bench):

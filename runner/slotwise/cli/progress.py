@@ -19,7 +19,6 @@ from slotwise.jobs.job import Job
 _REDRAW_S = 0.5
 _FIRST_LINE_S = 5.0
 _LINE_EVERY_S = 30.0
-_DATASETS_CHUNK_BYTES = 10 << 20  # Hugging Face datasets takes its types from this much JSONL
 _RETRY = "--retries N gives them new attempts"
 _FIX = "correct them in the input and run again"
 _WAYS_OUT = {
@@ -93,11 +92,6 @@ class Report:
         self._say(f"{counted(tally.done)} in {output.path}, {by_cause(tally.failures, 'failed')}.")
         for cause, _ in tally.failures.most_common():
             self._say(f"  {cause}: {_WAYS_OUT.get(cause, _RETRY)}.")
-        if output.lines_path == output.path and self._job.clean_bytes() > _DATASETS_CHUNK_BYTES:
-            self._say(
-                "`error` is null for the first 10 MiB, so Hugging Face's load_dataset needs "
-                f"chunksize={output.path.stat().st_size}."
-            )
         if self._elapsed_s:
             self._say(
                 f"{tally.prompt_tokens:,} prompt tokens and {tally.completion_tokens:,} generated "

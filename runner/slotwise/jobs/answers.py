@@ -1,6 +1,5 @@
 """Asks the model for a recipe's rows, and words each outcome as lines of output."""
 
-import re
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Any, Self
@@ -13,6 +12,7 @@ from slotwise.jobs.recipe_task import RecipeTask
 from slotwise.jobs.rows import Row, RowError, decode_columns, excerpt, refusal
 from slotwise.jobs.task import Attempt, Result
 from slotwise.supervisor.answer import Answer, Choice
+from slotwise.text.thinking import tags_in
 from slotwise_protocol.errors import ErrorCode, SlotwiseError
 from slotwise_protocol.messages import Ready
 from slotwise_protocol.request import Chat, JsonSchema, Message, Options, Prompt, Text
@@ -29,7 +29,6 @@ ROW_FAULTS = {
     ErrorCode.RUNNER_DIED: True,
 }
 
-_THINKING = re.compile(r"<think>|\[THINK\]|enable_thinking")
 _encoder = msgspec.json.Encoder()
 
 
@@ -50,7 +49,7 @@ class Answers:
         self._info, self._generate = info, generate
         # Known beforehand, so that every row has the same columns.
         may_think = task.recipe.think is not False and not task.recipe.raw
-        self._thinks = may_think and _THINKING.search(info.chat_template or "")
+        self._thinks = may_think and tags_in(info.chat_template or "")
 
     @classmethod
     def of(cls, task: RecipeTask, model: Model) -> Self:
@@ -148,13 +147,14 @@ class Answers:
             self._recipe.output_column: outcome.response,
             "finish_reason": outcome.finish_reason,
             "usage": outcome.usage,
-            "error": outcome.error and _text(row, outcome.error),
+            # Never null: readers take a column's type from its first rows, and lose a late error.
+            "error": _text(row, outcome.error) if outcome.error else "",
         }
         return _encoder.encode(own_columns(row, fields) | fields) + b"\n"
 
 
 def _failed(line: bytes) -> bool:
-    return bytes(decode_columns(line)["error"]) != b"null"
+    return bytes(decode_columns(line)["error"]) != b'""'
 
 
 def _text(row: Row, error: RowError) -> str:

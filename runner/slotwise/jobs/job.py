@@ -117,11 +117,6 @@ class Job:
         self._state.round_retries = None
         self._journal.save_state()
 
-    def clean_bytes(self) -> int:
-        """How much output comes before the first failed row, if there is one."""
-        assert self._journal
-        return self._journal.bytes_before(self._journal.first_failed())
-
     def close(self) -> None:
         self._stack.close()
 

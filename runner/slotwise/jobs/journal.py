@@ -136,9 +136,6 @@ class Journal:
     def bytes_before(self, position: int) -> int:
         return self._number("SELECT sum(length(lines)) FROM rows WHERE position < ?", position)
 
-    def first_failed(self) -> int:
-        return self._number("SELECT min(position) FROM rows WHERE cause IS NOT NULL")
-
     def last_position(self) -> int:
         return self._number("SELECT max(position) FROM rows")
 

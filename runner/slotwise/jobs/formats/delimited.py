@@ -3,7 +3,8 @@
 import csv
 from collections import deque
 from collections.abc import Collection, Iterable, Iterator
-from itertools import islice
+from functools import partial
+from itertools import islice, product
 from pathlib import Path
 
 from slotwise.jobs.formats.table import SAMPLE_RECORDS, Record, find_header, table_rows
@@ -14,22 +15,25 @@ def read_delimited(path: Path, wanted: Collection[str]) -> Iterator[Row]:
     csv.field_size_limit(MAX_ROW_CHARS)
     with path.open(encoding="utf-8-sig", errors="surrogateescape") as file:
 
-        def fit(delimiter: str) -> tuple[int, bool, int]:
+        def fit(dialect: tuple[str, bool]) -> tuple[int, bool, int, bool]:
             file.seek(0)
-            if not (sample := list(islice(_records(file, delimiter), SAMPLE_RECORDS))):
-                return 0, False, 0
+            if not (sample := list(islice(_records(file, *dialect), SAMPLE_RECORDS))):
+                return 0, False, 0, False
             at = find_header(sample, wanted)
+            tidy = not any(cell.startswith(" ") for cell in sample[at].cells)
             width = len(sample[at].cells)
             even = sum(len(record.cells) == width and not record.broken for record in sample[at:])
-            return sample[at].wanted_in(wanted), width > 1, even
+            return sample[at].wanted_in(wanted), width > 1, even, tidy
 
-        delimiter = max(("\t,;|" if path.suffix.lower() == ".tsv" else ",;\t|"), key=fit)
+        delimiters = "\t,;|" if path.suffix.lower() == ".tsv" else ",;\t|"
+        dialect = max(product(delimiters, (False, True)), key=fit)
         file.seek(0)
-        records = _records(file, delimiter)
+        records = _records(file, *dialect)
         yield from table_rows(str(path), list(islice(records, SAMPLE_RECORDS)), records, wanted)
 
 
-def _records(file: Iterable[str], delimiter: str) -> Iterator[Record]:
+def _records(file: Iterable[str], delimiter: str, spaced: bool) -> Iterator[Record]:
+    parse = partial(csv.reader, delimiter=delimiter, skipinitialspace=spaced, strict=True)
     unread, put_back, taken = iter(file), deque[str](), list[str]()
 
     def lines() -> Iterator[str]:
@@ -37,7 +41,7 @@ def _records(file: Iterable[str], delimiter: str) -> Iterator[Record]:
             taken.append(line)
             yield line
 
-    number, reader = 1, csv.reader(lines(), delimiter=delimiter, strict=True)
+    number, reader = 1, parse(lines())
     while True:
         try:
             record = Record(f"line {number}", next(reader))
@@ -47,7 +51,7 @@ def _records(file: Iterable[str], delimiter: str) -> Iterator[Record]:
             # A stray quote swallows the lines after it. They are read again.
             put_back.extendleft(reversed(taken[1:]))
             del taken[1:]
-            reader = csv.reader(lines(), delimiter=delimiter, strict=True)
+            reader = parse(lines())
             line = taken[0].rstrip("\n")
             # Many programs write TSV with no quoting at all.
             broken = None if delimiter == "\t" else f"has an unmatched quote: {excerpt(line)}"
