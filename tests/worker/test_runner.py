@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 from contextlib import contextmanager
+from pathlib import Path
 
 import msgspec
 import pytest
@@ -82,6 +83,17 @@ def test_a_request_from_start_to_end(runner):
         assert events[-2]["finish_reason"] == "length"
         peer.process.stdin.close()
         assert peer.process.wait() == 0
+
+
+def test_the_supervisor_in_the_manual_works(tiny_model):
+    page = (Path(__file__).parents[2] / "docs/wire.md").read_text()
+    program = page.partition("```python\n")[2].partition("```")[0]
+    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
+    command = [sys.executable, "-c", program, tiny_model()]
+    ended = subprocess.run(
+        command, env=os.environ | {"PATH": path}, capture_output=True, check=True
+    )
+    assert ended.stdout.endswith(b"[finished]\n")
 
 
 def test_bad_requests_fail_alone(runner):
