@@ -1,6 +1,8 @@
 """Grammars through llguidance: which tokens may come next."""
 
+import threading
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import lru_cache
 
@@ -11,6 +13,8 @@ from slotwise_protocol.errors import ErrorCode, SlotwiseError
 
 CACHED_GRAMMARS = 64
 _LIMITS = LLParserLimits(verbose_errors=False)
+# llguidance recurses along a chain of references, and a cache miss may fall on any thread.
+_STACK_BYTES = 512 << 20
 # Longer text may need more stack than the step thread has.
 _MAX_TOKENIZED_BYTES = 256
 # llguidance keeps a token that starts with this byte out of every grammar.
@@ -31,13 +35,16 @@ class Grammars:
         self._tokenizer = tokenizer
         self._tags = tags
         self._never = tokenizer.end_tokens.union(tokenizer.suppressed)
+        self._compiler = _deep_thread()
         self.cached = lru_cache(CACHED_GRAMMARS)(self.compile)
         self._vocabulary = LLTokenizer(
             TokenizerWrapper(_Vocabulary(self, tokenizer)), eos_token=sorted(tokenizer.end_tokens)
         )
 
     def compile(self, source: str) -> LLMatcher:
-        return LLMatcher(self._vocabulary, source, log_level=0, limits=_LIMITS)
+        return self._compiler.submit(
+            LLMatcher, self._vocabulary, source, log_level=0, limits=_LIMITS
+        ).result()
 
     def fault(self, source: str, keep: bool = True) -> str:
         """Why a grammar cannot be used, if it cannot."""
@@ -65,6 +72,15 @@ class Grammars:
                 if b"".join(map(self.spelling, tokens)) == text:
                     return tokens
         return self.greedy_tokens(text)
+
+
+def _deep_thread() -> ThreadPoolExecutor:
+    usual = threading.stack_size(_STACK_BYTES)
+    pool = ThreadPoolExecutor(1, "grammars")
+    # The thread starts with its first job.
+    pool.submit(int)
+    threading.stack_size(usual)
+    return pool
 
 
 class _Vocabulary:

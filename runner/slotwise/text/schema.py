@@ -5,7 +5,6 @@ A rewrite may narrow what is valid, and never widens it.
 
 from contextlib import suppress
 from decimal import Context, Decimal
-from itertools import combinations
 from typing import Any
 from urllib.parse import unquote
 
@@ -14,8 +13,9 @@ import msgspec
 MAX_BYTES = 256 << 10
 MAX_DEPTH = 64
 MAX_VALUES = 20_000
-# Compiling takes time quadratic in this.
+# Compiling takes time quadratic in these.
 MAX_PROPERTIES = 1_000
+MAX_PATTERN_PROPERTIES = 32
 
 Schema = dict[str, Any]
 
@@ -34,9 +34,12 @@ _DATE = (
 )
 _HOUR = "([01][0-9]|2[0-3]):[0-5][0-9]"
 _TIME = rf"{_HOUR}:[0-5][0-9](\.[0-9]{{1,9}})?(Z|[+-]{_HOUR})"
-_PATTERNS = {"date": _DATE, "time": _TIME, "date-time": f"({_DATE})T{_TIME}"}
+# In its durations, a small model adds digits for ever.
+_SPAN = "T(#H(#M(#S)?)?|#M(#S)?|#S)"
+_DURATION = f"P((#Y(#M(#D)?)?|#M(#D)?|#D)({_SPAN})?|{_SPAN}|#W)".replace("#", "[0-9]{1,4}")
+_PATTERNS = {"date": _DATE, "time": _TIME, "date-time": f"({_DATE})T{_TIME}", "duration": _DURATION}
 _FORMATS = {
-    **{name: name for name in ("duration", "email", "hostname", "ipv4", "ipv6", "uri", "uuid")},
+    **{name: name for name in ("email", "hostname", "ipv4", "ipv6", "uri", "uuid")},
     **dict.fromkeys(("uri-reference", "iri", "iri-reference"), "uri"),
     "idn-email": "email",
     "idn-hostname": "hostname",
@@ -68,8 +71,7 @@ def parsed(text: str) -> Schema:
 def narrow(root: Schema) -> None:
     nodes = _nodes(root)
     try:
-        if sum(len(node.get("properties", ())) for node in nodes) > MAX_PROPERTIES:
-            raise Unenforceable(f"the schema has more than {MAX_PROPERTIES:,} properties")
+        _check_counts(nodes)
         for node in nodes:
             _drop_idle(node)
             _bound(node)
@@ -95,6 +97,21 @@ def _check_extent(value: object) -> None:
             raise Unenforceable(f"the schema holds more than {MAX_VALUES:,} values")
     if level:
         raise _too_deep()
+
+
+def _check_counts(nodes: list[Schema]) -> None:
+    keys = sum(len({*node.get("properties", ()), *node.get("required", ())}) for node in nodes)
+    keys += sum(_count_keys([node.get("const"), node.get("enum")]) for node in nodes)
+    if keys > MAX_PROPERTIES:
+        raise Unenforceable(f"the schema has more than {MAX_PROPERTIES:,} properties")
+    if sum(len(node.get("patternProperties", ())) for node in nodes) > MAX_PATTERN_PROPERTIES:
+        raise Unenforceable(f"the schema has more than {MAX_PATTERN_PROPERTIES} patternProperties")
+
+
+def _count_keys(value: object) -> int:
+    if isinstance(value, dict):
+        return len(value) + _count_keys(list(value.values()))
+    return sum(map(_count_keys, value)) if isinstance(value, list) else 0
 
 
 def _too_deep() -> Unenforceable:
@@ -187,13 +204,13 @@ def _settle_one_of(node: Schema, root: Schema) -> None:
 
 
 def _tells_apart(tag: str, objects: list[Schema]) -> bool:
-    values = []
+    values: list[object] = []
     for branch in objects:
         field = branch.get("properties", {}).get(tag)
         if not isinstance(field, dict) or field.keys().isdisjoint(("const", "enum")):
             return False
-        values.append([field["const"]] if "const" in field else field["enum"])
-    return not any(value in b for a, b in combinations(values, 2) for value in a)
+        values += [field["const"]] if "const" in field else field["enum"]
+    return all(isinstance(each, str | int) for each in values) and len(set(values)) == len(values)
 
 
 def _combines(node: Schema) -> bool:

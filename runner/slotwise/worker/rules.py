@@ -144,6 +144,8 @@ def _plainly(fault: str, in_schema: bool) -> str:
     fault = re.sub(r"Unimplemented keys: \[(.*)\]", r"\1 cannot be enforced", fault)
     if fault.startswith("oneOf"):
         return "oneOf cannot be enforced unless its branches plainly exclude each other: use anyOf"
+    if fault.startswith("fuel exhausted"):
+        return "it is too complex to compile: simplify its patterns, lengths or multipleOf"
     if fault.startswith("NoExtension"):
         return "no answer can satisfy it"
     keyword = "pattern: " if in_schema and re.search("regex (parse|/|is)", fault, re.I) else ""
