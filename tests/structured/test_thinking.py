@@ -1,0 +1,76 @@
+"""Thinking is split from the answer. Stop strings and constraints apply to the answer alone."""
+
+import pytest
+
+from slotwise_protocol.request import Chat, JsonSchema, Message, OneOf, Regex, Text
+from tests.structured.actors import actor, ask
+
+# What opens the thinking, what closes it, and how a prompt ends when it is off.
+WAYS = {
+    "hermes": ("<think>\n", "\n</think>\n\n", ":<think>\n\n</think>\n\n"),
+    "xml": ("", "\n</think>\n\n", ":<think>\n\n</think>\n\n"),
+    "mistral": ("[THINK]", "[/THINK]", ":[THINK][/THINK]"),
+}
+
+
+@pytest.fixture(scope="module", params=WAYS)
+async def thinker(request, tmp_path_factory):
+    async with actor(request.param, tmp_path_factory.mktemp("thinker")) as opened:
+        opened.open, opened.close, opened.off = WAYS[request.param]
+        yield opened
+
+
+async def test_thinking_streams_apart_and_no_part_of_a_tag_shows(thinker):
+    choice = await thinker.say(f"{thinker.open}a </b é\n\nc{thinker.close}It is 4.", ask())
+    assert (choice.reasoning, choice.text) == ("a </b é\n\nc", "It is 4.")
+    assert [delta.text for delta in thinker.deltas if delta.text] == list("It is 4.")
+    assert next(delta.reasoning for delta in thinker.deltas if delta.reasoning) == "a"
+
+
+async def test_a_stop_string_applies_to_the_answer(thinker):
+    choice = await thinker.say(f"{thinker.open}5, 6{thinker.close}4, 5, 6", ask(), stop=["5", "\n"])
+    assert (choice.reasoning, choice.text, choice.finish_reason) == ("5, 6", "4, ", "stop")
+
+
+async def test_a_constraint_applies_to_the_answer(thinker):
+    constraint = JsonSchema('{"properties": {"a": {"const": 1}}, "required": ["a"]}')
+    choice = await thinker.say(
+        f'{thinker.open}Hmm{thinker.close}{{"b', ask(), constraint=constraint
+    )
+    assert (choice.reasoning, choice.text, choice.finish_reason) == ("Hmm", '{"a": 1}', "stop")
+    choice = await thinker.say(f"{thinker.open}x{thinker.close}", ask(), constraint=Regex("\n a"))
+    assert choice.text == "\n a"
+
+
+async def test_a_constrained_answer_cannot_end_while_it_thinks(thinker):
+    script = f"{thinker.open}Hmm"
+    assert (await thinker.say(script, ask())).finish_reason == "stop"
+    choice = await thinker.say(script, ask(), constraint=OneOf(("a",)), max_tokens=15)
+    assert (choice.reasoning[:3], choice.text, choice.finish_reason) == ("Hmm", "", "length")
+
+
+async def test_thinking_can_be_switched_off(thinker):
+    choice = await thinker.say("<think>no", ask(think=False))
+    assert (choice.reasoning, choice.text) == ("", "<think>no")
+    assert thinker.prompt.endswith(thinker.off)
+
+
+async def test_a_model_that_may_think_need_not(thinker):
+    if thinker.open:
+        assert (await thinker.say(" <this>", ask())).text == " <this>"
+        assert (await thinker.say("<thi", ask())).text == "<thi"
+        assert (await thinker.say("b", ask(), constraint=OneOf(("a", "b")))).text == "b"
+
+
+async def test_a_continued_message_goes_on_thinking_only_if_it_was(thinker):
+    tag = thinker.open.strip() or "<think>"
+    for said, expected in (f"{tag}So", ("on", "A")), ("So", ("", f"on{thinker.close}A")):
+        chat = Chat([Message("user", "hi"), Message("assistant", said)])
+        if tag == "<think>" or expected[0]:
+            choice = await thinker.say(f"on{thinker.close}A", chat)
+            assert (choice.reasoning, choice.text) == expected
+
+
+async def test_a_text_prompt_is_never_parsed(thinker):
+    script = "<think>a</think><tool_call>"
+    assert (await thinker.say(script, Text("<think>"))).text == script
