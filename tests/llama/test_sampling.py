@@ -280,3 +280,17 @@ def test_a_grammar_s_mask_draws_as_if_only_its_tokens_were_there(kept, fields):
         np.tile(np.where(allowed, logits, -np.inf), (200, 1)),
         [Row(free, s, 0, [], []) for s in seeds],
     )
+
+
+def test_a_lone_row_draws_what_it_draws_in_a_batch():
+    rng = np.random.default_rng(1)
+    logits = rng.normal(0, 2, (300, 5000))
+    logits[7, 4999] = logits[8, 3] = np.nan
+    extremes = [row(top_p=0), row(min_p=1), row(temperature=1e-40), row(temperature=100, min_p=0)]
+    rows = [
+        *extremes,
+        *(row(seed) for seed in range(6)),
+        *(random_row(rng, x) for x in logits[10:]),
+    ]
+    alone = [sample(line, [row])[0] for line, row in zip(logits, rows, strict=True)]
+    assert sample(logits, rows) == alone and alone[7:9] == [None, None]

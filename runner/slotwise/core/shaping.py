@@ -5,6 +5,7 @@ riding with the decoding ones, as long as no stream is held up for long.
 """
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
 from slotwise.core.costs import Shape, Work
@@ -37,7 +38,8 @@ class Offer(NamedTuple):
 
 class Shaper:
     def __init__(self, limits: Limits, pool: Pool) -> None:
-        self._measured = self._costs = limits.costs
+        self._costs = limits.costs
+        self._measured = replace(limits.costs)
         self._limits = limits
         self._pool = pool
         # Of the batch last shaped: its work, and whether decoding sequences sit it out.
@@ -73,7 +75,7 @@ class Shaper:
     def charge(self, took_s: float | None) -> None:
         """Notes that the batch last shaped was decoded."""
         self._held_up_s = self._held_up_s + self._costs.seconds(self._work) if self._holds_up else 0
-        if took_s:
+        if took_s and self._costs is self._measured:
             self._measured = self._measured.corrected(self._work, took_s)
 
     def _best_offer(

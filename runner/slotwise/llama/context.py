@@ -3,6 +3,7 @@
 import ctypes
 import time
 from collections.abc import Iterable, Sequence
+from functools import lru_cache
 from typing import cast
 
 import llama_cpp
@@ -68,6 +69,13 @@ def open_context(
     return cast(llama_cpp.llama_context_p, pointer), log
 
 
+@lru_cache(16)
+def _rows_at(address: int, rows: int, width: int) -> NDArray[np.float32]:
+    """A view of native memory, which is slow to make and the same from step to step."""
+    floats = (ctypes.c_float * (rows * width)).from_address(address)
+    return np.frombuffer(memoryview(floats), np.float32).reshape(rows, width)
+
+
 class Context:
     def __init__(self, model: Weights, sizes: Sizes, kv_type: KvType) -> None:
         self._pointer, log = open_context(model, sizes, kv_type)
@@ -100,8 +108,8 @@ class Context:
             self._decode(runs)
         if not rows:
             return np.empty((0, self._vocabulary), np.float32)
-        logits = llama_cpp.llama_get_logits(self._pointer)
-        return np.ctypeslib.as_array(logits, (rows, self._vocabulary))
+        first = llama_cpp.llama_get_logits(self._pointer).contents
+        return _rows_at(ctypes.addressof(first), rows, self._vocabulary)
 
     def trim(self, slot: int, length: int) -> bool:
         return bool(llama_cpp.llama_memory_seq_rm(self._memory, slot, length, -1))

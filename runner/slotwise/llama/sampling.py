@@ -5,11 +5,13 @@ A row's token depends only on that row, and no generator state is kept, so a rep
 A score is a logit less its row's best: it is at most 0, so its exponential cannot overflow.
 """
 
+from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from collections.abc import Sequence
 from functools import lru_cache
 from hashlib import blake2b
-from math import isfinite, isqrt
+from itertools import accumulate
+from math import exp, isfinite, isnan, isqrt
 from typing import NamedTuple
 
 import numpy as np
@@ -26,6 +28,8 @@ _CHUNK_BLOCKS = 1 << 17
 _COLDEST = 1e-30
 # Rows with one grammar meet the same few masks again and again.
 _CACHED_MASKS = 64
+# A lone row takes a path of its own up to this top-k, with blocks of this size.
+_LONE_TOP_K, _LONE_DEPTH = 128, 32
 
 
 class Row(NamedTuple):
@@ -43,6 +47,7 @@ class Sampler:
         self, vocabulary: int, end_tokens: Sequence[int], suppressed: Sequence[int] = ()
     ) -> None:
         self._vocabulary = vocabulary
+        self._lone_top_k = min(_LONE_TOP_K, vocabulary // _LONE_DEPTH)
         self._end_tokens = np.array(end_tokens, np.intp)
         self._suppressed = np.array(suppressed, np.intp)
 
@@ -51,7 +56,8 @@ class Sampler:
         """May overwrite `logits`. A row with a NaN, or whose best logit is infinite, gets None."""
         assert logits.shape == (len(rows), self._vocabulary)
         logits = np.ascontiguousarray(logits)
-        logits[:, self._suppressed] = -np.inf
+        if len(self._suppressed):
+            logits[:, self._suppressed] = -np.inf
         tokens: list[int | None] = [None] * len(rows)
         by_top_k: defaultdict[int, list[int]] = defaultdict(list)
         for index, (line, row) in enumerate(zip(logits, rows, strict=True)):
@@ -69,6 +75,8 @@ class Sampler:
             if options.temperature == 0 or options.top_k == 1:
                 best = int(line.argmax())
                 tokens[index] = best if isfinite(line[best]) else None
+            elif len(rows) == 1 and 0 < options.top_k <= self._lone_top_k:
+                tokens[index] = _draw_alone(line, row)
             elif 0 < options.top_k < self._vocabulary:
                 by_top_k[options.top_k].append(index)
             else:
@@ -78,9 +86,12 @@ class Sampler:
             size = max(1, _CHUNK_BLOCKS * _depth(self._vocabulary, k) // self._vocabulary)
             for start in range(0, len(indexes), size):
                 chunk = indexes[start : start + size]
-                drawn = _draw_from_top(*_top_k(logits, chunk, k), [rows[i] for i in chunk])
-                for index, token in zip(chunk, drawn, strict=True):
-                    tokens[index] = token
+                best, their_tokens = _top_k(logits, chunk, k + 1)
+                drawn = _draw_from_top(best[:, :k], their_tokens, [rows[i] for i in chunk])
+                # Equal logits must fall in the same order as for a row that is alone.
+                tied = (best[:, 1:] == best[:, :-1]).any(axis=1) & (k <= self._lone_top_k)
+                for index, token, again in zip(chunk, drawn, tied.tolist(), strict=True):
+                    tokens[index] = _draw_alone(logits[index], rows[index]) if again else token
         return tokens
 
 
@@ -160,6 +171,27 @@ def _draw_from_top(logits: Logits, tokens: Indexes, rows: Sequence[Row]) -> list
     picks = (mass > uniform * mass[:, -1:]).argmax(axis=1)
     drawn = tokens[np.arange(len(rows)), picks].tolist()
     return [t if isfinite(best) else None for t, best in zip(drawn, logits[:, 0], strict=True)]
+
+
+def _draw_alone(logits: Logits, row: Row) -> int | None:
+    """`_draw_from_top` for one row. After a decode, each numpy call costs more than this Python."""
+    options, k = row.options, row.options.top_k
+    maxima = logits[: len(logits) // _LONE_DEPTH * _LONE_DEPTH].reshape(_LONE_DEPTH, -1).max(axis=0)
+    maxima.partition(-k)
+    # Negated, so that a NaN is among them.
+    (tokens,) = (~(logits < maxima[-k])).nonzero()
+    values = logits[tokens].tolist()
+    best = max(values)
+    if not isfinite(best) or any(map(isnan, values)):
+        return None
+    ranked = sorted(zip(values, tokens.tolist(), strict=True), reverse=True)[:k]
+    weights = [exp(value - best) for value, _ in ranked]
+    kept = sum(weight >= options.min_p for weight in weights)
+    if options.top_p < 1:
+        mass = list(accumulate(weights))
+        kept = min(kept, bisect_left(mass, options.top_p * mass[-1]) + 1)
+    mass = list(accumulate(exp((value - best) / options.temperature) for value, _ in ranked[:kept]))
+    return int(ranked[bisect_right(mass, _uniform(row) * mass[-1])][1])
 
 
 def _draw_among(logits: Logits, tokens: Indexes, row: Row) -> int | None:
