@@ -86,10 +86,10 @@ class Sampler:
             size = max(1, _CHUNK_BLOCKS * _depth(self._vocabulary, k) // self._vocabulary)
             for start in range(0, len(indexes), size):
                 chunk = indexes[start : start + size]
-                best, their_tokens = _top_k(logits, chunk, k + 1)
-                drawn = _draw_from_top(best[:, :k], their_tokens, [rows[i] for i in chunk])
+                top, their_tokens = _top_k(logits, chunk, k + 1)
+                drawn = _draw_from_top(top[:, :k], their_tokens, [rows[i] for i in chunk])
                 # Equal logits must fall in the same order as for a row that is alone.
-                tied = (best[:, 1:] == best[:, :-1]).any(axis=1) & (k <= self._lone_top_k)
+                tied = (top[:, 1:] == top[:, :-1]).any(axis=1) & (k <= self._lone_top_k)
                 for index, token, again in zip(chunk, drawn, tied.tolist(), strict=True):
                     tokens[index] = _draw_alone(logits[index], rows[index]) if again else token
         return tokens
