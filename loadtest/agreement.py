@@ -1,0 +1,183 @@
+"""Compares slotwise's log-probabilities and embeddings with llama-server's on one GGUF."""
+
+import argparse
+import math
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from random import Random
+from statistics import median
+from tempfile import TemporaryDirectory
+from typing import Any, NamedTuple
+from uuid import uuid4
+
+from loadtest.endpoint import Endpoint
+from loadtest.program import CannotRun, Program, interrupt_on_signals
+from loadtest.prose import prose
+from loadtest.server import serving
+
+PROMPTS = [prose(Random(length), length).strip() for length in range(20, 740, 60)]
+POSITIONS = 4
+TOP = 10
+_CELLS = "4096"
+_OTHER_BATCH = "4"
+# Embedding models have short contexts, and a tiny one takes a token for each letter.
+_EMBEDDED_CHARACTERS = 120
+
+
+class Position(NamedTuple):
+    chosen: bytes
+    top: dict[bytes, float]
+
+
+def score_gaps(reference: Sequence[Position], other: Sequence[Position]) -> list[float]:
+    """Stops after the first differing choice, since the contexts differ from there on."""
+    gaps = []
+    for ours, theirs in zip(reference, other, strict=True):
+        for one, another in (ours.top, theirs.top), (theirs.top, ours.top):
+            # A token that a list lacks scores at most as much as that list's last.
+            last = min(another.values())
+            gaps += [max(0.0, one[token] - last) for token in one.keys() - another.keys()]
+        gaps += [abs(ours.top[t] - theirs.top[t]) for t in ours.top.keys() & theirs.top.keys()]
+        if ours.chosen != theirs.chosen:
+            break
+    return gaps
+
+
+def cosine_gap(a: Sequence[float], b: Sequence[float]) -> list[float]:
+    dot = math.fsum(x * y for x, y in zip(a, b, strict=True))
+    return [abs(1 - dot / (math.hypot(*a) * math.hypot(*b)))]
+
+
+def _post(endpoint: Endpoint, path: str, body: object) -> Any:
+    reply = endpoint.json(path, body)
+    if "error" in reply:
+        raise CannotRun(f"{path} failed: {reply['error']}")
+    return reply
+
+
+def _scores(endpoint: Endpoint, prompt: str) -> list[Position]:
+    # llama-server gives no scores for a token that ends inside a character, so the answer is
+    # held to the prompt's own tokens. Both servers score before the bias.
+    allowed = set(_post(endpoint, "/tokenize", {"content": prompt})["tokens"])
+    body = {
+        "messages": [{"role": "user", "content": prompt}],
+        "max_tokens": POSITIONS,
+        "temperature": 0,
+        "logit_bias": {str(token): 100 for token in allowed},
+        "logprobs": True,
+        "top_logprobs": TOP,
+        "cache_prompt": False,
+        "cache_salt": uuid4().hex,
+    }
+    tokens = _post(endpoint, "/v1/chat/completions", body)["choices"][0]["logprobs"]["content"]
+    return [
+        Position(bytes(t["bytes"]), {bytes(o["bytes"]): o["logprob"] for o in t["top_logprobs"]})
+        for t in tokens
+    ]
+
+
+def _vector(endpoint: Endpoint, prompt: str) -> list[float]:
+    reply = _post(endpoint, "/v1/embeddings", {"input": prompt[:_EMBEDDED_CHARACTERS]})
+    return list(reply["data"][0]["embedding"])
+
+
+def _ask(question: Callable[[Endpoint, str], Any], endpoint: Endpoint, clients: int) -> list[Any]:
+    with ThreadPoolExecutor(clients) as pool:
+        return list(pool.map(lambda prompt: question(endpoint, prompt), PROMPTS))
+
+
+@dataclass(frozen=True)
+class Servers:
+    model: Path
+    llama_server: Path
+    threads: str
+    log: Path
+
+    @contextmanager
+    def slotwise(self) -> Iterator[Endpoint]:
+        flags = ["--threads", self.threads, "--kv-tokens", _CELLS]
+        with serving(str(self.model), flags, None, self.log) as server:
+            yield server.endpoint
+
+    @contextmanager
+    def peer(self, *flags: str) -> Iterator[Endpoint]:
+        command = [str(self.llama_server), "-m", str(self.model), "-t", self.threads, *flags]
+        command += ["-c", _CELLS, "-np", "1", "--special", "--offline", "--no-ui"]
+        program = Program.start([*command, "--host", "127.0.0.1", "--port", "0"], {}, self.log)
+        try:
+            endpoint = Endpoint(program.logged(r"listening on (http://127\.0\.0\.1:\d+)\s"))
+            while endpoint.json("/health").get("status") != "ok":
+                program.wait()
+            yield endpoint
+        finally:
+            program.stop()
+
+
+def _row(what: str, who: str, gaps: Sequence[float]) -> None:
+    print(f"| {what} | {who} | {len(gaps)} | {max(gaps):.1e} | {median(gaps):.1e} |", flush=True)
+
+
+def _compare(servers: Servers, *, embeddings: bool, pooling: str | None) -> float:
+    """Prints the rows of one measure, and gives slotwise's largest difference."""
+    what = "1 - cosine" if embeddings else "log-probability"
+    question = _vector if embeddings else _scores
+    measure: Callable[[Any, Any], list[float]] = cosine_gap if embeddings else score_gaps
+    flags = ["--embeddings", *(["--pooling", pooling] if pooling else [])] if embeddings else []
+    with servers.peer(*flags) as peer:
+        reference = _ask(question, peer, 1)
+
+    def report(who: str, answers: list[Any]) -> float:
+        gaps = [gap for pair in zip(reference, answers, strict=True) for gap in measure(*pair)]
+        _row(what, who, gaps)
+        return max(gaps)
+
+    with servers.slotwise() as ours:
+        alone = report("slotwise, one at a time", _ask(question, ours, 1))
+        together = report("slotwise, all at once", _ask(question, ours, len(PROMPTS)))
+    # An input to embed must fit in one batch, so only scores have this noise floor.
+    if not embeddings:
+        with servers.peer("-ub", _OTHER_BATCH) as peer:
+            report(f"llama-server, -ub {_OTHER_BATCH}", _ask(question, peer, 1))
+    return max(alone, together)
+
+
+def _arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="python -m loadtest.agreement", description=__doc__)
+    parser.add_argument("model", type=Path, help="a GGUF file")
+    parser.add_argument("--llama-server", type=Path, required=True, metavar="PATH")
+    parser.add_argument("--threads", type=int, default=1)
+    parser.add_argument("--only", choices=("scores", "embeddings"))
+    parser.add_argument("--pooling", choices=("mean",), help="for a model with none of its own")
+    parser.add_argument("--score-tolerance", type=float, default=1e-3, metavar="NATS")
+    parser.add_argument("--cosine-tolerance", type=float, default=1e-8, metavar="GAP")
+    return parser.parse_args()
+
+
+def main() -> int:
+    args = _arguments()
+    interrupt_on_signals()
+    print("| Difference in | llama-server against | Values | Largest | Median |")
+    print("|---|---|---|---|---|")
+    status = 0
+    with TemporaryDirectory() as scratch:
+        servers = Servers(args.model, args.llama_server, str(args.threads), Path(scratch, "log"))
+        for name, limit in ("scores", args.score_tolerance), ("embeddings", args.cosine_tolerance):
+            if args.only not in (None, name):
+                continue
+            try:
+                largest = _compare(servers, embeddings=name == "embeddings", pooling=args.pooling)
+            except (CannotRun, OSError) as error:
+                print(error, file=sys.stderr)
+                return 2
+            if not largest <= limit:
+                print(f"{name} differ by {largest:.1e}, more than {limit:g}", file=sys.stderr)
+                status = 1
+    return status
+
+
+if __name__ == "__main__":
+    sys.exit(main())
