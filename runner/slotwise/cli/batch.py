@@ -33,6 +33,7 @@ class Rows:
 @with_groups
 def batch(
     *,
+    context: typer.Context,
     model: ModelName,
     source: Annotated[
         Path,
@@ -55,12 +56,16 @@ def batch(
     loading: Loading,
 ) -> None:
     """Answer every row of a file. The same command resumes a job that was stopped."""
+    from slotwise.cli import batch_lines
     from slotwise.cli.progress import Report
     from slotwise.cli.pull import fetch
     from slotwise.cli.session import loaded
     from slotwise.jobs.answers import Answers
+    from slotwise.jobs.batch_lines import Ids
     from slotwise.jobs.fingerprint import fingerprint
+    from slotwise.jobs.formats import read_rows
     from slotwise.jobs.job import Job
+    from slotwise.jobs.lines_task import LinesTask
     from slotwise.jobs.recipe import Recipe
     from slotwise.jobs.recipe_task import RecipeTask
     from slotwise.jobs.rows import refusal
@@ -74,13 +79,19 @@ def batch(
         output_column=rows.output_column,
         options=generation.options(n=rows.n),
     )
-    task = RecipeTask(recipe)
-    if dry_run:
+    task: RecipeTask | LinesTask = RecipeTask(recipe)
+    reader = context.with_resource(closing(read_rows(source, task.wanted_columns)))
+    if output is None and not dry_run:
+        raise bad_flag("--output", "give the file to write, as in -o answers.jsonl")
+    are_lines, found = batch_lines.sniff(reader)
+    if are_lines:
+        batch_lines.refuse_flags(context)
+        task, found = LinesTask(generation.seed), Ids().checked(found)
+    if dry_run and isinstance(task, RecipeTask):
         from slotwise.cli.dry_run import show_trial
 
-        raise typer.Exit(show_trial(model, source, task, rows.limit, settings))
-    if output is None:
-        raise bad_flag("--output", "give the file to write, as in -o answers.jsonl")
+        raise typer.Exit(show_trial(model, source, found, task, rows.limit, settings))
+    assert output
     if log and log.resolve() in (source.resolve(), output.resolve()):
         raise bad_flag("--log", "it needs a file of its own")
     model_path = cache(lambda: fetch(model))
@@ -91,13 +102,24 @@ def batch(
         return fingerprint(model_path())
 
     job = Job(
-        source, output, task, identify, limit=rows.limit, retries=rows.retries, overwrite=overwrite
+        source,
+        output,
+        task,
+        identify,
+        limit=rows.limit,
+        retries=rows.retries,
+        overwrite=overwrite,
+        rows=found,
     )
-    with closing(job), Report(job, task.recipe.options.seed, log) as report:
+    seed = task.seed if isinstance(task, LinesTask) else task.recipe.options.seed
+    with closing(job), Report(job, seed, log) as report:
         if job.tally.done < job.tally.total:
             with loaded(model_path(), settings) as (portal, running):
-                answers = Answers.of(task, running)
-                portal.call(answers.check)
+                if isinstance(task, LinesTask):
+                    answers = batch_lines.answerer(task, model, model_path(), running)
+                else:
+                    answers = checked = Answers.of(task, running)
+                    portal.call(checked.check)
                 report.follow(portal.start_task_soon(job.run, answers, settings.max_queue), running)
         job.finish()
         report.summary()

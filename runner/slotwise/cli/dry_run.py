@@ -1,5 +1,6 @@
 """slotwise batch --dry-run"""
 
+from collections.abc import Iterable
 from contextlib import closing
 from pathlib import Path
 
@@ -8,8 +9,9 @@ from slotwise.cli.progress import by_cause, counted
 from slotwise.cli.pull import fetch
 from slotwise.cli.session import escape_output, loaded
 from slotwise.jobs.agenda import Agenda
-from slotwise.jobs.formats import name_of, read_rows
+from slotwise.jobs.formats import name_of
 from slotwise.jobs.recipe_task import RecipeTask
+from slotwise.jobs.rows import Row
 from slotwise.jobs.survey import survey
 from slotwise.jobs.trial import Trial, try_out
 from slotwise.settings import Settings
@@ -17,10 +19,15 @@ from slotwise_protocol.request import Options
 
 
 def show_trial(
-    model: str, source: Path, task: RecipeTask, limit: int | None, settings: Settings
+    model: str,
+    source: Path,
+    rows: Iterable[Row],
+    task: RecipeTask,
+    limit: int | None,
+    settings: Settings,
 ) -> int:
     """Returns the exit status."""
-    with closing(Agenda()) as agenda, closing(read_rows(source, task.wanted_columns)) as rows:
+    with closing(Agenda()) as agenda:
         total = survey(name_of(source), rows, task, agenda, limit).rows
         with loaded(fetch(model), settings) as (portal, running):
             trial = portal.call(try_out, task, agenda, running, settings.max_queue)

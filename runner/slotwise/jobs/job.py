@@ -2,7 +2,7 @@
 
 import os
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -16,7 +16,7 @@ from slotwise.jobs.journal import Journal, State
 from slotwise.jobs.output import Output
 from slotwise.jobs.parquet_output import ParquetOutput
 from slotwise.jobs.recorder import Recorder
-from slotwise.jobs.rows import refusal
+from slotwise.jobs.rows import Row, refusal
 from slotwise.jobs.survey import survey
 from slotwise.jobs.task import Answerer, Attempt, Result, Task
 from slotwise_protocol.errors import ErrorCode, SlotwiseError
@@ -49,6 +49,7 @@ class Job:
     """Opening and `finish` block, so a running event loop gives them to a thread.
 
     `identify` tells the model from others. It may download, so every other check comes first.
+    `rows` are those of `source`, from a caller that has begun to read it.
     No existing file is harmed before `run`.
     """
 
@@ -62,6 +63,7 @@ class Job:
         limit: int | None = None,
         retries: int = 0,
         overwrite: bool = False,
+        rows: Iterable[Row] | None = None,
     ) -> None:
         self._retries = retries
         with ExitStack() as stack:
@@ -80,7 +82,8 @@ class Job:
             self._state = state = journal.state if journal else State(task.kind, "", "")
             self._round = state.round + (state.round_retries != retries)
             self._agenda = stack.enter_context(closing(Agenda()))
-            with closing(read_rows(source, task.wanted_columns)) as rows:
+            with closing(read_rows(source, task.wanted_columns)) as unread:
+                rows = unread if rows is None else rows
                 before = self._round if retries else 0
                 found = survey(name_of(source), rows, task, self._agenda, limit, journal, before)
             self.survey, self.tally = found, Tally(found.rows, found.done, found.failures.copy())
