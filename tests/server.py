@@ -85,6 +85,7 @@ def environment(folder, env=None):
     """No variable, model or cache of the user's, and no hub unless `env` names one."""
     inherited = {k: v for k, v in os.environ.items() if not k.startswith(("SLOTWISE_", "OLLAMA_"))}
     private = {"SLOTWISE_CACHE": f"{folder}/cache", "OLLAMA_MODELS": f"{folder}/ollama"}
+    private["SLOTWISE_DATA"] = f"{folder}/data"
     chosen = {name: str(value) for name, value in (env or {}).items()}
     return inherited | private | {"HF_HUB_OFFLINE": "1"} | chosen
 

@@ -8,6 +8,8 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from slotwise.api import ollama, openai, status, tokenizer
+from slotwise.api.batches import routes as batches
+from slotwise.api.batches.dispatcher import DISPATCHER, Dispatcher
 from slotwise.api.body import UPLOADS, Uploads
 from slotwise.api.errors import HttpError, error_response
 from slotwise.api.guard import GUARD, Guard
@@ -27,8 +29,9 @@ def create_app(service: Service) -> web.Application:
     app[SERVICE] = service
     app[GUARD] = Guard(service.config)
     app[UPLOADS] = Uploads()
+    app[DISPATCHER] = Dispatcher(service)
     app.on_response_prepare.append(_allow_origin)
-    app.add_routes([*status.routes, *tokenizer.routes])
+    app.add_routes([*status.routes, *tokenizer.routes, *batches.routes])
     openai.install(app)
     ollama.install(app)
     return app
@@ -41,7 +44,7 @@ async def _around(request: web.Request, handler: Handler) -> web.StreamResponse:
         response = await _respond(request, handler)
         code, outcome = response.status, request.get(LATE_ERROR)
     except SlotwiseError as error:
-        response = error_response(request, error)
+        response = error_response(request.path, error)
         code, outcome = response.status, error
     except ConnectionError:
         raise asyncio.CancelledError from None

@@ -1,6 +1,7 @@
 """What `slotwise serve` was asked to do."""
 
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from slotwise.models.installed import Installed
 from slotwise.settings import Settings
@@ -24,3 +25,5 @@ class ServerConfig:
     keep_alive_s: float = 300.0
     max_models: int = 3
     drain_s: float = 300.0
+    # For uploaded files and batches. The default is under XDG_DATA_HOME.
+    data_dir: Path | None = None

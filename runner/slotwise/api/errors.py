@@ -30,29 +30,29 @@ class HttpError(SlotwiseError):
         self.status = status
 
 
-def speaks_ollama(request: web.Request) -> bool:
-    return request.path.startswith("/api/")
+def speaks_ollama(path: str) -> bool:
+    return path.startswith("/api/")
 
 
-def error_status(request: web.Request, error: SlotwiseError) -> int:
+def error_status(path: str, error: SlotwiseError) -> int:
     if isinstance(error, HttpError):
         return error.status
-    if error.code == ErrorCode.QUEUE_FULL and speaks_ollama(request):
+    if error.code == ErrorCode.QUEUE_FULL and speaks_ollama(path):
         return 503
     return _STATUSES.get(error.code, 500)
 
 
-def error_body(request: web.Request, error: SlotwiseError) -> dict[str, object]:
-    if speaks_ollama(request):
+def error_body(path: str, error: SlotwiseError) -> dict[str, object]:
+    if speaks_ollama(path):
         return {"error": error.message}
-    status = error_status(request, error)
+    status = error_status(path, error)
     kind = _TYPES.get(status, "invalid_request_error" if status < 500 else "server_error")
     code = "invalid_api_key" if status == 401 else error.code
     return {"error": {"message": error.message, "type": kind, "param": error.field, "code": code}}
 
 
-def error_response(request: web.Request, error: SlotwiseError) -> web.Response:
-    response = json_response(error_body(request, error), error_status(request, error))
+def error_response(path: str, error: SlotwiseError) -> web.Response:
+    response = json_response(error_body(path, error), error_status(path, error))
     if response.status in (429, 503):
         response.headers["Retry-After"] = str(math.ceil(error.retry_after_s or 1))
     elif response.status == 401:

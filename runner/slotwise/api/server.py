@@ -10,6 +10,7 @@ import anyio
 from aiohttp import web
 
 from slotwise.api.app import create_app
+from slotwise.api.batches.dispatcher import DISPATCHER, Dispatcher
 from slotwise.api.config import ServerConfig
 from slotwise.api.doorway import Doorway, listen
 from slotwise.api.guard import is_loopback
@@ -52,10 +53,12 @@ async def serve(config: ServerConfig) -> None:
             doorway = Doorway(http.server)
             for listener in listeners:
                 tasks.start_soon(doorway.admit, listener)
+            batches = http.app[DISPATCHER]
+            tasks.start_soon(batches.run)
             tasks.start_soon(tend_heap, partial(_is_busy, service))
             host, port = listeners[0].getsockname()[:2]
             log.info("listening on http://%s:%d", f"[{host}]" if ":" in host else host, port)
-            failure = await _until_stopped(service, signals)
+            failure = await _until_stopped(service, batches, signals)
             service.draining = True
             # Requests that are still live end with an error, which their handlers then send.
             tasks.cancel_scope.cancel()
@@ -68,7 +71,9 @@ def _is_busy(service: Service) -> bool:
     return any(resident.busy for resident in service.fleet.residents)
 
 
-async def _until_stopped(service: Service, signals: AsyncIterator[int]) -> SlotwiseError | None:
+async def _until_stopped(
+    service: Service, batches: Dispatcher, signals: AsyncIterator[int]
+) -> SlotwiseError | None:
     failure = None
 
     async def load_served() -> None:
@@ -83,6 +88,7 @@ async def _until_stopped(service: Service, signals: AsyncIterator[int]) -> Slotw
 
     async def drain() -> None:
         service.draining = True
+        batches.stop()
         log.info("draining; send the signal again to stop at once")
         with anyio.move_on_after(service.config.drain_s):
             while _is_busy(service):

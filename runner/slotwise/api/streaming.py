@@ -38,7 +38,7 @@ async def stream_response(
                 await _write(request, response, chunk)
         except SlotwiseError as error:
             request[LATE_ERROR] = error
-            await _write(request, response, frame(error_body(request, error)))
+            await _write(request, response, frame(error_body(request.path, error)))
         return response
 
 

@@ -3,6 +3,7 @@
 import logging
 import math
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -49,6 +50,15 @@ class Serving:
     drain_timeout_s: Annotated[
         float, _duration_flag("--drain-timeout", "How long SIGTERM waits for requests to end.")
     ] = 300
+    data_dir: Annotated[
+        Path | None,
+        typer.Option(
+            "--data-dir",
+            metavar="FOLDER",
+            help="Where uploaded files and batches are kept.",
+            envvar=["SLOTWISE_DATA", "SLOTWISE_DATA_DIR"],
+        ),
+    ] = None
 
 
 @with_groups
@@ -97,6 +107,7 @@ def serve(
         keep_alive_s=serving.keep_alive_s,
         max_models=serving.max_models,
         drain_s=serving.drain_timeout_s,
+        data_dir=serving.data_dir,
     )
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
     anyio.run(server.serve, config, backend_options={"use_uvloop": True})

@@ -1,10 +1,5 @@
 """A URL and a JSON body in, a JSON body out, with no HTTP: what routes and batch lines share."""
 
-from types import SimpleNamespace
-from typing import cast
-
-from aiohttp import web
-
 from slotwise.api.body import parse_body
 from slotwise.api.errors import HttpError, error_body, error_status
 from slotwise.api.link import Link
@@ -29,8 +24,6 @@ ENDPOINTS: dict[str, type[Body]] = {
     "/completions": TextFields,
     "/embeddings": EmbeddingFields,
 }
-# Errors take their dialect from a request's path, and read nothing else of it.
-_OPENAI = cast(web.Request, SimpleNamespace(path="/v1"))
 
 
 async def answer(
@@ -58,7 +51,7 @@ async def answer(
                 fields.seed = seed
         return 200, await whole(fields, Link(model, lambda: supervisor, metrics))
     except SlotwiseError as error:
-        return error_status(_OPENAI, error), error_body(_OPENAI, error)
+        return error_status("/v1", error), error_body("/v1", error)
 
 
 def parse(url: str, body: bytearray) -> Body:

@@ -1,0 +1,115 @@
+"""Runs the unfinished batches of the data folder, one at a time and oldest first."""
+
+import logging
+import time
+from collections.abc import Iterable
+from contextlib import suppress
+from typing import IO
+
+import anyio
+from aiohttp import web
+from anyio.abc import TaskGroup
+from anyio.to_thread import run_sync
+
+from slotwise.api.batches.lane import Lane
+from slotwise.api.batches.records import Batch, Fault, Faults
+from slotwise.api.batches.run import Run
+from slotwise.api.batches.store import Store
+from slotwise.api.errors import HttpError
+from slotwise.api.service import Service
+from slotwise_protocol.errors import ErrorCode, SlotwiseError
+
+log = logging.getLogger(__name__)
+
+# For batches that another server has left, and for those that are paused.
+_LOOK_EVERY_S = 2.0
+_MAX_PAUSE_S = 120.0
+
+
+class Dispatcher:
+    def __init__(self, service: Service) -> None:
+        self.store = Store(service.config.data_dir)
+        self._service = service
+        self._held: set[str] = set()
+        self._answering: str | None = None
+        # For each paused batch, how long its pause is and when it ends.
+        self._pauses: dict[str, tuple[float, float]] = {}
+        self._changed = anyio.Event()
+        self._running = anyio.CancelScope()
+
+    async def run(self) -> None:
+        with self._running:
+            with suppress(OSError):
+                await run_sync(self.store.sweep)
+            async with anyio.create_task_group() as tasks:
+                while True:
+                    self._changed = anyio.Event()
+                    with suppress(OSError):
+                        for id in await run_sync(self.store.unfinished):
+                            # Requests for a batch that cannot be read say why.
+                            with suppress(HttpError, OSError):
+                                await self._consider(id, tasks)
+                    with anyio.move_on_after(_LOOK_EVERY_S):
+                        await self._changed.wait()
+
+    def wake(self) -> None:
+        self._changed.set()
+
+    def stop(self) -> None:
+        """Rows in flight are dropped, and run again at the next start."""
+        self._running.cancel()
+
+    async def resolve(self, names: Iterable[str]) -> dict[str, str]:
+        found = {}
+        for name in names:
+            with suppress(SlotwiseError):
+                found[name] = (await self._service.find(name)).name
+        return found
+
+    def resume(self, id: str) -> None:
+        self._pauses.pop(id, None)
+        self.wake()
+
+    async def _consider(self, id: str, tasks: TaskGroup) -> None:
+        if id in self._held or time.monotonic() < self._pauses.get(id, (0, 0))[1]:
+            return
+        batch = await run_sync(self.store.load, Batch, id)
+        needs_model = batch.status == "in_progress"
+        if needs_model and (self._answering or await self.resolve(batch.models) != batch.models):
+            return
+        if lock := await run_sync(self.store.claim, id):
+            self._held.add(id)
+            self._answering = id if needs_model else self._answering
+            tasks.start_soon(self._hold, id, lock)
+
+    async def _hold(self, id: str, lock: IO[bytes]) -> None:
+        with lock:
+            try:
+                # Read again: the last holder may have ended it since.
+                if (batch := await run_sync(self.store.load, Batch, id)).live:
+                    await Run(self.store, batch, Lane(self._service)).to_end()
+                    log.info("%s is %s", id, batch.status)
+                await run_sync(self.store.close_work, id)
+                self._pauses.pop(id, None)
+            except Exception as error:
+                await self._pause(id, error)
+            finally:
+                self._held.remove(id)
+                self._answering = None if self._answering == id else self._answering
+                self.wake()
+
+    async def _pause(self, id: str, error: Exception) -> None:
+        """No row is to blame, and none that has finished is lost."""
+        pause_s = min(2 * self._pauses.get(id, (1, 0))[0], _MAX_PAUSE_S)
+        self._pauses[id] = pause_s, time.monotonic() + pause_s
+        known = isinstance(error, SlotwiseError | OSError)
+        log.warning("%s is paused for %.0f s: %s", id, pause_s, error, exc_info=not known)
+        with suppress(HttpError, OSError):
+            batch = await run_sync(self.store.load, Batch, id)
+            batch.errors = Faults(
+                [Fault(ErrorCode.UNAVAILABLE, f"paused, to go on later: {error}")]
+            )
+            await run_sync(self.store.save, batch)
+
+
+DISPATCHER = web.AppKey("dispatcher", Dispatcher)

@@ -1,0 +1,76 @@
+"""A batch's way to the models, on which it gives way to every other request."""
+
+import time
+from pathlib import Path
+
+import anyio
+
+from slotwise.api.body import MAX_BODY_BYTES
+from slotwise.api.errors import error_body, error_status
+from slotwise.api.openai.endpoints import answer
+from slotwise.api.service import Service
+from slotwise.jobs.batch_lines import Json, Line
+from slotwise.jobs.rows import RowError
+from slotwise.models.installed import Installed
+from slotwise.supervisor.fleet import Resident
+from slotwise_protocol.errors import SlotwiseError
+
+_LAST_PRIORITY = 1000
+# A model that was used this lately is not pushed out for a batch.
+_QUIET_S = 10.0
+_WAIT_S = 0.5
+
+
+class Lane:
+    def __init__(self, service: Service) -> None:
+        self._service, self._fleet = service, service.fleet
+        self.max_choices = max(1, service.config.settings.max_queue // 4)
+        self._flying: dict[anyio.CancelScope, Resident] = {}
+        self._pushed_out: set[Path] = set()
+
+    async def send(self, line: Line, seed: int) -> tuple[int, Json]:
+        body, choices = bytes(line.body), line.choices
+        if len(body) > MAX_BODY_BYTES:
+            raise RowError("invalid_request", f"the body is over {MAX_BODY_BYTES:,} bytes")
+        if choices > self.max_choices:
+            cause = f"it asks for {choices:,} answers, and a batch may queue {self.max_choices:,}"
+            raise RowError("invalid_request", f"{cause}, a quarter of --max-queue")
+        try:
+            model = await self._service.find(line.model)
+        except SlotwiseError as error:
+            return error_status("/v1", error), error_body("/v1", error)
+        while True:
+            while not self._has_room(model, choices):
+                await anyio.sleep(_WAIT_S)
+            supervisor, metrics = self._service.supervisor(model), self._service.metrics
+            resident = self._fleet.resident(model.path)
+            assert resident
+            with anyio.CancelScope() as scope:
+                self._flying[scope] = resident
+                try:
+                    return await answer(
+                        *(line.url, body, supervisor, model),
+                        priority=_LAST_PRIORITY,
+                        seed=seed,
+                        metrics=metrics,
+                    )
+                finally:
+                    del self._flying[scope]
+
+    def give_way(self) -> None:
+        """Takes back the rows that hold up an unloading or crowd a queue. They are sent again."""
+        for scope, resident in self._flying.items():
+            if resident.leaving:
+                self._pushed_out.add(resident.model.path)
+                scope.cancel()
+            elif resident.supervisor.backlog.choices > 3 * self.max_choices:
+                scope.cancel()
+
+    def _has_room(self, model: Installed, choices: int) -> bool:
+        """In the first half of the queue, or beside the models that others are using."""
+        if resident := self._fleet.resident(model.path):
+            return resident.supervisor.backlog.choices + choices <= 2 * self.max_choices
+        others = self._fleet.residents
+        if model.path in self._pushed_out or len(others) >= self._service.config.max_models:
+            return not any(r.busy or time.monotonic() - r.used_at < _QUIET_S for r in others)
+        return True

@@ -1,0 +1,97 @@
+"""Files and batches, as they are stored and, but for `version` and `models`, as they are shown."""
+
+import secrets
+import time
+from typing import ClassVar
+
+from msgspec import Struct, field
+from msgspec.structs import asdict
+
+VERSION = 1
+
+
+def now() -> int:
+    return int(time.time())
+
+
+class Record(Struct, kw_only=True):
+    """A new field needs a default."""
+
+    noun: ClassVar[str]
+    folder: ClassVar[str]
+    prefix: ClassVar[str]
+
+    version: int = VERSION
+    id: str
+    created_at: int = field(default_factory=now)
+
+    @classmethod
+    def new_id(cls) -> str:
+        """Ids sort by age, so a page of a list needs no other record read."""
+        return f"{cls.prefix}{time.time_ns():016x}{secrets.token_hex(8)}"
+
+    def shown(self) -> dict[str, object]:
+        fields = {k: v for k, v in asdict(self).items() if k not in ("version", "models")}
+        return {"object": self.noun, **fields}
+
+
+class File(Record, kw_only=True):
+    noun = "file"
+    folder = "files"
+    prefix = "file-"
+
+    bytes: int
+    filename: str
+    purpose: str
+    status: str = "processed"
+
+
+class Counts(Struct):
+    total: int = 0
+    completed: int = 0
+    failed: int = 0
+
+
+class Fault(Struct):
+    code: str
+    message: str
+    param: str | None = None
+    line: int | None = None
+
+
+class Faults(Struct):
+    data: list[Fault]
+    object: str = "list"
+
+
+class Batch(Record, kw_only=True):
+    noun = "batch"
+    folder = "batches"
+    prefix = "batch_"
+
+    endpoint: str
+    input_file_id: str
+    completion_window: str
+    metadata: dict[str, str] | None = None
+    status: str = "in_progress"
+    request_counts: Counts = field(default_factory=Counts)
+    errors: Faults | None = None
+    output_file_id: str | None = None
+    error_file_id: str | None = None
+    in_progress_at: int | None = None
+    finalizing_at: int | None = None
+    completed_at: int | None = None
+    failed_at: int | None = None
+    cancelling_at: int | None = None
+    cancelled_at: int | None = None
+    expires_at: None = None
+    expired_at: None = None
+    # What the rows' names meant to the server that took the batch. Only one that agrees runs it.
+    models: dict[str, str] = {}
+
+    @property
+    def live(self) -> bool:
+        return self.status in ("in_progress", "cancelling")
+
+    def fail(self, *faults: Fault) -> None:
+        self.status, self.failed_at, self.errors = "failed", now(), Faults(list(faults))

@@ -1,0 +1,100 @@
+"""One batch, under its lock: from where its journal stands to its output files."""
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from functools import partial
+
+import anyio
+from anyio.to_thread import run_sync
+
+from slotwise.api.batches.lane import Lane
+from slotwise.api.batches.records import Batch, Counts, File, now
+from slotwise.api.batches.store import Store
+from slotwise.jobs.batch_lines import has_failed, not_run
+from slotwise.jobs.job import Job
+from slotwise.jobs.lines_task import LinesTask
+from slotwise.jobs.rows import RowError
+from slotwise.jobs.task import Attempt, Result
+
+_WATCH_EVERY_S = 0.25
+
+
+class Run:
+    def __init__(self, store: Store, batch: Batch, lane: Lane) -> None:
+        self._store, self._batch, self._lane = store, batch, lane
+        self._task = LinesTask(endpoint=batch.endpoint)
+        self._work = store.work(batch.id)
+
+    async def to_end(self) -> None:
+        """If it raises or is cancelled, a later run goes on from the last finished row."""
+        batch = self._batch
+        batch.errors = None
+        if not batch.cancelling_at:
+            await self._answer_rows()
+        if batch.cancelling_at:
+            async with self._job() as job:
+                await job.run(_cancelled, self._lane.max_choices)
+                batch.request_counts = _counts(job)
+        await run_sync(self._publish)
+
+    async def _answer_rows(self) -> None:
+        async with self._job() as job:
+            try:
+                async with anyio.create_task_group() as tasks:
+                    tasks.start_soon(self._watch, job, tasks.cancel_scope)
+                    answer = partial(self._task.answer, self._lane.send)
+                    await job.run(answer, self._lane.max_choices)
+                    tasks.cancel_scope.cancel()
+            except ExceptionGroup as group:
+                raise group.exceptions[0] from None
+            self._batch.request_counts = _counts(job)
+
+    async def _watch(self, job: Job, running: anyio.CancelScope) -> None:
+        batch = self._batch
+        while not (asked_at := await run_sync(self._store.cancel_asked_at, batch.id)):
+            self._lane.give_way()
+            if (counts := _counts(job)) != batch.request_counts:
+                batch.request_counts = counts
+                await run_sync(self._store.save, batch)
+            await anyio.sleep(_WATCH_EVERY_S)
+        batch.cancelling_at = asked_at
+        running.cancel()
+
+    @asynccontextmanager
+    async def _job(self) -> AsyncIterator[Job]:
+        # Each row names its own model, so the job has none to tell apart.
+        paths = self._work / "input.jsonl", self._work / "output.jsonl"
+        job = await run_sync(Job, *paths, self._task, lambda: "")
+        try:
+            yield job
+        finally:
+            with anyio.CancelScope(shield=True):
+                await run_sync(job.close)
+
+    def _publish(self) -> None:
+        store, batch = self._store, self._batch
+        batch.finalizing_at = now()
+        # The same ids each time, so that doing this again after a crash leaves no spare file.
+        stem = File.prefix + batch.id.removeprefix(Batch.prefix)[:-1]
+        with (self._work / "output.jsonl").open("rb") as output:
+            store.add_file(output, f"{stem}0", f"{batch.id}_output.jsonl", "batch_output")
+            if batch.request_counts.failed:
+                with store.draft() as errors:
+                    errors.writelines(filter(has_failed, output))
+                    store.add_file(errors, f"{stem}1", f"{batch.id}_error.jsonl", "batch_output")
+                batch.error_file_id = f"{stem}1"
+        batch.output_file_id = f"{stem}0"
+        if batch.cancelling_at:
+            batch.status, batch.cancelled_at = "cancelled", now()
+        else:
+            batch.status, batch.completed_at = "completed", now()
+        store.save(batch)
+
+
+def _counts(job: Job) -> Counts:
+    failed = job.tally.failures.total()
+    return Counts(job.tally.total, job.tally.done - failed, failed)
+
+
+async def _cancelled(attempt: Attempt) -> Result:
+    return not_run(attempt.row, RowError("batch_cancelled", "the batch was cancelled"), 499)

@@ -1,0 +1,180 @@
+"""The data folder. It is the only state, so several servers can share it. Every method blocks."""
+
+import fcntl
+import os
+import re
+import shutil
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import IO, TypeVar
+
+import msgspec
+
+from slotwise.api.batches.records import VERSION, Batch, File, Record
+from slotwise.api.errors import HttpError
+
+R = TypeVar("R", bound=Record)
+
+_KEY = "[0-9a-f]{32}"
+# What is this old and unfinished belongs to no live server.
+_STALE_S = 24 * 3600
+
+
+class _Stamp(msgspec.Struct):
+    version: int
+
+
+class Store:
+    def __init__(self, data_dir: Path | None) -> None:
+        default = Path(os.environ.get("XDG_DATA_HOME") or "~/.local/share", "slotwise")
+        self.root = (data_dir or default).expanduser().absolute() / "v1"
+
+    def load(self, kind: type[R], id: str) -> R:
+        path = self._path(kind, id, kind.folder, ".json")
+        try:
+            data = path.read_bytes()
+            if (version := msgspec.json.decode(data, type=_Stamp).version) > VERSION:
+                cause = f"a newer slotwise wrote {id} (format {version}); upgrade to read it"
+                raise HttpError(422, cause)
+            record = msgspec.json.decode(data, type=kind)
+        except (FileNotFoundError, NotADirectoryError):
+            raise _unknown(kind, id) from None
+        except msgspec.DecodeError as error:
+            raise HttpError(422, f"the record of {id} is damaged: {error}") from None
+        if isinstance(record, Batch) and record.live and (asked_at := self.cancel_asked_at(id)):
+            record.status, record.cancelling_at = "cancelling", asked_at
+        return record
+
+    def records(self, kind: type[R], after: str | None, newest_first: bool) -> Iterator[R]:
+        """Leaves out any that cannot be read. `after` may have been deleted since."""
+        if after:
+            self._path(kind, after, kind.folder)
+        ids = (path.stem for path in (self.root / kind.folder).glob("*.json"))
+        for id in sorted(ids, reverse=newest_first):
+            if not after or (id < after if newest_first else id > after):
+                with suppress(HttpError):
+                    yield self.load(kind, id)
+
+    def save(self, record: Record) -> None:
+        with self.draft() as draft:
+            draft.write(msgspec.json.encode(record))
+            _sync(draft)
+            path = self._path(type(record), record.id, record.folder, ".json")
+            # A second name is renamed, as the draft's own goes when it is closed.
+            _share(Path(draft.name), twin := Path(f"{draft.name}.json"))
+            twin.replace(path)
+        _sync_folder(path.parent)
+
+    def draft(self) -> IO[bytes]:
+        """A file that goes when it is closed. The first one makes the data folder."""
+        self.root.parent.mkdir(0o700, parents=True, exist_ok=True)
+        for folder in ("", File.folder, Batch.folder, "work", "drafts"):
+            (self.root / folder).mkdir(0o700, exist_ok=True)
+        return tempfile.NamedTemporaryFile(dir=self.root / "drafts")
+
+    def add_file(self, source: IO[bytes], id: str, filename: str, purpose: str) -> File:
+        _sync(source)
+        size_bytes = os.fstat(source.fileno()).st_size
+        file = File(id=id, bytes=size_bytes, filename=filename, purpose=purpose)
+        try:
+            _share(Path(source.name), self.content(id))
+            self.save(file)
+        except OSError:
+            self.content(id).unlink(missing_ok=True)
+            raise
+        return file
+
+    def content(self, file_id: str) -> Path:
+        return self._path(File, file_id, File.folder, ".jsonl")
+
+    def delete_file(self, id: str) -> None:
+        self.load(File, id)
+        self.content(id).with_suffix(".json").unlink(missing_ok=True)
+        self.content(id).unlink(missing_ok=True)
+
+    def work(self, batch_id: str) -> Path:
+        """The folder that a batch has until it ends."""
+        return self._path(Batch, batch_id, "work")
+
+    def open_work(self, batch: Batch) -> Path:
+        """Returns the batch's own name for its input, which outlasts deleting the file."""
+        self.load(File, batch.input_file_id)
+        (work := self.work(batch.id)).mkdir(0o700)
+        _share(self.content(batch.input_file_id), work / "input.jsonl")
+        _sync_folder(work)
+        _sync_folder(work.parent)
+        return work / "input.jsonl"
+
+    def close_work(self, batch_id: str) -> None:
+        shutil.rmtree(self.work(batch_id), ignore_errors=True)
+
+    def unfinished(self) -> list[str]:
+        return sorted(path.name for path in (self.root / "work").glob(f"{Batch.prefix}*"))
+
+    def claim(self, batch_id: str) -> IO[bytes] | None:
+        """The batch's lock, unless another has it. Closing it, or dying, gives it up."""
+        with suppress(FileNotFoundError):
+            lock = (self.work(batch_id) / "lock").open("ab")
+            with suppress(BlockingIOError):
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                return lock
+            lock.close()
+        return None
+
+    def ask_to_cancel(self, batch_id: str) -> None:
+        """Leaves a mark, since only the holder of a batch's lock writes its record."""
+        with suppress(FileNotFoundError, FileExistsError):
+            (self.work(batch_id) / "cancel").touch(exist_ok=False)
+            _sync_folder(self.work(batch_id))
+
+    def cancel_asked_at(self, batch_id: str) -> int | None:
+        with suppress(FileNotFoundError):
+            return int((self.work(batch_id) / "cancel").stat().st_mtime)
+        return None
+
+    def sweep(self) -> None:
+        """Removes what a killed server left half made."""
+        stale_before = time.time() - _STALE_S
+        for path in (self.root / "drafts").glob("*"):
+            if path.stat().st_mtime < stale_before:
+                path.unlink(missing_ok=True)
+        for path in (self.root / "work").glob("*"):
+            recorded = (self.root / Batch.folder / f"{path.name}.json").exists()
+            if not recorded and path.stat().st_mtime < stale_before:
+                shutil.rmtree(path, ignore_errors=True)
+
+    def _path(self, kind: type[Record], id: str, folder: str, suffix: str = "") -> Path:
+        if not re.fullmatch(kind.prefix + _KEY, id):
+            raise _unknown(kind, id)
+        return self.root / folder / (id + suffix)
+
+
+def _unknown(kind: type[Record], id: str) -> HttpError:
+    return HttpError(404, f"no {kind.noun} has the id {id[:60]!a}")
+
+
+def _share(source: Path, target: Path) -> None:
+    target.unlink(missing_ok=True)
+    try:
+        target.hardlink_to(source)
+    except OSError:  # some file systems have no links
+        shutil.copyfile(source, target)
+        with target.open("rb") as copy:
+            _sync(copy)
+    target.chmod(0o600)
+
+
+def _sync(file: IO[bytes]) -> None:
+    file.flush()
+    os.fsync(file.fileno())
+
+
+def _sync_folder(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

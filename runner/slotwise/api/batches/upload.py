@@ -1,0 +1,90 @@
+"""Takes a multipart upload to the disk, a piece at a time."""
+
+from collections.abc import AsyncIterator
+from contextlib import suppress
+from typing import IO
+
+import anyio
+from aiohttp import BodyPartReader, web
+from aiohttp.http import HttpProcessingError
+from anyio.to_thread import run_sync
+
+from slotwise.api.batches.records import File
+from slotwise.api.batches.store import Store
+from slotwise.api.body import READ_TIMEOUT_S
+from slotwise.api.errors import HttpError
+from slotwise.api.refusals import refusal
+
+MAX_FILE_BYTES = 200 << 20
+MAX_LINES = 50_000
+_MAX_PARTS = 16
+_MAX_FIELD_BYTES = 1024
+_MAX_NAME_CHARS = 255
+_PIECE_BYTES = 256 << 10
+# aiohttp has no one error for a malformed form.
+_MALFORMED = (
+    ValueError,
+    AssertionError,
+    RuntimeError,
+    HttpProcessingError,
+    web.RequestPayloadError,
+)
+
+
+async def receive(request: web.Request, store: Store) -> File:
+    if request.content_type != "multipart/form-data":
+        raise HttpError(400, "send multipart/form-data, with the fields `file` and `purpose`")
+    draft = await run_sync(store.draft)
+    try:
+        filename = await _read_form(request, draft)
+        return await run_sync(store.add_file, draft, File.new_id(), filename, "batch")
+    except TimeoutError:
+        raise HttpError(408, f"no more of the body came for {READ_TIMEOUT_S:.0f} s") from None
+    except _MALFORMED:
+        raise HttpError(400, "the multipart body is malformed or cut short") from None
+    finally:
+        with anyio.CancelScope(shield=True), suppress(OSError):
+            await run_sync(draft.close)
+
+
+async def _read_form(request: web.Request, draft: IO[bytes]) -> str:
+    form, filename, purpose = await request.multipart(), None, b""
+    for _ in range(_MAX_PARTS):
+        with anyio.fail_after(READ_TIMEOUT_S):
+            part = await form.next()
+        if not isinstance(part, BodyPartReader):
+            break
+        if part.name != "file":
+            value = b"".join([piece async for piece in _pieces(part, _MAX_FIELD_BYTES)])
+            purpose = value if part.name == "purpose" else purpose
+        elif filename is None:
+            filename = (part.filename or "upload.jsonl").encode(errors="replace").decode()
+            await _copy(part, draft)
+        else:
+            raise refusal("file", "only one can be sent at a time")
+    if purpose != b"batch":
+        raise refusal("purpose", "it must be 'batch'")
+    if filename is None:
+        raise refusal("file", "it is required")
+    return filename[:_MAX_NAME_CHARS]
+
+
+async def _copy(part: BodyPartReader, draft: IO[bytes]) -> None:
+    breaks = 0
+    async for piece in _pieces(part, MAX_FILE_BYTES):
+        breaks += piece.count(b"\n")
+        if breaks + (not piece.endswith(b"\n")) > MAX_LINES:
+            raise refusal("file", f"it has over {MAX_LINES:,} lines; split it")
+        await run_sync(draft.write, piece)
+
+
+async def _pieces(part: BodyPartReader, max_bytes: int) -> AsyncIterator[bytes]:
+    size_bytes = 0
+    while not part.at_eof():
+        with anyio.fail_after(READ_TIMEOUT_S):
+            piece = await part.read_chunk(_PIECE_BYTES)
+        if (size_bytes := size_bytes + len(piece)) > max_bytes:
+            name = (part.name or "")[:60]
+            raise HttpError(413, f"{name!a} is over the limit of {max_bytes:,} bytes")
+        if piece:
+            yield piece
