@@ -1,22 +1,31 @@
 """One batch, under its lock: from where its journal stands to its output files."""
 
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, closing
 from functools import partial
 
 import anyio
 from anyio.to_thread import run_sync
 
 from slotwise.api.batches.lane import Lane
+from slotwise.api.batches.pacing import paced
 from slotwise.api.batches.records import Batch, Counts, File, now
 from slotwise.api.batches.store import Store
 from slotwise.jobs.batch_lines import has_failed, not_run
+from slotwise.jobs.formats import read_rows
 from slotwise.jobs.job import Job
 from slotwise.jobs.lines_task import LinesTask
-from slotwise.jobs.rows import RowError
-from slotwise.jobs.task import Attempt, Result
+from slotwise.jobs.rows import Row, RowError
+from slotwise.jobs.task import Attempt, Demand, Result
 
 _WATCH_EVERY_S = 0.25
+
+
+class _Unordered(LinesTask):
+    """For rows that no model will see."""
+
+    def demand(self, row: Row) -> Demand:
+        return Demand(size_bytes=len(row.source))
 
 
 class Run:
@@ -32,13 +41,13 @@ class Run:
         if not batch.cancelling_at:
             await self._answer_rows()
         if batch.cancelling_at:
-            async with self._job() as job:
+            async with self._job(_Unordered()) as job:
                 await job.run(_cancelled, self._lane.max_choices)
                 batch.request_counts = _counts(job)
         await run_sync(self._publish)
 
     async def _answer_rows(self) -> None:
-        async with self._job() as job:
+        async with self._job(self._task) as job:
             try:
                 async with anyio.create_task_group() as tasks:
                     tasks.start_soon(self._watch, job, tasks.cancel_scope)
@@ -61,10 +70,11 @@ class Run:
         running.cancel()
 
     @asynccontextmanager
-    async def _job(self) -> AsyncIterator[Job]:
-        # Each row names its own model, so the job has none to tell apart.
-        paths = self._work / "input.jsonl", self._work / "output.jsonl"
-        job = await run_sync(Job, *paths, self._task, lambda: "")
+    async def _job(self, task: LinesTask) -> AsyncIterator[Job]:
+        source, target = self._work / "input.jsonl", self._work / "output.jsonl"
+        with closing(read_rows(source)) as rows:
+            # Each row names its own model, so the job has none to tell apart.
+            job = await run_sync(partial(Job, source, target, task, lambda: "", rows=paced(rows)))
         try:
             yield job
         finally:
@@ -80,7 +90,7 @@ class Run:
             store.add_file(output, f"{stem}0", f"{batch.id}_output.jsonl", "batch_output")
             if batch.request_counts.failed:
                 with store.draft() as errors:
-                    errors.writelines(filter(has_failed, output))
+                    errors.writelines(filter(has_failed, paced(output)))
                     store.add_file(errors, f"{stem}1", f"{batch.id}_error.jsonl", "batch_output")
                 batch.error_file_id = f"{stem}1"
         batch.output_file_id = f"{stem}0"

@@ -3,6 +3,7 @@
 from contextlib import closing
 from pathlib import Path
 
+from slotwise.api.batches.pacing import paced
 from slotwise.api.batches.records import Batch, Fault
 from slotwise.api.batches.upload import MAX_LINES
 from slotwise.jobs.batch_lines import Ids
@@ -21,7 +22,7 @@ def validate(batch: Batch, source: Path) -> set[str]:
     faults, unfit, total = list[Fault](), list[Fault](), 0
     try:
         with closing(read_rows(source)) as rows:
-            for row in rows:
+            for row in paced(rows):
                 if (total := row.position) > MAX_LINES or len(faults) == _MAX_FAULTS:
                     break
                 if fault := ids.fault(row):
