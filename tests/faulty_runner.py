@@ -1,6 +1,7 @@
 """The real runner with faults in its native calls. `use` makes a supervisor start it.
 
 POISON in a prompt aborts a decode, TAR makes it hang, and BAD_TEXT aborts the tokenizer.
+SLOW_POISON aborts every step of its request but the prefill, and PANIC raises as Rust does.
 SLOTWISE_FAULT names one more fault:
 - crash-at=POSITION, crash-after-shifts=COUNT: one abort, when a sequence gets that far
 - no-cells: every fifth decode returns 1
@@ -14,7 +15,7 @@ import sys
 import time
 from pathlib import Path
 
-POISON, TAR, BAD_TEXT = "\x01", "\x02", "\x03"
+POISON, TAR, BAD_TEXT, SLOW_POISON, PANIC = "\x01\x02\x03\x04\x05"
 
 
 def use(monkeypatch, folder, fault=""):
@@ -59,6 +60,10 @@ def plant():
             prompt = sequence.request.prompt[run.position : run.end]
             if ord(POISON) in prompt:
                 crash()
+            if ord(SLOW_POISON) in sequence.request.prompt and sequence.output and not prompt:
+                crash()
+            if ord(PANIC) in prompt:
+                raise BaseException("panicked")
             if ord(TAR) in prompt:
                 time.sleep(3600)
 

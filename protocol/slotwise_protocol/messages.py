@@ -229,5 +229,6 @@ class Fatal(_Message, frozen=True):
 
 Question = Submit | Embed | Tokenize | Detokenize
 Command = Hello | Cancel | Question
-Reply = Accepted | Started | Scored | Delta | Finished | Failed | Embedded | Tokenized | Detokenized
+Terminal = Finished | Failed | Embedded | Tokenized | Detokenized
+Reply = Accepted | Started | Scored | Delta | Terminal
 Event = Hello | Ready | Stats | Fatal | Reply

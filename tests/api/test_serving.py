@@ -166,6 +166,27 @@ def test_sigterm_drains(tiny_model):
         assert server.process.wait() == 0 and is_gone(runner)
 
 
+def test_sigterm_waits_for_a_request_that_is_still_arriving(tiny_model):
+    with serving(tiny_model()) as server:
+        connection = socket.create_connection(("127.0.0.1", server.port))
+        head = "POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nExpect: 100-continue\r\n"
+        connection.sendall(f"{head}Content-Length: 15\r\n\r\n".encode())
+        assert b"100 Continue" in connection.recv(100)
+        server.health()
+        server.process.terminate()
+        block_until(lambda: server.health()["status"] == "draining")
+        connection.sendall(b'{"prompt":"hi"}')
+        assert rest_of(connection).startswith(b"HTTP/1.1 200")
+
+
+def test_broken_http_is_logged_without_its_bytes(server):
+    connection = socket.create_connection(("127.0.0.1", server.port))
+    head = b"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nTransfer-Encoding: chunked\r\n"
+    connection.sendall(head + b"\r\nzz private\r\n")
+    assert b" 400 " in rest_of(connection)
+    assert "private" not in server.log() and "Traceback" not in server.log()
+
+
 @pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGTERM])
 def test_a_stop_ends_live_requests_with_an_error(tiny_model, how):
     with serving(tiny_model(), "--slots", "1", "--drain-timeout", "0.1") as server:
@@ -255,3 +276,14 @@ def test_a_served_model_that_does_not_load_stops_the_server(tmp_path, tiny_model
     path = tmp_path / "strange.gguf"
     path.write_bytes(tiny_model().read_bytes().replace(b"llama", b"vicun"))
     assert "vicun" in refused_start(tmp_path, path, "--port", "0")
+
+
+def test_health_says_so_when_the_served_model_will_not_load_again(tmp_path, tiny_model):
+    path = tmp_path / "copy.gguf"
+    path.write_bytes(tiny_model().read_bytes())
+    with serving(path) as server:
+        server.request("POST", "/api/generate", {"model": "copy", "keep_alive": 0})
+        block_until(lambda: not server.health()["models"])
+        path.unlink()
+        assert server.request("POST", "/v1/completions", {"prompt": "hi"}).status == 404
+        block_until(lambda: server.health()["status"] == "failing")

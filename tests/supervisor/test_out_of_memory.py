@@ -10,8 +10,11 @@ from slotwise import ErrorCode, SlotwiseError
 from slotwise.placement import host
 from slotwise.placement.shortage import is_on_gpu, tells_of_shortage
 from slotwise.supervisor.memory_watch import MemoryWatch
-from slotwise_protocol.request import Text
+from slotwise.supervisor.stream import Stream
+from slotwise_protocol.messages import Accepted, Delta
+from slotwise_protocol.request import Options, Text
 from tests import hungry_runner
+from tests.waiting import until
 
 SAY_A = {"logit_bias": {65: 100}, "max_tokens": 20}
 
@@ -26,21 +29,34 @@ async def test_the_proof_finds_a_gpu_short_before_ready(tiny_model, monkeypatch,
     assert "out of memory: CUDA error: out of memory; starting again" in caplog.text
 
 
-async def test_a_smaller_pool_replays_what_fits_and_fails_what_does_not(tiny_model, monkeypatch):
-    hungry_runner.use(monkeypatch, tokens=50, cells=16_384)
+async def test_a_smaller_pool_replays_what_fits(tiny_model, monkeypatch):
+    hungry_runner.use(monkeypatch, tokens=3, cells=16_384)
     async with (
         slotwise.open(tiny_model(context=32_768), threads=1, slots=200, gpu_layers=0) as model,
         model.stream(Text("x"), ignore_eos=True, max_tokens=30_000) as wide,
     ):
         await anext(wide)
-        assert (await model.generate(Text("x" * 99), window=999, **SAY_A)).text == "A" * 20
+        assert (await model.generate(Text("x" * 99), **SAY_A)).text == "A" * 20
         info = model.supervisor.info
         assert (model.restarts, info.slots, info.window) == (2, 200, 16_384)
         assert model.supervisor.last_error.message.startswith("out of memory: ")
         assert "the pool from 32,768 to 16,384 cells" in info.warnings[-1]
-        with pytest.raises(SlotwiseError, match="16,384 tokens is under the 32,768") as failure:
-            await wide.answer()
-        assert failure.value.code == ErrorCode.UNAVAILABLE
+        made = wide.completion_tokens
+        await until(lambda: wide.completion_tokens > made)
+
+
+@pytest.mark.parametrize(("max_tokens", "whole"), [(4, True), (5, False), (None, False)])
+async def test_an_answer_is_never_cut_by_a_window_that_it_did_not_begin_with(max_tokens, whole):
+    stream = Stream(Text("abcd"), Options(max_tokens=max_tokens, shift=True), False, lambda _: None)
+    stream.receive(Accepted(0, [1, 2, 3, 4], seed=0, window=100, keep=0))
+    stream.narrow(8)
+    assert (stream.put(1).options.window, stream.options.shift) == (8, False)
+    for reason in (None, None, None, "length"):
+        stream.receive(Delta(1, 0, "x", [5], reason))
+    assert (stream.error is None) == whole
+    if not whole:
+        assert stream.error.code == ErrorCode.UNAVAILABLE
+        assert "8 tokens is under the 100" in stream.error.message
 
 
 async def test_flags_that_leave_nothing_to_give_up_end_the_load(tiny_model, monkeypatch):

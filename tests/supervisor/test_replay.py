@@ -14,7 +14,7 @@ from slotwise import ErrorCode, SlotwiseError
 from slotwise.supervisor import stream, supervisor
 from slotwise_protocol.request import Text
 from tests import faulty_runner
-from tests.faulty_runner import BAD_TEXT, POISON, TAR
+from tests.faulty_runner import BAD_TEXT, PANIC, POISON, SLOW_POISON, TAR
 from tests.waiting import block_until, is_gone, until
 
 SETTINGS = {"threads": 1, "kv_tokens": 2048, "slots": 4, "kv_type": "f32"}
@@ -107,7 +107,13 @@ async def test_a_stream_that_advances_is_never_blamed(tiny_model):
 
 @pytest.mark.parametrize(
     ("mark", "cause"),
-    [(POISON, "GGML_ASSERT(planted)"), (BAD_TEXT, "GGML_ASSERT(planted)"), (TAR, "stalled")],
+    [
+        (POISON, "GGML_ASSERT(planted)"),
+        (BAD_TEXT, "GGML_ASSERT(planted)"),
+        (TAR, "stalled"),
+        (SLOW_POISON, "planted"),
+        (PANIC, "panicked"),
+    ],
 )
 async def test_a_request_that_kills_the_runner_fails_alone(
     tiny_model, monkeypatch, tmp_path, mark, cause
@@ -123,6 +129,28 @@ async def test_a_request_that_kills_the_runner_fails_alone(
         assert guilty.code == ErrorCode.RUNNER_DIED and cause in guilty.message
         assert [answer.completion_tokens for answer in results] == [80] * 7
         assert (await model.generate("after", **LETTERS)).completion_tokens == 80
+
+
+async def test_no_one_is_blamed_for_a_request_whose_client_has_left(
+    tiny_model, monkeypatch, tmp_path
+):
+    faulty_runner.use(monkeypatch, tmp_path)
+    async with slotwise.open(tiny_model(), **SETTINGS, stall_timeout_s=0.9) as model:
+        async with model.stream(Text(TAR)) as hanging:
+            await until(lambda: hanging.started_at)
+        async with model.stream(Text("innocent"), **LETTERS) as innocent:
+            # As after a bisection that it had the bad luck to be part of.
+            next(iter(model.supervisor.backlog.calls)).strikes = 5
+            assert (await innocent.answer()).completion_tokens == 80
+        assert model.restarts == 1
+
+
+async def test_the_scores_that_a_request_holds_are_bounded(tiny_model, monkeypatch):
+    monkeypatch.setattr(stream, "MAX_SCORES", 1000)
+    async with slotwise.open(tiny_model(), **SETTINGS) as model:
+        for options in ({"logprobs": 20}, {"prompt_logprobs": 20}):
+            with pytest.raises(SlotwiseError, match="logprobs: a request may have 1,000"):
+                await model.generate("x" * 60, **options, **LETTERS)
 
 
 async def test_a_decode_that_finds_no_cells_is_tried_again(tiny_model, monkeypatch, tmp_path):

@@ -32,6 +32,15 @@ async def test_drafts_give_the_tokens_that_sampling_one_by_one_gives(tiny_model,
     assert scores[0] == pytest.approx(scores[1], abs=1e-3)
 
 
+async def test_forced_tokens_of_many_choices_do_not_flood_a_reader(tiny_model):
+    pattern = Regex("[ab]" + "hello world " * 12)
+    async with (
+        slotwise.open(tiny_model(), threads=1) as model,
+        model.stream(Text("hi"), constraint=pattern, n=256) as deltas,
+    ):
+        assert len([delta async for delta in deltas]) == 256 * 145
+
+
 async def test_forced_tokens_go_in_together(tiny_model):
     options = {"constraint": Regex("The answer is [0-9]{3}, and that is final[.!]"), "seed": 1}
     async with slotwise.open(tiny_model(), **SETTINGS) as model:

@@ -57,8 +57,10 @@ async def _respond(request: web.Request, handler: Handler) -> web.StreamResponse
     request.app[GUARD].check(request)
     if request.method == "OPTIONS":
         return web.Response(status=204)
-    if request.app[SERVICE].draining and request.method == "POST":
+    service = request.app[SERVICE]
+    if service.draining and request.method == "POST":
         raise SlotwiseError(ErrorCode.UNAVAILABLE, "the server is shutting down")
+    service.open_posts += request.method == "POST"
     try:
         return await handler(request)
     except web.HTTPException as refusal:
@@ -72,6 +74,8 @@ async def _respond(request: web.Request, handler: Handler) -> web.StreamResponse
             # Half a response is out. Only a broken connection says that it is not whole.
             raise ConnectionResetError from None
         raise SlotwiseError(ErrorCode.INTERNAL_ERROR, f"internal error: {bug!r}") from None
+    finally:
+        service.open_posts -= request.method == "POST"
 
 
 def _record(request: web.Request, code: int, error: SlotwiseError | None, took_s: float) -> None:

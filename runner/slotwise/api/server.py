@@ -8,6 +8,7 @@ from functools import partial
 
 import anyio
 from aiohttp import web
+from aiohttp.http import HttpProcessingError
 
 from slotwise.api.app import create_app
 from slotwise.api.batches.dispatcher import DISPATCHER, Dispatcher
@@ -38,6 +39,7 @@ async def serve(config: ServerConfig) -> None:
     most = MAX_OPEN_FILES if hard == resource.RLIM_INFINITY else min(hard, MAX_OPEN_FILES)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, hard))
 
+    logging.getLogger("aiohttp.server").addFilter(_without_the_request)
     listeners = listen(config.host, config.port)
     with anyio.open_signal_receiver(signal.SIGINT, signal.SIGTERM) as signals:
         async with anyio.create_task_group() as tasks:
@@ -68,7 +70,14 @@ async def serve(config: ServerConfig) -> None:
 
 
 def _is_busy(service: Service) -> bool:
-    return any(resident.busy for resident in service.fleet.residents)
+    return bool(service.open_posts) or any(resident.busy for resident in service.fleet.residents)
+
+
+def _without_the_request(record: logging.LogRecord) -> bool:
+    """aiohttp logs malformed HTTP with a traceback that quotes it, prompt and all."""
+    if record.exc_info and isinstance(record.exc_info[1], HttpProcessingError):
+        record.msg, record.args, record.exc_info = "refused a request that is not HTTP", (), None
+    return True
 
 
 async def _until_stopped(

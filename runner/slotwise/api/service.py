@@ -25,6 +25,8 @@ class Service:
         self.metrics = Metrics(fleet)
         self.catalog = Catalog()
         self.draining = False
+        # Those still on their way in or out count too, though no model holds them.
+        self.open_posts = 0
         self._served_names = {
             _plain(name) for name in (config.served.name, "", *config.aliases)
         } if config.served else set()  # fmt: skip
@@ -52,12 +54,12 @@ class Service:
 
     def supervisor(self, model: Installed, keep_alive_s: float | None = None) -> Supervisor:
         """Starts loading the model if need be. Use the result before the next await."""
+        served = bool(self.config.served and self.config.served.path == model.path)
         if keep_alive_s is None:
-            served = self.config.served and self.config.served.path == model.path
             resident = self.fleet.resident(model.path)
             default_s = math.inf if served else self.config.keep_alive_s
             keep_alive_s = (resident and resident.keep_alive_s) or default_s
-        return self.fleet.use(model, keep_alive_s)
+        return self.fleet.use(model, keep_alive_s, pinned=served)
 
     def link(
         self, request: web.Request, model: Installed, keep_alive_s: float | None = None

@@ -32,7 +32,7 @@ class Report:
     def __init__(self, job: Job, seed: int | None, log: Path | None) -> None:
         self._job, self._tally, self._seed, self._log = job, job.tally, seed, log
         self._done_before = job.tally.done
-        self._elapsed_s = 0.0
+        self._elapsed_s = self._decode_s = 0.0
         self._shown_errors = 0
 
     def __enter__(self) -> Self:
@@ -75,6 +75,7 @@ class Report:
                 wait([work], _REDRAW_S)
                 self._elapsed_s = time.monotonic() - start_s
                 self._show_errors()
+                self._decode_s = model.stats.decode_s
                 state = self._state(model.stats.generated_tokens)
                 bar.update(task, completed=self._tally.done, description=state, refresh=True)
                 if self._elapsed_s >= line_at_s:
@@ -96,9 +97,8 @@ class Report:
             self._say(
                 f"{tally.prompt_tokens:,} prompt tokens and {tally.completion_tokens:,} generated "
                 f"in {self._elapsed_s:,.1f} s: {tally.completion_tokens / self._elapsed_s:,.0f} "
-                f"tokens/s. Seed {self._seed}."
-                + f" Retries: {tally.retries:,}."
-                * bool(tally.retries)
+                f"tokens/s, {self._decode_s / self._elapsed_s:.1%} of the time in the model. "
+                f"Seed {self._seed}." + f" Retries: {tally.retries:,}." * bool(tally.retries)
             )
 
     def _show_errors(self) -> None:

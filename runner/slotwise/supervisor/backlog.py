@@ -49,7 +49,7 @@ class Backlog:
         self.choices -= call.weight
         self.size_bytes -= call.size_bytes
         # A tokenizer call makes no token, and says nothing of the pace.
-        if call.error is None and call.advanced:
+        if call.error is None and call.gained_tokens:
             self.recent_loads.append(len(self.calls) + 1)
             now = time.monotonic()
             self._gaps_s.append(now - self._last_answer_at)

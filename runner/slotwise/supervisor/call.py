@@ -21,10 +21,12 @@ class Call:
         self.error: SlotwiseError | None = None
         self.submitted_at = time.monotonic()
         self.ended_at: float | None = None
-        # Crashes in a row that it was part of without getting any further, and those it met alone.
+        # Crashes in a row that it was part of without getting much further, and those it met alone.
         self.strikes = self.trials = 0
+        # These four are about the present runner.
         self.wire_id: int | None = None
-        self.acknowledged = self.begun = self.advanced = False
+        self.acknowledged = self.begun = False
+        self.gained_tokens = 0
         self._question = question
         self._on_end = on_end
         self._last_reply: Reply | None = None
@@ -45,7 +47,8 @@ class Call:
     def take_back(self) -> None:
         """Forgets the runner that it was put to."""
         self.wire_id = None
-        self.acknowledged = self.begun = self.advanced = False
+        self.acknowledged = self.begun = False
+        self.gained_tokens = 0
 
     def receive(self, reply: Reply) -> None:
         if isinstance(reply, Accepted):

@@ -36,8 +36,11 @@ class Resident:
         self.supervisor = Supervisor(model.path, settings, self.touch, lambda: others_bytes(self))
         self.keep_alive_s = keep_alive_s
         self.used_at = time.monotonic()
+        # The server was started for it.
+        self.pinned = False
         # It takes no new requests, and goes when those that it has are done.
         self.leaving = False
+        self.refusal: SlotwiseError | None = None
         self.checked = anyio.Event()
         self.gone = anyio.Event()
         self._touched = anyio.Event()
@@ -57,7 +60,7 @@ class Resident:
         self._touched.set()
 
     def refuse(self, error: SlotwiseError) -> None:
-        self.leaving = True
+        self.leaving, self.refusal = True, error
         self.supervisor.stop(error)
 
     async def expiry(self) -> None:
@@ -71,25 +74,30 @@ class Fleet:
     def __init__(self, tasks: TaskGroup, settings: Settings, max_models: int) -> None:
         # In the order in which they were asked for.
         self.residents: list[Resident] = []
-        # The models that had loaded and then could not be kept up, until they load again.
-        self.failures: dict[str, SlotwiseError] = {}
+        self._failures: dict[str, tuple[float, SlotwiseError]] = {}
         self._tasks = tasks
         self._settings = settings
         self._max_models = max_models
         # One load at a time, in order, so that each sees the memory that the last one left.
         self._loading = anyio.Lock()
 
+    @property
+    def failures(self) -> dict[str, SlotwiseError]:
+        """The models that could not be kept up, until they load again or would have expired."""
+        now = time.monotonic()
+        return {name: error for name, (until, error) in self._failures.items() if now < until}
+
     def resident(self, path: Path) -> Resident | None:
         return next((r for r in self.residents if r.model.path == path and not r.leaving), None)
 
-    def use(self, model: Installed, keep_alive_s: float) -> Supervisor:
+    def use(self, model: Installed, keep_alive_s: float, pinned: bool = False) -> Supervisor:
         """The model's supervisor, which takes requests at once. Submit before the next await."""
         resident = self.resident(model.path)
         if resident is None:
             resident = Resident(model, self._settings, keep_alive_s, self._others_bytes)
             self.residents.append(resident)
             self._tasks.start_soon(self._host, resident)
-        resident.keep_alive_s = keep_alive_s
+        resident.keep_alive_s, resident.pinned = keep_alive_s, pinned
         resident.touch()
         return resident.supervisor
 
@@ -105,8 +113,11 @@ class Fleet:
                 tasks.start_soon(self._load_then_expire, resident, tasks)
                 await supervisor.stopped()
                 tasks.cancel_scope.cancel()
-            if supervisor.info and supervisor.failure:
-                self.failures[resident.model.name] = supervisor.failure
+            failure = supervisor.failure or resident.refusal
+            # A bad file is its caller's problem, unless the server is there to hold that model.
+            if failure and (supervisor.info or resident.pinned):
+                until = time.monotonic() + resident.keep_alive_s
+                self._failures[resident.model.name] = until, failure
         finally:
             supervisor.stop(SlotwiseError(ErrorCode.UNAVAILABLE, "the server is shutting down"))
             self.residents.remove(resident)
@@ -131,7 +142,7 @@ class Fleet:
         except SlotwiseError as error:
             resident.refuse(error)
             return
-        self.failures.pop(resident.model.name, None)
+        self._failures.pop(resident.model.name, None)
         resident.touch()
         await resident.expiry()
         resident.leaving = True

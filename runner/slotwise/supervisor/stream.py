@@ -24,6 +24,8 @@ from slotwise_protocol.messages import (
 from slotwise_protocol.request import Options, Prompt, Text, Tokens
 
 MAX_UNREAD_BYTES = 2 << 20
+# Scores are kept until the request ends, and are most of what a long answer weighs.
+MAX_SCORES = 1_000_000
 # What a delta, or a candidate in it, takes in memory beside its text.
 _OBJECT_BYTES = 200
 
@@ -49,7 +51,9 @@ class Stream(Call):
         self._reading: Reading | None = None
         self._drafts = [Draft() for _ in range(options.n)]
         self._unread: deque[Delta] = deque()
-        self._unread_bytes = 0
+        self._unread_bytes = self._score_count = 0
+        # What it ends with if it reaches a window that is smaller than the one it began with.
+        self._narrowed: SlotwiseError | None = None
 
     @property
     def completion_tokens(self) -> int:
@@ -85,11 +89,26 @@ class Stream(Call):
         resume = [list(draft.tokens) for draft in self._drafts]
         return Submit(wire_id, Tokens(list(self.prompt)), self.options, resume, self._reading)
 
+    def narrow(self, window: int) -> None:
+        """Goes on in a runner with this window, for as long as that changes nothing."""
+        began_with = self.options.window or 0
+        if not self.prompt or began_with <= window:
+            return
+        self._narrowed = SlotwiseError(
+            ErrorCode.UNAVAILABLE,
+            f"the model was restarted with less memory, and its window of {window:,} tokens is "
+            f"under the {began_with:,} that this request began with. Send it again",
+        )
+        self.options = replace(self.options, window=window, shift=False)
+        if len(self.prompt) + max(len(draft.tokens) for draft in self._drafts) >= window:
+            self.end(self._narrowed)
+
     def receive(self, reply: Reply) -> None:
         if isinstance(reply, Delta):
             self._extend(reply)
         elif isinstance(reply, Scored):
             self.prompt_scores[reply.start : reply.start + len(reply.scores)] = reply.scores
+            self._count_scores(reply.scores)
         else:
             if isinstance(reply, Accepted):
                 self._accept(reply)
@@ -109,11 +128,27 @@ class Stream(Call):
             )
 
     def _extend(self, delta: Delta) -> None:
-        self.advanced, self.strikes, self.trials = True, 0, 0
+        self.gained_tokens += len(delta.tokens)
         self.first_token_at = self.first_token_at or time.monotonic()
-        self._drafts[delta.choice].extend(delta)
-        if not self._streamed:
-            return
+        draft = self._drafts[delta.choice]
+        draft.extend(delta)
+        cut_short = delta.finish_reason == "length" and len(draft.tokens) != self.options.max_tokens
+        if cut_short and self._narrowed:
+            self.end(self._narrowed)
+        elif delta.scores:
+            self._count_scores(delta.scores)
+        if self._streamed and self.ended_at is None:
+            self._queue(delta)
+
+    def _count_scores(self, scores: list[Score]) -> None:
+        self._score_count += sum(1 + len(score.top) for score in scores)
+        if self._score_count > MAX_SCORES:
+            cause = (
+                f"a request may have {MAX_SCORES:,} of them, alternatives included. Ask for fewer"
+            )
+            self.end(SlotwiseError.refusal("logprobs", cause))
+
+    def _queue(self, delta: Delta) -> None:
         self._unread.append(delta)
         self._unread_bytes += _size_bytes(delta)
         self._changed.set()

@@ -31,9 +31,12 @@ from slotwise_protocol.messages import (
     Embedded,
     Event,
     Fatal,
+    Finished,
     Hello,
     Ready,
+    Reply,
     Stats,
+    Terminal,
     Tokenize,
     Tokenized,
 )
@@ -44,7 +47,7 @@ AnyCall = TypeVar("AnyCall", bound=Call)
 
 log = logging.getLogger(__name__)
 
-# By the number of crashes with no token made in between.
+# By the number of crashes with no progress in between.
 BACKOFF_S = (0.0, 0.1, 0.25, 0.5, 1.0, 2.0, 5.0)
 MAX_FAILED_LOADS = 5
 # More than any plan has steps to shrink by.
@@ -83,6 +86,8 @@ class Supervisor:
         self._ids = count()
         self._sent: dict[int, Call] = {}
         self._on_trial: set[Call] = set()
+        # The ids of calls that have ended here, and that the runner may still be working on.
+        self._cancelled: set[int] = set()
         self._stats = self._past = Stats()
         self._loaded = anyio.Event()
         self._stopped = anyio.Event()
@@ -196,22 +201,23 @@ class Supervisor:
         self._settings = replace(self._settings, setbacks=(*setbacks, setback))
         return True
 
-    def _take_back(self) -> list[Call]:
-        """Forgets a dead runner. Returns the calls that it held."""
+    def _take_back(self) -> None:
+        """Forgets a dead runner."""
         self._crashes = self.crashes_in_a_row + 1
         self.state = "restarting"
         self.restarts += 1
         self._past, self._stats = self.stats, Stats()
-        sent, self._sent, self._on_trial = list(self._sent.values()), {}, set()
-        for call in sent:
+        for call in self._sent.values():
             call.take_back()
-        return sent
+        self._sent, self._on_trial, self._cancelled = {}, set(), set()
 
     def _bury(self, error: SlotwiseError, from_outside: bool) -> None:
-        blame.strike(self._sent.values())
-        if call_to_fail := blame.guilty(self._take_back(), from_outside):
+        suspects = blame.strike(self._sent.values(), from_outside)
+        alone = len(self._sent) == 1 and not self._cancelled
+        self._take_back()
+        if alone and suspects and blame.convicts(suspects[0], from_outside):
             message = f"this request kills the runner, even alone: {error}"
-            call_to_fail.end(SlotwiseError(ErrorCode.RUNNER_DIED, message))
+            suspects[0].end(SlotwiseError(ErrorCode.RUNNER_DIED, message))
 
     def _welcome(self, ready: Ready) -> None:
         for warning in ready.warnings:
@@ -223,13 +229,8 @@ class Supervisor:
         live_window = ready.window if ready.pool else 0
         self._settings = replace(self._settings, setbacks=tuple(setbacks), live_window=live_window)
         for call in list(self.backlog.calls):
-            window = call.options.window if isinstance(call, Stream) and call.prompt else None
-            if window and window > ready.window:
-                message = (
-                    f"the model was restarted with less memory, and its window of {ready.window:,} "
-                    f"tokens is under the {window:,} that this request began with. Send it again"
-                )
-                call.end(SlotwiseError(ErrorCode.UNAVAILABLE, message))
+            if isinstance(call, Stream):
+                call.narrow(ready.window)
         self.state, self.info, self._ready_at = "ready", ready, anyio.current_time()
         self._loaded.set()
         self._send_unsent()
@@ -239,13 +240,21 @@ class Supervisor:
             self._stats = event
         elif isinstance(event, Ready):
             self._welcome(event)
-        elif not isinstance(event, Hello | Fatal) and (call := self._sent.get(event.id)):
-            call.receive(event)
-            if call.ended_at is not None:
-                self._sent.pop(event.id, None)
-            elif call.advanced:
-                self._crashes = 0
-                self._acquit(call)
+        elif not isinstance(event, Hello | Fatal):
+            self._deliver(event)
+
+    def _deliver(self, reply: Reply) -> None:
+        call = self._sent.get(reply.id)
+        if call is None:
+            if isinstance(reply, Terminal):
+                self._cancelled.discard(reply.id)
+            return
+        call.receive(reply)
+        if call.ended_at is not None:
+            self._sent.pop(reply.id, None)
+        if blame.is_cleared(call) or isinstance(reply, Finished | Embedded):
+            self._crashes = 0
+            self._acquit(call)
 
     def _add(self, call: AnyCall) -> AnyCall:
         self._check_alive()
@@ -258,6 +267,7 @@ class Supervisor:
         self.backlog.remove(call)
         if call.wire_id is not None and self._process:
             del self._sent[call.wire_id]
+            self._cancelled.add(call.wire_id)
             self._process.send(Cancel(call.wire_id))
         self._acquit(call)
         if not self.backlog.calls:

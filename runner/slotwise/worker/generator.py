@@ -22,8 +22,8 @@ _NO_LOGITS = Problem(
 )
 # Scores need logits that the sampler has not touched, and this bounds the copy.
 _SCORED_ROWS = 32
-# For one sequence in one step, so that a long literal holds no one up.
-_FORCED_TOKENS = 64
+# For one request in one step, so that a long literal holds no one up and floods no reader.
+_FORCED_TOKENS = 256
 
 
 class Generator:
@@ -145,7 +145,7 @@ class Generator:
 
     def _take_forced(self, owner: Generation, sequence: Sequence) -> None:
         """A token that a grammar forces needs no logits. The next batch computes a run of them."""
-        for _ in range(_FORCED_TOKENS):
+        for _ in range(4 + _FORCED_TOKENS // (1 + len(owner.unfinished))):
             if sequence.finish_reason or (token := owner.forced(sequence)) is None:
                 return
             self._take(owner, sequence, token, None)

@@ -106,7 +106,8 @@ class Runner:
                 work()
             except SlotwiseError as error:
                 self._wire.die(error)
-            except Exception as bug:
+            # A panic in Rust is no Exception.
+            except BaseException as bug:
                 place = traceback.extract_tb(bug.__traceback__)[-1]
                 message = f"{bug!r} at {Path(place.filename).name}:{place.lineno}"
                 self._wire.die(SlotwiseError(ErrorCode.INTERNAL_ERROR, message))
