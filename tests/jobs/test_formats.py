@@ -168,6 +168,52 @@ def test_parquet_keeps_its_types(tmp_path):
     ]
 
 
+def test_quoting_is_decided_once_for_a_tsv(file):
+    cells = ['"Hello" he said', '"open quote', "three", 'size 5"', '"Quoted"']
+    text = "id\tprompt\n" + "".join(f"1\t{cell}\n" for cell in cells)
+    assert [row["prompt"] for row in values(file("in.tsv", text))] == cells
+
+
+@pytest.mark.parametrize(("name", "delimiter"), [("in.csv", ","), ("in.tsv", "\t")])
+def test_quotes_that_join_whole_rows_are_ambiguous(file, name, delimiter):
+    body = '\n1,"open\n2,two\n3,size 5"\n4,four\n'.replace(",", delimiter)
+    *joined, last = values(file(name, f"id{delimiter}prompt{body}"))
+    assert [each[:19] for each in joined] == [f"line {n} is ambiguous" for n in (2, 3, 4)]
+    assert last == {"id": "4", "prompt": "four"}
+    joined, _ = values(file(name, f'"id"{delimiter}"prompt"{body}'))
+    assert joined["prompt"] == "open\n2,two\n3,size 5".replace(",", delimiter)
+
+
+@pytest.mark.parametrize(
+    "text", ["type,text\na,1\nprompt,2\na,3", ",Prompt,kind\n0,a,prompt\n1,b,c", "q\na\nprompt\nb"]
+)
+def test_a_data_row_is_not_taken_for_the_header(file, text):
+    with pytest.raises(SlotwiseError, match=r"header is ambiguous.*line 1 could"):
+        values(file("in.csv", text))
+
+
+def test_an_unnamed_column_may_begin_late(file, workbook):
+    text = file("in.csv", "prompt,\n" + "a,\n" * 200 + "b,late\n")
+    book = workbook(Data=[["prompt"], *[["a"]] * 200, ["b", "late"]])
+    assert values(text)[-1] == values(book)[-1] == {"prompt": "b", "column_2": "late"}
+
+
+def test_a_formula_with_no_saved_value_fails_its_row(workbook):
+    one, two, good = values(workbook(Data=[["prompt", "n"], ["a", "=1+1"], ["=A2"], ["b", 2]]))
+    assert one.startswith("sheet row 2 has a formula with no saved value in B2")
+    assert "in A3" in two
+    assert good == {"prompt": "b", "n": "2"}
+
+
+def test_parquet_decimals_keep_every_digit(tmp_path):
+    columns = r"""1234567890123456.78::decimal(18,2) a, [{'DECIMAL(1,0)': 1.10}] b,
+        'a\xff'::blob c"""
+    duckdb.sql(f"SELECT {columns}").write_parquet(str(path := tmp_path / "in.parquet"))
+    assert values(path) == [
+        {"a": "1234567890123456.78", "b": [{"DECIMAL(1,0)": "1.10"}], "c": r"a\xFF"}
+    ]
+
+
 def test_heavy_libraries_wait_for_their_format():
     code = "import sys, slotwise.jobs.job; assert not {'duckdb', 'openpyxl'} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)

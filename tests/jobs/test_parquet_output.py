@@ -85,3 +85,27 @@ async def test_a_chain_runs_through_parquet(bench, tmp_path):
     await second.run(prompt="{{response}}", output_column="review")
     assert second.tally.failures == {"failed_earlier": 1}
     assert second.column("response_finish_reason") == ["stop", None]
+
+
+async def test_the_input_makes_way_whatever_its_case(bench):
+    bench.given(["broken", {"prompt": "a", "Response": "gold"}])
+    await bench.run()
+    kept, answer = table(bench.output).select("input_Response, response").fetchall()[1]
+    assert (kept, answer.isdigit()) == ("gold", True)
+
+
+async def test_a_chain_resumes_after_columns_widen(bench, tmp_path):
+    first = {"prompt": "a", "x": 1, "y": 1, "z": {"a": 1}}
+    bench.given([first, {"prompt": "b", "x": 2.5, "y": "text", "z": {"b": 1}, "new": 1}])
+    second = Bench(tmp_path, bench.output.name)
+    for limit in (1, None):
+        await bench.run(limit=limit)
+        await second.run(output_column="review")
+    assert second.asked == ["b"]
+
+
+async def test_truncate_may_be_added_but_not_dropped(bench):
+    await bench.run(limit=1)
+    await bench.run(truncate=True)
+    assert bench.asked == ["b", "c"]
+    await bench.refuses("--truncate")

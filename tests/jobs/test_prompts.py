@@ -6,7 +6,7 @@ from slotwise.jobs.prompts import Prompter
 from slotwise.jobs.recipe import Recipe
 from slotwise.jobs.rows import Row, RowError
 from slotwise_protocol.errors import SlotwiseError
-from slotwise_protocol.request import Chat, Message, Text
+from slotwise_protocol.request import Chat, Message, Text, ToolCall
 
 SYSTEM, USER = Message("system", "S"), Message("user", "hi")
 TURN = '{"role": "user", "content": "hi"}'
@@ -38,6 +38,10 @@ def prompt_of(line, **recipe):
         ('{"a": 1.10, "b": [true, 2.50, "é"]}', {"prompt": "{{a}} {{b}}"}, '1.10 [true,2.50,"é"]'),
         ('{"a": 123456789012345678901234}', {"prompt": "{{a + 1}}"}, "123456789012345678901235"),
         ('{"a": null}', {"prompt": "{{a or 'none'}}"}, "none"),
+        ('{"a": null}', {"prompt": "{{a|default('x')}}{% if a %}y{% endif %}"}, "x"),
+        ('{"a": null}', {"prompt": "{{a is none}} {{a == none}} {{a|tojson}}"}, "true true null"),
+        ('{"d": {"items": [1, null]}}', {"prompt": "{{d.items}}"}, "[1,null]"),
+        ('{"a": 1}', {"prompt": r"{{a}} \boxed{a} {{ '{a}' }}"}, r"1 \boxed{a} {a}"),
     ],
 )
 def test_prompts(line, recipe, expected):
@@ -50,9 +54,17 @@ def test_prompts(line, recipe, expected):
         ('{"prompt": 7}', None, "`prompt` must be text"),
         ('{"prompt": " "}', None, "empty"),
         ('{"messages": "hi"}', None, "must be a list"),
-        ('{"messages": [{"role": "user"}]}', None, r"messages\[0\].*`content`"),
+        ('{"messages": [{"role": "user"}]}', None, "has no .content"),
         ('{"a": 1}', "{{range}}", "'range' is undefined .the row has 'a'"),
         ('{"a": null}', "Q: {{a}}", "null"),
+        ('{"a": null}', "{{a|trim}}", "null"),
+        ('{"a": null}', "{{a|int}}", "null"),
+        ('{"a": {"b": null}}', "{{'Q' ~ a.b}}", "null"),
+        ('{"a": ["x", null]}', "{{a|join}}", "null"),
+        ('{"question": 1}', "question", "write {{question}}"),
+        ('{"a": 1, "b": 2}', "{{a}} {b}", "write {{b}}"),
+        ('{"a b": 1}', "Q: {a b}", r"write {{columns\['a b'\]}}"),
+        ('{"messages": []}', None, "messages"),
         ('{"a": {}}', "{{a.items}}", "not data"),
         ('{"a": 0}', "{{1 / a}}", "division by zero"),
         ('{"a": ""}', "{{a.__class__}}", "unsafe"),
@@ -69,3 +81,16 @@ def test_a_row_that_gives_no_prompt(line, template, cause):
 def test_a_mistyped_template(template, cause):
     with pytest.raises(SlotwiseError, match=cause):
         Prompter(Recipe(prompt=template))
+
+
+def test_messages_take_the_openai_form():
+    call = {"id": "c", "type": "function", "function": {"name": "f", "arguments": {"x": 0.5}}}
+    messages = [
+        {"role": "developer", "content": "S"},
+        {"role": "user", "content": [{"type": "text", "text": "hi"}]},
+        {"role": "assistant", "content": None, "tool_calls": [call]},
+    ]
+    called = Message("assistant", tool_calls=[ToolCall("c", "f", '{"x": 0.5}')])
+    assert prompt_of(json.dumps({"messages": messages}), system="no") == Chat(
+        [SYSTEM, USER, called]
+    )

@@ -26,15 +26,18 @@ def earlier_error(row: Row) -> str | None:
 def own_columns(row: Row, taken: Collection[str]) -> dict[str, Raw]:
     """Renames the columns whose names are taken: `usage` after `draft` becomes `draft_usage`."""
     names = list(row.columns)
+    taken = {name.lower() for name in taken}  # duckdb and Parquet's readers ignore case
+    used = {name.lower() for name in names} | taken
     prefix = "input"
     if "finish_reason" in names[1:]:
         at = names.index("finish_reason")
-        if names[at : at + len(_OUTCOME)] == _OUTCOME and names[at - 1] not in taken:
+        if names[at : at + len(_OUTCOME)] == _OUTCOME and names[at - 1].lower() not in taken:
             prefix = names[at - 1]
     own = {}
     for name, value in row.columns.items():
-        if name in taken:
-            while name in taken or name in row.columns or name in own:
+        if name.lower() in taken:
+            while name.lower() in used:
                 name = f"{prefix}_{name}"
+            used.add(name.lower())
         own[name] = value
     return own

@@ -32,6 +32,8 @@ class Recipe(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
         old, new = earlier.options.max_tokens, self.options.max_tokens
         if self.options.constraint and old and (new is None or new > old):
             del now["--max-tokens"]
+        if self.options.truncate:  # it changes only rows that failed without it
+            del now["--truncate"]
         for flag, value in now.items():
             if value != before[flag]:
                 was, shown = _shown(before[flag]), _shown(value)

@@ -20,7 +20,7 @@ class RecipeTask:
     kind = "recipe"
 
     def __init__(self, recipe: Recipe) -> None:
-        if recipe.output_column in ("", *FIELDS):
+        if recipe.output_column.lower() in ("", *FIELDS):
             raise refusal(f"--output-column cannot be {recipe.output_column!r}")
         self.recipe = recipe
         self.prompter = Prompter(recipe)

@@ -10,8 +10,10 @@ from msgspec import Raw
 from slotwise_protocol.errors import ErrorCode, SlotwiseError
 
 MAX_ROW_CHARS = 32 << 20
+_HASH_BYTES = 16
 
 decode_columns = msgspec.json.Decoder(dict[str, Raw]).decode
+_decode = msgspec.json.Decoder(float_hook=lambda text: text.removesuffix(".0")).decode
 
 
 class RowError(Exception):
@@ -44,4 +46,26 @@ class Row:
 
     @cached_property
     def digest(self) -> bytes:
-        return blake2b(self.source, digest_size=16).digest()
+        """Of the values, then of the bytes."""
+        try:
+            values = msgspec.json.encode(_canonical(_decode(self.source)), order="sorted")
+        except (ValueError, msgspec.DecodeError, RecursionError):
+            values = self.source
+        return _hash(values) + _hash(self.source)
+
+    def matches(self, digest: bytes, exactly: bool) -> bool:
+        same_bytes = digest.endswith(_hash(self.source))
+        return same_bytes or (not exactly and digest[:_HASH_BYTES] == self.digest[:_HASH_BYTES])
+
+
+def _hash(data: bytes) -> bytes:
+    return blake2b(data, digest_size=_HASH_BYTES).digest()
+
+
+def _canonical(value: object) -> object:
+    """Later rows widen a Parquet column: 1 becomes 1.0 or "1", and objects gain null fields."""
+    if isinstance(value, dict):
+        return {name: _canonical(each) for name, each in value.items() if each is not None}
+    if isinstance(value, list):
+        return [_canonical(each) for each in value]
+    return str(value).lower() if isinstance(value, int) else value

@@ -37,7 +37,8 @@ def survey(
     for row in rows:
         position = row.position
         entry = journal.entry(position) if journal and position <= last else None
-        if entry and entry.digest != row.digest:
+        # A failed row may be mended by no more than a change of type.
+        if entry and not row.matches(entry.digest, exactly=entry.cause is not None):
             if entry.cause is None:
                 found.change = f"row {position} of {name} has changed"
                 return found

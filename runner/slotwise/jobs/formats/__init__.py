@@ -1,4 +1,4 @@
-"""Rows from each kind of file. Every reader streams, and reads its file once."""
+"""Rows from each kind of file. Every reader streams."""
 
 import sys
 from collections.abc import Collection, Generator

@@ -1,14 +1,24 @@
 """Reads CSV and TSV. The standard library's parser lets a bad record fail alone, in its place."""
 
 import csv
+import re
 from collections import deque
 from collections.abc import Collection, Iterable, Iterator
 from functools import partial
 from itertools import islice, product
 from pathlib import Path
+from typing import NamedTuple
 
 from slotwise.jobs.formats.table import SAMPLE_RECORDS, Record, find_header, table_rows
 from slotwise.jobs.rows import MAX_ROW_CHARS, Row, excerpt
+
+
+class _Span(NamedTuple):
+    """The lines of one record. It has no cells if its quotes do not parse."""
+
+    number: int
+    lines: list[str]
+    cells: list[str] | None
 
 
 def read_delimited(path: Path, wanted: Collection[str]) -> Iterator[Row]:
@@ -17,22 +27,86 @@ def read_delimited(path: Path, wanted: Collection[str]) -> Iterator[Row]:
 
         def fit(dialect: tuple[str, bool]) -> tuple[int, bool, int, bool]:
             file.seek(0)
-            if not (sample := list(islice(_records(file, *dialect), SAMPLE_RECORDS))):
+            if not (sample := _sample(_spans(file, *dialect), dialect[0])):
                 return 0, False, 0, False
             at = find_header(sample, wanted)
             tidy = not any(cell.startswith(" ") for cell in sample[at].cells)
             width = len(sample[at].cells)
-            even = sum(len(record.cells) == width and not record.broken for record in sample[at:])
+            sound = (record for record in sample[at:] if dialect[0] == "\t" or not record.broken)
+            even = sum(len(record.cells) == width for record in sound)
             return sample[at].wanted_in(wanted), width > 1, even, tidy
 
         delimiters = "\t,;|" if path.suffix.lower() == ".tsv" else ",;\t|"
-        dialect = max(product(delimiters, (False, True)), key=fit)
-        file.seek(0)
-        records = _records(file, *dialect)
+        delimiter, spaced = max(product(delimiters, (False, True)), key=fit)
+
+        def spans() -> Iterator[_Span]:
+            file.seek(0)
+            return _spans(file, delimiter, spaced)
+
+        if not (sample := _sample(spans(), delimiter)):
+            return
+        header = sample[find_header(sample, wanted)]
+        strays, signs = _quoting(spans(), header)
+        if delimiter == "\t" and strays > signs:  # many programs write TSV with no quoting at all
+            file.seek(0)
+            records = _unquoted(file, delimiter)
+        else:
+            doubt_width = 0 if signs and not strays else len(header.cells)
+            records = _records(spans(), delimiter, doubt_width)
         yield from table_rows(str(path), list(islice(records, SAMPLE_RECORDS)), records, wanted)
 
 
-def _records(file: Iterable[str], delimiter: str, spaced: bool) -> Iterator[Record]:
+def _sample(spans: Iterable[_Span], delimiter: str) -> list[Record]:
+    return list(islice(_records(spans, delimiter), SAMPLE_RECORDS))
+
+
+def _quoting(spans: Iterable[_Span], header: Record) -> tuple[int, int]:
+    """Counts the records with a stray quote, and those that show a writer that escapes quotes."""
+    strays = signs = 0
+    for number, lines, cells in spans:
+        if cells is None:
+            strays += 1
+        elif '"' in (text := "".join(lines)):
+            escaped = any('"' in cell and _quoted(cell) in text for cell in cells)
+            named = f"line {number}" == header.where and any(_quoted(c) in text for c in cells if c)
+            signs += escaped or named
+    return strays, signs
+
+
+def _quoted(cell: str) -> str:
+    return '"' + cell.replace('"', '""') + '"'
+
+
+def _unquoted(lines: Iterable[str], delimiter: str) -> Iterator[Record]:
+    for number, line in enumerate(lines, 1):
+        if (record := Record(f"line {number}", line.rstrip("\n").split(delimiter))).filled:
+            yield record
+
+
+def _records(spans: Iterable[_Span], delimiter: str, doubt_width: int = 0) -> Iterator[Record]:
+    """Lines that quotes join, though each has `doubt_width` cells, fail one by one."""
+    edge = re.escape(delimiter)
+    whole_cell = re.compile(f'(?<![^{edge}]) *"(?:[^"]|"")*+"(?![^{edge}\\n])')
+    for number, lines, cells in spans:
+        widths = (whole_cell.sub("", line).count(delimiter) + 1 for line in lines if line.strip())
+        if cells is None:
+            cause = f"has an unmatched quote: {excerpt(lines[0].rstrip())}"
+        elif len(lines) > 1 and set(widths) == {doubt_width}:
+            cause = (
+                f"is ambiguous: quotes join lines {number} to {number + len(lines) - 1}, yet each "
+                'looks like a row. If they are rows, write a cell such as 5" as "5"""; '
+                "if they are one, put the header's names in quotes and mend any unmatched quote"
+            )
+        else:
+            if (record := Record(f"line {number}", cells)).filled:
+                yield record
+            continue
+        for at, line in enumerate(lines, number):
+            if line.strip():
+                yield Record(f"line {at}", line.rstrip("\n").split(delimiter), cause)
+
+
+def _spans(file: Iterable[str], delimiter: str, spaced: bool) -> Iterator[_Span]:
     parse = partial(csv.reader, delimiter=delimiter, skipinitialspace=spaced, strict=True)
     unread, put_back, taken = iter(file), deque[str](), list[str]()
 
@@ -44,19 +118,14 @@ def _records(file: Iterable[str], delimiter: str, spaced: bool) -> Iterator[Reco
     number, reader = 1, parse(lines())
     while True:
         try:
-            record = Record(f"line {number}", next(reader))
+            cells = next(reader)
         except StopIteration:
             return
         except csv.Error:
             # A stray quote swallows the lines after it. They are read again.
             put_back.extendleft(reversed(taken[1:]))
             del taken[1:]
-            reader = parse(lines())
-            line = taken[0].rstrip("\n")
-            # Many programs write TSV with no quoting at all.
-            broken = None if delimiter == "\t" else f"has an unmatched quote: {excerpt(line)}"
-            record = Record(f"line {number}", line.split(delimiter), broken)
+            cells, reader = None, parse(lines())
+        yield _Span(number, taken.copy(), cells)
         number += len(taken)
         taken.clear()
-        if record.filled:
-            yield record

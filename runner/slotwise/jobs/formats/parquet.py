@@ -1,6 +1,7 @@
 """Reads and writes Parquet through duckdb."""
 
 import glob
+import re
 from collections.abc import Iterator
 from itertools import chain
 from pathlib import Path
@@ -12,7 +13,8 @@ from slotwise.jobs.formats.json_rows import json_row
 from slotwise.jobs.formats.shapes import Shape, settled, widened
 from slotwise.jobs.rows import Row, refusal
 
-_READ = 'SELECT to_json("whole row") FROM read_parquet(?, hive_partitioning = false) "whole row"'
+_FILE = "read_parquet(?, hive_partitioning = false)"
+_DECIMAL = re.compile(r'("[^"]*")|DECIMAL\(\d+, ?\d+\)')  # but not in a field's name
 _GROUP_BYTES = 16 << 20  # duckdb holds a row group in memory
 _values = msgspec.json.Decoder(float_hook=float)  # the hook lets 1e400 through
 
@@ -20,12 +22,21 @@ _values = msgspec.json.Decoder(float_hook=float)  # the hook lets 1e400 through
 def read_parquet(path: Path) -> Iterator[Row]:
     try:
         with _connect() as database:
-            cursor = database.execute(_READ, [_pattern(path)])
+            described = database.execute(f"DESCRIBE FROM {_FILE}", [_pattern(path)]).fetchall()
+            columns = ", ".join(_exact(name, kind) for name, kind, *_ in described)
+            read = f'SELECT to_json("whole row") FROM (SELECT {columns} FROM {_FILE}) "whole row"'
+            cursor = database.execute(read, [_pattern(path)])
             rows = chain.from_iterable(iter(lambda: cursor.fetchmany(256), []))
             for position, (text,) in enumerate(rows, 1):
                 yield json_row(position, "it", text)
     except duckdb.Error as error:
         raise refusal(f"{path} cannot be read as Parquet: {_first_line(error)}") from None
+
+
+def _exact(name: str, kind: str) -> str:
+    """Decimals become text, since every reader of JSON rounds a number to a double."""
+    column, exact = _identifier(name), _DECIMAL.sub(lambda match: match[1] or "VARCHAR", kind)
+    return column if exact == kind else f"CAST({column} AS {exact}) AS {column}"
 
 
 def write_parquet(lines: Path, target: Path) -> None:
@@ -74,7 +85,7 @@ def _connect() -> duckdb.DuckDBPyConnection:
 
 
 def _distinct(shapes: dict[str, Shape]) -> list[str]:
-    """duckdb ignores case. The job's own fields come last, and keep their names."""
+    """duckdb ignores case. Only the input's names can still clash: see `own_columns`."""
     names: dict[str, str] = {}
     for name in reversed(shapes):
         while not name or name.lower() in names:

@@ -37,27 +37,66 @@ def find_header(sample: Sequence[Record], wanted: Collection[str]) -> int:
 
 
 def table_rows(
-    name: str, sample: Sequence[Record], rest: Iterable[Record], wanted: Collection[str]
+    name: str,
+    sample: Sequence[Record],
+    rest: Iterable[Record],
+    wanted: Collection[str],
+    grid: bool = False,
 ) -> Iterator[Row]:
-    """No record is blank."""
+    """No record is blank. In a `grid`, a cell beyond the header is no sign of a ragged row."""
     if not sample:
         return
     at = find_header(sample, wanted)
     header, body = sample[at], sample[at + 1 :]
-    names = _names(name, header, body)
+    names = _names(name, header, body, wanted)
+    _check_titles(name, sample[:at], header, body, wanted)
     position = 0
     for records in (body, rest):
         for record in records:
             if len(names) == 1 or record.names != header.names:  # joined files repeat the header
                 position += 1
-                yield _row(position, record, names)
+                beyond = [""] * (len(record.cells) - len(names)) if grid else []
+                yield _row(position, record, names + beyond)
 
 
-def _names(name: str, header: Record, body: Sequence[Record]) -> list[str]:
+def _check_titles(
+    name: str,
+    titles: Sequence[Record],
+    header: Record,
+    body: Sequence[Record],
+    wanted: Collection[str],
+) -> None:
+    """Refuses to skip what may be the real header, and the rows under it."""
+    one_column = all(record.filled == 1 for record in (header, *body))
+    folded = {each.casefold() for each in wanted}
+    for title in titles:
+        names_one = any(each.casefold() in folded for each in title.names)
+        if title.filled > 1:
+            prose = _spaced(title) and not _spaced(header)  # as in: Questions, May 2024
+            doubt = names_one or (title.filled >= header.filled and not prose)
+        else:
+            doubt = one_column and (names_one or len(titles) > 1)
+        if doubt:
+            raise refusal(
+                f"{name}: the header is ambiguous. {header.where.capitalize()} names the job's "
+                f"columns ({excerpt('|'.join(header.names))}), but {title.where} could be the "
+                f"header too ({excerpt('|'.join(title.names))}). If it is, use its names in "
+                "--prompt '{{name}}'; if not, delete what stands above the header"
+            )
+
+
+def _spaced(record: Record) -> bool:
+    return all(cell.startswith(" ") for cell in record.cells[1:] if cell)
+
+
+def _names(name: str, header: Record, body: Sequence[Record], wanted: Collection[str]) -> list[str]:
     """A column with neither a name nor a value is no column, and its name stays empty."""
     if not all(_is_text(cell) for cell in header.cells):
         raise refusal(f"{name} is not UTF-8 text (UTF-16, Latin-1 or binary?); save it as UTF-8")
+    if header.broken:
+        raise refusal(f"{name}: the header, {header.where}, {header.broken}")
     used = {at for record in body for at, cell in enumerate(record.cells) if cell.strip()}
+    used |= {at for at in range(len(header.cells)) if f"column_{at + 1}" in wanted}
     names = [
         given or (f"column_{at + 1}" if at in used else "") for at, given in enumerate(header.names)
     ]
@@ -72,6 +111,10 @@ def _names(name: str, header: Record, body: Sequence[Record]) -> list[str]:
 def _row(position: int, record: Record, names: list[str]) -> Row:
     cells, cause = record.cells, record.broken
     pairs = list(zip_longest(names, cells))
+    for at, (name, cell) in enumerate(pairs):
+        # The column's first value may come after the sample.
+        if name == "" and cell and cell.strip() and f"column_{at + 1}" not in names:
+            pairs[at] = f"column_{at + 1}", cell
     if not cause and any(cell is None if name else cell and cell.strip() for name, cell in pairs):
         cause = (
             f"has {len(cells)} cell{'s' * (len(cells) > 1)} where the header has {len(names)}: "

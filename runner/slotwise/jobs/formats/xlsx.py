@@ -20,17 +20,22 @@ def read_xlsx(path: Path, wanted: Collection[str]) -> Iterator[Row]:
     with path.open("rb") as file:
         try:
             book = openpyxl.load_workbook(file, read_only=True, data_only=True)
-            sheet, sample = _choose(path, book, wanted)
+            # openpyxl gives either the saved values or the formulas.
+            formulas = openpyxl.load_workbook(file, read_only=True)
+            sheet, sample = _choose(path, book, formulas, wanted)
             width = max((len(record.cells) for record in sample), default=0)
-            records = _records(sheet, width)
-            yield from table_rows(str(path), list(islice(records, SAMPLE_RECORDS)), records, wanted)
+            records = _records(sheet, formulas, width)
+            first = list(islice(records, SAMPLE_RECORDS))
+            yield from table_rows(str(path), first, records, wanted, grid=True)
         except (BadZipFile, KeyError, ValueError, SyntaxError) as error:
             raise refusal(f"{path} is damaged, encrypted or no xlsx workbook: {error}") from None
 
 
-def _choose(path: Path, book: Any, wanted: Collection[str]) -> tuple[Any, list[Record]]:
+def _choose(
+    path: Path, book: Any, formulas: Any, wanted: Collection[str]
+) -> tuple[Any, list[Record]]:
     visible = [sheet for sheet in book.worksheets if sheet.sheet_state == "visible"]
-    samples = {sheet: list(islice(_records(sheet), SAMPLE_RECORDS)) for sheet in visible}
+    samples = {sheet: list(islice(_records(sheet, formulas), SAMPLE_RECORDS)) for sheet in visible}
     ranks = {
         sheet: max(record.wanted_in(wanted) for record in sample)
         for sheet, sample in samples.items()
@@ -45,11 +50,22 @@ def _choose(path: Path, book: Any, wanted: Collection[str]) -> tuple[Any, list[R
     return best[0], samples[best[0]]
 
 
-def _records(sheet: Any, width: int = 0) -> Iterator[Record]:
-    sheet.reset_dimensions()  # many programs state them wrongly
-    for number, cells in enumerate(sheet.iter_rows(), 1):
+def _records(sheet: Any, formulas: Any, width: int = 0) -> Iterator[Record]:
+    twin = formulas[sheet.title]
+    for each in (sheet, twin):
+        each.reset_dimensions()  # many programs state them wrongly
+    for number, (cells, sources) in enumerate(zip(sheet.rows, twin.rows, strict=True), 1):
         texts = [_text(cell) for cell in cells] + [""] * (width - len(cells))
-        record = Record(f"sheet row {number}", texts)
+        broken = None
+        for at, (cell, source) in enumerate(zip(cells, sources, strict=True)):
+            # A formula whose saved value is empty text has the type "str".
+            if source.data_type == "f" and cell.value is None and cell.data_type != "str":
+                texts[at] = "="
+                broken = broken or (
+                    f"has a formula with no saved value in {source.coordinate}: "
+                    "open the workbook in Excel or LibreOffice, and save it"
+                )
+        record = Record(f"sheet row {number}", texts, broken)
         if record.filled:
             yield record
 

@@ -1,0 +1,141 @@
+"""The --prompt template, which prints a row's values as they were written, or fails the row."""
+
+import re
+from typing import Any, NoReturn, Self
+
+import jinja2
+import jinja2.meta
+import jinja2.nodes
+import msgspec
+from jinja2.filters import do_default
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from slotwise.jobs.rows import Row, RowError, refusal
+
+# Not after a word or a brace, which is LaTeX: \boxed{answer}.
+_SINGLE_BRACES = re.compile(r"(?<![\w}^])\{([^{}]+)\}")
+
+
+class _Number(float):
+    """Prints as it was written: a price of 1.10 keeps its zero."""
+
+    def __new__(cls, text: str) -> Self:
+        return super().__new__(cls, text)
+
+    def __init__(self, text: str) -> None:
+        self._text = text
+
+    def __repr__(self) -> str:
+        return self._text
+
+
+class _Null:
+    """Stands for None, which a filter or `~` would turn into "None" or 0."""
+
+    def _fail(self) -> NoReturn:
+        raise RowError("bad_column", "it prints a value that is null; `| default('')` allows that")
+
+    __repr__ = __int__ = __float__ = _fail
+
+    def __bool__(self) -> bool:
+        return False
+
+    def __eq__(self, other: object) -> bool:
+        return other is None or other is self
+
+    def __hash__(self) -> int:
+        return hash(None)
+
+
+_NULL = _Null()
+_values = msgspec.json.Decoder(float_hook=_Number)
+
+
+class _Environment(ImmutableSandboxedEnvironment):
+    def __init__(self) -> None:
+        super().__init__(
+            undefined=jinja2.StrictUndefined, keep_trailing_newline=True, finalize=_printed
+        )
+        self.globals.clear()  # or a missing column named `range` would print a function
+        self.tests["none"] = lambda value: value is None or value is _NULL
+        self.filters["default"] = self.filters["d"] = _default
+        self.policies["json.dumps_kwargs"] = {"sort_keys": True, "default": _data}
+
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        if isinstance(obj, dict) and attribute in obj:  # a key named `items` hides the method
+            return obj[attribute]
+        return super().getattr(obj, attribute)
+
+
+class Template:
+    def __init__(self, source: str) -> None:
+        environment = _Environment()
+        try:
+            self._template = environment.from_string(source)
+        except jinja2.TemplateSyntaxError as error:
+            raise refusal(
+                f"--prompt is not a valid template: {error.message} "
+                "(a column with spaces in its name is {{columns['first name']}})"
+            ) from None
+        tree = environment.parse(source)
+        variables = jinja2.meta.find_undeclared_variables(tree)
+        if not variables and (slip := re.search(r"\{\w+\}", source)):
+            raise refusal(f"--prompt uses no column: write {{{slip[0]}}}, not {slip[0]}")
+        keys = (item.arg for item in tree.find_all(jinja2.nodes.Getitem))
+        self.columns = variables | {str(k.value) for k in keys if isinstance(k, jinja2.nodes.Const)}
+        # Plain text that is a slip if it names a column.
+        texts = (node.data for node in tree.find_all(jinja2.nodes.TemplateData))
+        slips = {m[1]: m[0] for text in texts for m in _SINGLE_BRACES.finditer(text)}
+        if not variables:
+            slips |= {m[1]: m[0] for m in re.finditer(r"\$(\w+)", source)} | {source: source}
+        self._slips = {name.strip().lower(): text for name, text in slips.items()}
+
+    def render(self, row: Row) -> str:
+        for name in row.columns:
+            if slip := self._slips.get(name.lower()):
+                use = name if name.isidentifier() else f"columns[{name!r}]"
+                raise RowError(
+                    "bad_column",
+                    f"--prompt has {slip!r} as plain text: write {{{{{use}}}}} for the column, "
+                    f"or {{{{ {slip!r} }}}} for that text",
+                )
+        columns = {name: _guarded(_values.decode(raw)) for name, raw in row.columns.items()}
+        try:
+            return self._template.render({"columns": columns} | columns)
+        except jinja2.UndefinedError as error:
+            raise RowError("missing_column", f"--prompt: {error} ({listing(row)})") from None
+        except Exception as error:  # an expression can raise whatever Python can
+            raise RowError("bad_column", f"--prompt: {error}".replace("_Null", "null")) from None
+
+
+def listing(row: Row) -> str:
+    names = ", ".join(map(repr, row.columns)) or "no columns"
+    return f"the row has {names[:200]}"
+
+
+def _guarded(value: object) -> object:
+    if isinstance(value, dict):
+        return {name: _guarded(each) for name, each in value.items()}
+    if isinstance(value, list):
+        return [_guarded(each) for each in value]
+    return _NULL if value is None else value
+
+
+def _default(value: Any, default_value: Any = "", boolean: bool = False) -> Any:
+    return default_value if value is _NULL else do_default(value, default_value, boolean)
+
+
+def _printed(value: Any) -> Any:
+    if value is None or value is _NULL:
+        return str(_NULL)
+    if isinstance(value, str | float | jinja2.Undefined):
+        return value
+    return msgspec.json.encode(value, enc_hook=_data).decode()
+
+
+def _data(value: object) -> msgspec.Raw | None:
+    if value is _NULL:
+        return None
+    if not isinstance(value, _Number):
+        raise TypeError(f"it prints a {type(value).__name__}, which is not data")
+    return msgspec.Raw(repr(value))
