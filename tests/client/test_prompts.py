@@ -18,7 +18,12 @@ USER = Message("user", "hi")
         (True, {"raw": True}, "hi", Text("hi")),
         (True, {}, [1, 2], Tokens([1, 2])),
         (True, {"system": "s"}, "hi", Chat([Message("system", "s"), USER])),
-        (True, {"system": "s"}, [{"role": "developer"}], Chat([Message("system")])),
+        (
+            True,
+            {"system": "s"},
+            [{"role": "developer", "content": None}],
+            Chat([Message("system")]),
+        ),
         (True, {"think": False}, [USER], Chat([USER], think=False)),
         (True, {}, Chat([USER], think=True), Chat([USER], think=True)),
     ],

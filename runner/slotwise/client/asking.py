@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from slotwise.client import schemas
 from slotwise.client.answer import Answer, Parser, T, parsed
-from slotwise.client.checks import checked, refusal
+from slotwise.client.checks import builtin, checked, refusal
 from slotwise.client.flight import Flight
 from slotwise.client.keywords import Keywords, PromptKeywords
 from slotwise.client.prompts import Prompter, PromptLike
@@ -102,6 +102,10 @@ def _options(schema: object, regex: Any = None, choices: Any = None, **fields: A
         raise refusal(given[1], f"it cannot be used with {given[0]}")
     if given:
         fields["constraint"] = ways[given[0]]
+    fields = builtin(fields)
+    for name in "stop", "logit_bias":
+        if fields.get(name) is None:
+            fields.pop(name, None)
     if isinstance(fields.get("stop"), str):
         fields["stop"] = [fields["stop"]]
     return Options.checked(**fields)

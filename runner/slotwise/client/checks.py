@@ -1,6 +1,6 @@
 """Refuses a caller's bad values as the runner would, with the name of the field."""
 
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import msgspec
 
@@ -13,10 +13,25 @@ def refusal(field: str, cause: str) -> SlotwiseError:
     return SlotwiseError(ErrorCode.INVALID_REQUEST, f"{field}: {cause}", field)
 
 
+def builtin(value: Any) -> Any:
+    """numpy's scalars and arrays as Python's, within lists and dicts too."""
+    if isinstance(value, dict):
+        return {builtin(key): builtin(each) for key, each in value.items()}
+    if isinstance(value, list | tuple):
+        return [builtin(each) for each in value]
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
+def _encodable(value: Any) -> Any:
+    if not hasattr(value, "tolist"):
+        raise TypeError(f"a value of type {type(value).__name__} is unsupported")
+    return value.tolist()
+
+
 def checked(value: object, kind: type[T], field: str) -> T:
     """Goes by way of bytes, which checks structs too, and finds what the wire cannot carry."""
     try:
-        return msgspec.msgpack.decode(msgspec.msgpack.encode(value), type=kind)
+        return msgspec.msgpack.decode(msgspec.msgpack.encode(value, enc_hook=_encodable), type=kind)
     except msgspec.ValidationError as error:
         named = SlotwiseError.invalid(error)
         raise (named if named.field else refusal(field, str(error))) from None

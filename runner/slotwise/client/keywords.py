@@ -39,7 +39,7 @@ class PromptKeywords(ChatKeywords, total=False):
 class OptionKeywords(TypedDict, total=False):
     max_tokens: int | None
     n: int
-    stop: str | Sequence[str]
+    stop: str | Sequence[str] | None
     ignore_eos: bool
     constraint: Constraint | None
     seed: int | None
@@ -51,7 +51,7 @@ class OptionKeywords(TypedDict, total=False):
     repeat_last_n: int
     frequency_penalty: float
     presence_penalty: float
-    logit_bias: Mapping[int, float]
+    logit_bias: Mapping[int, float] | None
     logprobs: int | None
     prompt_logprobs: int | None
     window: int | None

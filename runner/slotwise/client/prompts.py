@@ -1,13 +1,13 @@
 """From text, ids or OpenAI-style messages, and the keywords that shape them, to a prompt."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal
 
-from msgspec import Struct, field
+from msgspec import UNSET, Struct, UnsetType, field
 from msgspec.structs import replace
 
-from slotwise.client.checks import checked, refusal
+from slotwise.client.checks import builtin, checked, refusal
 from slotwise.client.keywords import ChatKeywords, ToolLike
 from slotwise.client.schemas import description, schema_text
 from slotwise_protocol.request import Chat, Message, Prompt, Text, Tokens, Tool, ToolCall
@@ -32,7 +32,7 @@ class _Call(Struct):
 
 class _Turn(Struct):
     role: str
-    content: str | list[_Part] | None = None
+    content: str | list[_Part] | UnsetType | None = UNSET
     reasoning: str | None = None
     reasoning_content: str | None = None
     tool_calls: list[_Call] | None = None
@@ -56,6 +56,8 @@ class Prompter:
         self._system = system
         self._chat = {name: value for name, value in chat.items() if value is not None}
         if "tools" in self._chat:
+            if isinstance(chat["tools"], str | Mapping) or not isinstance(chat["tools"], Iterable):
+                raise refusal("tools", "give a list of tools")
             self._chat["tools"] = [_tool(tool) for tool in chat["tools"]]
         self._needs_chat = "system" if system is not None else next(iter(self._chat), None)
         if raw and self._needs_chat:
@@ -64,7 +66,7 @@ class Prompter:
         self._plain = raw or not (has_template or self._needs_chat)
 
     def __call__(self, given: PromptLike) -> Prompt:
-        prompt = self._read(given)
+        prompt = self._read(builtin(given))
         if isinstance(prompt, Chat):
             if self._raw:
                 raise refusal("raw", "it needs text, and this prompt holds messages")
@@ -86,19 +88,22 @@ class Prompter:
             raise refusal("prompt", f"give text, a list of messages or token ids, not {kind}")
         if given and isinstance(given[0], int):
             return Tokens(list(given))
-        return Chat([_message(each) for each in given])
+        return Chat([message(each) for each in given])
 
 
-def _message(given: object) -> Message:
+def message(given: object) -> Message:
     if isinstance(given, Message):
         return given
     turn = checked(given, _Turn, "messages")
+    thought = turn.reasoning or turn.reasoning_content
+    if turn.content is UNSET and not (turn.tool_calls or thought):
+        raise refusal("messages", f'a message with the role "{turn.role}" has no "content"')
     content = turn.content or ""
     return Message(
         # Few templates know the developer role.
         role="system" if turn.role == "developer" else turn.role,
         content=content if isinstance(content, str) else "\n".join(part.text for part in content),
-        reasoning=turn.reasoning or turn.reasoning_content,
+        reasoning=thought,
         tool_calls=[_call(call) for call in turn.tool_calls or []],
         tool_call_id=turn.tool_call_id,
         name=turn.name,
