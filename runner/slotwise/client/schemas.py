@@ -7,12 +7,16 @@ from typing import Any
 
 import msgspec
 
+from slotwise.client import fields
 from slotwise.client.checks import refusal
+from slotwise.text.schema import Unenforceable
 
 
 def schema_text(schema: Any, field: str = "schema") -> str:
     try:
         return json.dumps(dict(schema) if isinstance(schema, Mapping) else _of_class(schema))
+    except Unenforceable as cause:
+        raise refusal(field, str(cause)) from None
     except (TypeError, ValueError, RuntimeError) as error:
         kinds = "a msgspec Struct, a pydantic model, a dataclass or a JSON Schema dict"
         raise refusal(field, f"give {kinds} ({error})") from None
@@ -39,9 +43,7 @@ def _is_pydantic(cls: object) -> bool:
 def _of_class(cls: Any) -> dict[str, Any]:
     if isinstance(cls, str):
         raise TypeError("got text")
-    schema: dict[str, Any] = (
-        cls.model_json_schema() if _is_pydantic(cls) else msgspec.json.schema(cls)
-    )
+    schema = fields.of_pydantic(cls) if _is_pydantic(cls) else fields.of_msgspec(cls)
     definitions = schema.get("$defs", {})
     for each in [schema, *definitions.values()]:
         # The class would drop other keys, so tokens spent on them would be lost.

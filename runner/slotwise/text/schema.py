@@ -3,12 +3,15 @@
 A rewrite may narrow what is valid, and never widens it.
 """
 
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from decimal import Context, Decimal
+from decimal import ROUND_FLOOR, Context, Decimal
 from typing import Any
 from urllib.parse import unquote
 
 import msgspec
+
+from slotwise.text.pattern import UNSPELLABLE, spellable
 
 MAX_BYTES = 256 << 10
 MAX_DEPTH = 64
@@ -16,28 +19,34 @@ MAX_VALUES = 20_000
 # Compiling takes time quadratic in these.
 MAX_PROPERTIES = 1_000
 MAX_PATTERN_PROPERTIES = 32
+# Each range takes a millisecond to compile, and a thousand overflow the lexer.
+MAX_DEFAULT_RANGES = 200
 
 Schema = dict[str, Any]
 
 # llguidance holds numbers as doubles.
 _LARGEST = 2**53 - 1
 _SURE_DIGITS = Context(prec=13)
+# It may misread a fraction of more than 15 digits or 22 decimal places.
+_READ_DIGITS = Context(prec=15, rounding=ROUND_FLOOR, Emin=-8)
 _MAPS = ("properties", "patternProperties", "$defs", "definitions")
 _CHILDREN = ("anyOf", "oneOf", "allOf", "prefixItems", "items", "additionalItems")
 _OBJECT_KEYWORDS = {"properties", "required", "minProperties", "additionalProperties"}
+_KEY_SOURCES = {*_OBJECT_KEYWORDS, "patternProperties", "$ref", "const", "enum", *_CHILDREN}
 
 # llguidance's own dates allow the year 0 and any 29 February, and its times a 60th second.
-_DATE = (
+DATE = (
     "[1-9][0-9]{3}-((0[1-9]|1[0-2])-(0[1-9]|1[0-9]|2[0-8])|(0[13-9]|1[0-2])-(29|30)"
     "|(0[13578]|1[02])-31)"
     "|([1-9][0-9](0[48]|[2468][048]|[13579][26])|([2468][048]|[13579][26])00)-02-29"
 )
 _HOUR = "([01][0-9]|2[0-3]):[0-5][0-9]"
-_TIME = rf"{_HOUR}:[0-5][0-9](\.[0-9]{{1,9}})?(Z|[+-]{_HOUR})"
+CLOCK = rf"{_HOUR}:[0-5][0-9](\.[0-9]{{1,9}})?"
+_TIME = f"{CLOCK}(Z|[+-]{_HOUR})"
 # In its durations, a small model adds digits for ever.
 _SPAN = "T(#H(#M(#S)?)?|#M(#S)?|#S)"
 _DURATION = f"P((#Y(#M(#D)?)?|#M(#D)?|#D)({_SPAN})?|{_SPAN}|#W)".replace("#", "[0-9]{1,4}")
-_PATTERNS = {"date": _DATE, "time": _TIME, "date-time": f"({_DATE})T{_TIME}", "duration": _DURATION}
+_PATTERNS = {"date": DATE, "time": _TIME, "date-time": f"({DATE})T{_TIME}", "duration": _DURATION}
 _FORMATS = {
     **{name: name for name in ("email", "hostname", "ipv4", "ipv6", "uri", "uuid")},
     **dict.fromkeys(("uri-reference", "iri", "iri-reference"), "uri"),
@@ -68,20 +77,35 @@ def parsed(text: str) -> Schema:
     return schema
 
 
-def narrow(root: Schema) -> None:
+def has_few_numbers(texts: Iterable[str]) -> bool:
+    """Whether one grammar for these schemas has room for a range on every number."""
+    count = sum(text.count('"number"') + text.count('"integer"') for text in texts)
+    return count <= MAX_DEFAULT_RANGES
+
+
+def narrow(root: Schema, ranged: bool) -> None:
+    """`ranged` gives numbers the bounds that they lack."""
     nodes = _nodes(root)
     try:
         _check_counts(nodes)
         for node in nodes:
             _drop_idle(node)
-            _bound(node)
+            _check_constants(node)
+            _bound(node, ranged)
             _settle_one_of(node, root)
         closing = not any(map(_combines, nodes))
         for node in nodes:
+            _spell_patterns(node)
             _spell_format(node)
             _limit_keys(node, closing)
     except (TypeError, AttributeError):
         raise Unenforceable("a keyword of the schema has a value of the wrong type") from None
+
+
+def close_if_bare(parameters: Schema) -> None:
+    """A tool that says nothing of its arguments takes none."""
+    if not any(parameters.get(key) for key in _KEY_SOURCES):
+        parameters.setdefault("additionalProperties", False)
 
 
 def references(root: Schema) -> list[str]:
@@ -161,20 +185,52 @@ def _drop_idle(node: Schema) -> None:
         del node["propertyNames"]
 
 
-def _bound(node: Schema) -> None:
+def _bound(node: Schema, ranged: bool) -> None:
     for name, sign in ("Minimum", -1), ("Maximum", 1):
-        for key in name.lower(), f"exclusive{name}":
+        keys = name.lower(), f"exclusive{name}"
+        if ranged and _is_open_number(node) and node.keys().isdisjoint(keys):
+            node[name.lower()] = sign * _LARGEST
+        for key in keys:
             if type(node.get(key)) not in (int, float):
                 continue
             if sign * node[key] < -_LARGEST:
                 raise Unenforceable(f"{key} is beyond ±2^53")
-            node[key] = bound = sign * min(sign * node[key], _LARGEST)
+            node[key] = bound = sign * _readable(min(sign * node[key], _LARGEST))
             exclusive = key != name.lower() or node.get(f"exclusive{name}") is True
             if exclusive and node.get("type") != "integer":
                 node[key] = sign * _just_under(sign * bound)
-    for key, values in ("const", [node.get("const")]), ("enum", node.get("enum", ())):
-        if any(isinstance(value, int) and abs(value) > _LARGEST for value in values):
-            raise Unenforceable(f"{key} has an integer beyond ±2^53")
+
+
+def _is_open_number(node: Schema) -> bool:
+    kinds = node["type"] if isinstance(node.get("type"), list) else [node.get("type")]
+    numeric = "number" in kinds or "integer" in kinds
+    return numeric and node.keys().isdisjoint(("const", "enum", "$ref"))
+
+
+def _readable(number: float) -> float:
+    """Rounds down to what llguidance reads exactly."""
+    if isinstance(number, int):
+        return number
+    return float(_READ_DIGITS.create_decimal(str(number)))
+
+
+def _check_constants(node: Schema) -> None:
+    for key in "const", "enum", "multipleOf":
+        for value in _leaves(node.get(key)):
+            if isinstance(value, str) and (control := UNSPELLABLE.search(value)):
+                raise Unenforceable(f"{key} has the control character U+{ord(control[0]):04X}")
+            if isinstance(value, int | float) and abs(value) > _LARGEST:
+                raise Unenforceable(f"{key} has a number beyond ±2^53")
+            if isinstance(value, float) and _readable(value) != value:
+                raise Unenforceable(f"{key} has {value}, with over 15 digits or 22 decimal places")
+
+
+def _leaves(value: object) -> Iterator[object]:
+    if isinstance(value, dict | list):
+        for part in [*value, *value.values()] if isinstance(value, dict) else value:
+            yield from _leaves(part)
+    else:
+        yield value
 
 
 def _just_under(bound: float) -> float:
@@ -217,6 +273,19 @@ def _combines(node: Schema) -> bool:
     """Whether one object's keys may be declared in several places."""
     parts = len(node.get("allOf", ())) + ("$ref" in node) + ("anyOf" in node)
     return "oneOf" in node or parts + (not _OBJECT_KEYWORDS.isdisjoint(node)) > 1
+
+
+def _spell_patterns(node: Schema) -> None:
+    try:
+        if (key := "pattern") in node:
+            node[key] = spellable(node[key])
+        if (key := "patternProperties") in node:
+            rewritten = {spellable(pattern): value for pattern, value in node[key].items()}
+            if len(rewritten) < len(node[key]):
+                raise ValueError("one pattern in two spellings")
+            node[key] = rewritten
+    except ValueError as cause:
+        raise Unenforceable(f"{key} cannot be enforced with {cause}") from None
 
 
 def _spell_format(node: Schema) -> None:

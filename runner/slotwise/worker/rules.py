@@ -77,9 +77,10 @@ class Rulebook:
         if sum(len(tool.parameters.encode()) for tool in tools) > MAX_TOOLS_BYTES:
             raise Unenforceable(f"their schemas are over the limit of {MAX_TOOLS_BYTES:,} bytes")
         form, rules, text_keys = self._format.calls, [], {}
+        ranged = schema.has_few_numbers(tool.parameters for tool in tools)
         for tool in tools:
             try:
-                rule, parameters = self._call_rule(tool)
+                rule, parameters = self._call_rule(tool, ranged)
             except Unenforceable as cause:
                 raise Unenforceable(f"{tool.name}: {cause}") from None
             rules.append(rule)
@@ -87,13 +88,14 @@ class Rulebook:
         grammar = self._checked(form.grammar(rules, parallel))
         return Calls(form, form.openings(list(text_keys)), grammar, text_keys)
 
-    def _call_rule(self, tool: Tool) -> tuple[str, schema.Schema]:
+    def _call_rule(self, tool: Tool, ranged: bool) -> tuple[str, schema.Schema]:
         """A tool that is not strict gets as much of its schema as can be enforced."""
         form, parameters = self._format.calls, schema.parsed(tool.parameters)
         if parameters.setdefault("type", "object") != "object":
             raise Unenforceable('the type of its parameters must be "object"')
+        schema.close_if_bare(parameters)
         with suppress(*() if tool.strict else (Unenforceable,)):
-            schema.narrow(parameters)
+            schema.narrow(parameters, ranged)
             rule = form.rule(tool.name, parameters, lenient=not tool.strict)
             self._checked(form.grammar([rule], parallel=False), keep=False)
             return rule, parameters
@@ -121,7 +123,7 @@ class Rulebook:
 def _rule(constraint: Constraint) -> str:
     if isinstance(constraint, JsonSchema):
         parsed = schema.parsed(constraint.schema)
-        schema.narrow(parsed)
+        schema.narrow(parsed, schema.has_few_numbers([constraint.schema]))
         return lark.json_value(parsed)
     if isinstance(constraint, Regex):
         pattern = constraint.pattern
