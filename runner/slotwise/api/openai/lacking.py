@@ -13,7 +13,7 @@ _OFF: tuple[object, ...] = (False, "", "none", [], {})
 _OFF_WHEN_EMPTY = """
     tools functions n_probs suffix audio web_search_options
     reasoning reasoning_effort think chat_template chat_template_kwargs documents
-    grammar structural_tag guided_grammar guided_whitespace_pattern
+    grammar structural_tag guided_grammar guided_whitespace_pattern regex choice format
     mirostat mirostat_mode dry_multiplier xtc_probability dynatemp_range top_a samplers
     min_tokens stop_token_ids bad_words allowed_token_ids include_stop_str_in_output
     prompt_logprobs truncate_prompt_tokens use_beam_search lora echo
