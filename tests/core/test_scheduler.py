@@ -81,6 +81,29 @@ def test_one_who_waits_for_a_prefix_holds_no_slot_and_lends_its_rank():
     assert world.scheduler.waiting == [urgent]
 
 
+def test_questions_on_a_resident_document_overtake_but_only_so_often():
+    world = make_world(cells=8192, slots=64, batch_tokens=64, overtakes=5)
+    world.submit(text(0, 200), max_tokens=1)
+    (other,) = world.submit(text(1, 2000), max_tokens=1)
+    for question in range(20):
+        world.submit(text(0, 200) + text(2 + question, 10), max_tokens=1)
+    world.drain()
+    assert world.finished.index(other) == 1 + 5
+
+
+def test_a_lone_short_tail_waits_for_others_to_fill_a_tile():
+    world = make_world(cells=20_000, slots=40, batch_tokens=512)
+    for seed in range(1, 17):
+        world.submit(text(0, 2000) + text(seed, 5), max_tokens=999)
+    while not all(sequence.output for sequence in world.live):
+        world.step()
+    world.step()
+    world.submit(text(0, 2000) + text(50, 20), max_tokens=1)
+    assert {len(run.tokens) for run in world.step().runs} == {1}
+    world.submit(text(0, 2000) + text(51, 28), max_tokens=1)
+    assert sorted(len(run.tokens) for run in world.step().runs) == [1] * 16 + [20, 28]
+
+
 def test_eviction_takes_only_the_cells_that_it_needs():
     world = make_world(cells=256)
     world.submit(text(0, 200), max_tokens=1)

@@ -33,6 +33,7 @@ def limits(draw):
         cache_cells=draw(st.sampled_from([cells, cells, cells // 2])),
         queue_sequences=draw(st.sampled_from([5, 100, 100])),
         aging_arrivals=draw(st.integers(1, 8)),
+        overtakes=draw(st.integers(0, 4)),
         shared_tokens=draw(st.integers(1, 6)),
         headroom_tokens=draw(st.integers(0, 3)),
     )

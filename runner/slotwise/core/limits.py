@@ -29,6 +29,8 @@ class Limits:
     queue_tokens: int = 1 << 27
     # One level of priority is worth this many arrivals, which bounds how often one is passed.
     aging_arrivals: int = 8192
+    # How many whose prefix is resident may go before one sequence.
+    overtakes: int = 32
     # A shorter common prefix is cheaper to compute twice than to wait for.
     shared_tokens: int = 16
     # The least room to grow that admission leaves a sequence, so that none thrashes.

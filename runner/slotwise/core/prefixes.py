@@ -12,6 +12,9 @@ from slotwise.core.limits import Limits
 from slotwise.core.pool import Pool
 from slotwise.core.sequence import Sequence, common_length
 
+# A prompt counts as resident with this many tokens in the pool for each that is not.
+RESIDENT_RATIO = 4
+
 
 class Prefixes:
     def __init__(self, limits: Limits, pool: Pool) -> None:
@@ -31,6 +34,15 @@ class Prefixes:
             if length >= wanted and (length := self._reachable(other, length)):
                 return other, length
         return None
+
+    def may_overtake(self, sequence: Sequence, match: Match, passed: list[Sequence]) -> bool:
+        """Whether it has little left to compute, and none of `passed` has had its fill of such."""
+        left = len(sequence.tokens) - match.length
+        return RESIDENT_RATIO * left <= match.length and all(
+            other.overtaken < self._limits.overtakes
+            and other.request.priority >= sequence.request.priority
+            for other in passed
+        )
 
     def foresee(self, sequence: Sequence, waiting: Iterable[Sequence]) -> None:
         """Plans the checkpoints of a sequence that has just started.

@@ -2,6 +2,7 @@
 
 Invariants:
 - One order, by rank, decides admission and preemption. A sequence keeps its rank for life.
+  Only one whose prefix is resident may overtake, and each is overtaken a bounded number of times.
 - The first runnable sequence is never preempted and always fits, as no window exceeds the pool.
 - A plan's runs fit in the cells that are free after its operations.
 - A plan with runs is followed at once by `recover`, or by `commit` and its calls of `advance`.
@@ -12,6 +13,7 @@ from itertools import count, islice
 from operator import attrgetter
 
 from slotwise.core.admission import Admission
+from slotwise.core.ledger import Match
 from slotwise.core.limits import Limits
 from slotwise.core.pool import Pool
 from slotwise.core.prefixes import Prefixes
@@ -22,7 +24,7 @@ from slotwise_protocol.errors import SlotwiseError
 
 # A sequence fails after this many failed decodes in a row with the pool to itself.
 MAX_FAILURES = 3
-# How many waiting sequences have a say in where a new one leaves checkpoints.
+# How many waiting sequences are searched for prefixes in common with running ones.
 LOOKAHEAD = 64
 
 _by_rank = attrgetter("rank")
@@ -41,6 +43,7 @@ class Scheduler:
         self._queued_tokens = 0
         # Nothing has come, gone or shrunk since the first who waits was found not to fit.
         self._blocked = False
+        self._prompt_came_in = False
         # How many may run at once. It is below its most only after a failed decode.
         self._width = self._most_width = limits.slots - limits.spare_slots
 
@@ -79,6 +82,9 @@ class Scheduler:
         ranks = {sequence: sequence.rank for sequence in self.pool.running}
         if not self._blocked:
             self._admit(ranks)
+        if self._prompt_came_in:
+            self._prompt_came_in = False
+            self._admit_resident(ranks)
         self.pool.evict(self.limits.cells - self.limits.cache_cells)
         order = sorted(ranks, key=ranks.__getitem__)
         runs = self._shaper.shape(order)
@@ -101,6 +107,8 @@ class Scheduler:
         self._shaper.charge(took_s)
         for sequence, run in zip(plan.sequences, plan.runs, strict=True):
             self.pool.extend(sequence, run.tokens)
+            if len(run.tokens) > 1 and not sequence.favoured and not sequence.output:
+                self._prompt_came_in |= sequence.computed == len(sequence.tokens)
             if sequence.request.scores_from is not None:
                 sequence.request.note_scored(sequence.computed)
             if sequence.checkpoints and sequence.checkpoints[0] == run.end:
@@ -172,9 +180,38 @@ class Scheduler:
                 last = max(ranks, key=ranks.__getitem__)
                 del ranks[last]
                 self._preempt(last)
-            self.pool.acquire(self.waiting.pop(passed), match)
-            self._prefixes.foresee(sequence, islice(self.waiting, LOOKAHEAD))
-            ranks[sequence] = sequence.rank
+            self._start(passed, match, ranks, skipped=[])
+
+    def _admit_resident(self, ranks: dict[Sequence, Rank]) -> None:
+        """Starts those whose prefix has just come in, where that takes no one's slot or cells.
+
+        Their tails then attend over it together, and they decode while other prompts prefill.
+        """
+        skipped: list[Sequence] = []
+        reserved = 0
+        for sequence in self.waiting[:LOOKAHEAD]:
+            if len(ranks) + len(skipped) >= self._width:
+                return
+            match = self.pool.match(sequence)
+            if self._prefixes.may_overtake(sequence, match, skipped):
+                if not self._admission.fits(sequence, match, ranks, reserved):
+                    return
+                self._start(len(skipped), match, ranks, skipped)
+            else:
+                skipped.append(sequence)
+                reserved += self._admission.demand(sequence, match.length)
+
+    def _start(
+        self, place: int, match: Match, ranks: dict[Sequence, Rank], skipped: list[Sequence]
+    ) -> None:
+        sequence = self.waiting.pop(place)
+        slow = [s for s in ranks if len(s.tokens) - s.computed > 1 and not s.favoured]
+        sequence.favoured = self._prefixes.may_overtake(sequence, match, slow)
+        for other in skipped + slow * sequence.favoured:
+            other.overtaken += 1
+        self.pool.acquire(sequence, match)
+        self._prefixes.foresee(sequence, islice(self.waiting, LOOKAHEAD))
+        ranks[sequence] = sequence.rank
 
     def _backlog(self, sequences: list[Sequence]) -> int:
         """Prompt tokens still to compute. Starting more than a batch's worth only pins cells."""

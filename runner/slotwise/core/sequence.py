@@ -53,6 +53,9 @@ class Sequence:
         self.failures = 0
         # The most cells that it can come to need beyond its tokens. A last token needs none.
         self.growth_left = self._growth_left()
+        # Whether its prefill goes before that of others, and how many have so gone before it.
+        self.favoured = False
+        self.overtaken = 0
         self.drafter = Drafter()
         # Where others will want to fork from it, in memory that forks only at its end.
         self.checkpoints: list[int] = []
@@ -92,6 +95,7 @@ class Sequence:
         if self.request.shift and 4 * dropped >= window:
             del self.tokens[keep : keep + dropped]
             self.shifts += 1
+            self.favoured = False
             self.growth_left = self._growth_left()
         else:
             self.finish_reason = "length"

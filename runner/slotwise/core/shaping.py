@@ -22,6 +22,10 @@ Batch = dict[Sequence, Run]
 PREFILL_SHARE = 8
 # Sizes to try below a tile, for when a whole one would hold the streams up.
 SMALL_CHUNK_TOKENS = (4, 8, 12, 16, 32)
+# A chunk that costs this many times its tokens waits some steps, if so many are decoding that
+# more are likely to come.
+MAX_WASTE = 3.0
+GATHER_STEPS, GATHER_SEQUENCES = 3, 8
 
 
 class Offer(NamedTuple):
@@ -46,6 +50,7 @@ class Shaper:
         self._work = Work(1, 0, 0, 0, 0, 0)
         self._holds_up = False
         self._held_up_s = 0.0
+        self._gathered_steps = 0
 
     def shape(self, order: list[Sequence]) -> Batch:
         if not order:
@@ -57,7 +62,11 @@ class Shaper:
         self._costs = self._measured if len(order) > 1 else self._limits.costs
         if len(decoding) < len(order):
             prefilling = [s for s in order if len(s.tokens) - s.computed > 1]
-            if offer := self._best_offer(decoding, positions, prefilling):
+            prefilling.sort(key=lambda sequence: not sequence.favoured)
+            offer = self._best_offer(decoding, positions, prefilling)
+            # The first in the order, such as an urgent request, never waits for company.
+            if offer and (order[0] in prefilling or not self._gathers(offer, decoding)):
+                self._gathered_steps = 0
                 self._holds_up = bool(decoding) and not offer.rides
                 batch = self._single_tokens(decoding) if offer.rides else {}
                 for index, sequence in enumerate(prefilling[: offer.prompt_index + 1]):
@@ -93,6 +102,14 @@ class Shaper:
         allowed_s = PREFILL_SHARE * decode_s
         best = min((offer for offer in offers if offer.extra_s <= allowed_s), default=offers[0])
         return None if self._held_up_s and self._held_up_s + best.extra_s > allowed_s else best
+
+    def _gathers(self, offer: Offer, decoding: list[Sequence]) -> bool:
+        """Whether a wasteful chunk should sit out a step, for later arrivals to join it."""
+        wasteful = offer.token_s > MAX_WASTE * self._costs.prices.tokens
+        if wasteful and len(decoding) >= GATHER_SEQUENCES and self._gathered_steps < GATHER_STEPS:
+            self._gathered_steps += 1
+            return True
+        return False
 
     def _offers(
         self, prefilling: list[Sequence], base: Shape, counted: set[Span], base_s: float
