@@ -6,7 +6,7 @@ A draft is only ever checked against what is sampled anyway, so it cannot change
 from array import array
 
 KEY_TOKENS = 3
-MAX_DRAFT_TOKENS = 15
+MAX_DRAFT_TOKENS = 31
 # The weight of the newest guess in the hit rate, which starts too low for any draft to pay.
 LEARNING_RATE = 0.15
 FIRST_HIT_RATE = 0.4

@@ -19,7 +19,7 @@ from slotwise.core.step import Run
 Batch = dict[Sequence, Run]
 
 # Between two decode steps, prefill may take this many times as long as one of them.
-PREFILL_SHARE = 8
+PREFILL_SHARE = 5
 # Sizes to try below a tile, for when a whole one would hold the streams up.
 SMALL_CHUNK_TOKENS = (4, 8, 12, 16, 32)
 # A chunk that costs this many times its tokens waits some steps, if so many are decoding that

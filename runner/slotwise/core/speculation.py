@@ -11,7 +11,7 @@ from slotwise.core.sequence import Sequence, TokenArray
 # With more sequences than these, a pass is too well used for drafts to pay.
 MAX_SEQUENCES = 8
 MIN_HIT_RATE = 0.5
-DRAFT_TOKENS = (3, 7, 15)
+DRAFT_TOKENS = (3, 7, 15, 31)
 # Drafts must promise this much, since the estimate of their cost is rough.
 MIN_GAIN = 1.25
 
