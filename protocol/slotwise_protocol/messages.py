@@ -13,6 +13,8 @@ RequestId = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 FinishReason = Literal["stop", "length", "tool_calls"]
 # Whether the prompt has opened the thinking, the model may, or there is none to come.
 Thinking = Literal["begun", "possible", "none"]
+# A free slot, free cells, the prompts ahead of it, or a prefix that another is computing.
+Holdup = Literal["slot", "cells", "prefill", "prefix"]
 
 
 class _Message(Struct, frozen=True, omit_defaults=True, tag=str.lower):
@@ -212,6 +214,10 @@ class Stats(_Message, frozen=True):
     cached_slots: int = 0
     running_cells: int = 0
     cached_cells: int = 0
+    # The part of `running_cells` that several running sequences hold.
+    shared_cells: int = 0
+    # What the first in the queue waits for.
+    waiting_for: Holdup | None = None
     call_s: float = 0.0
     steps: int = 0
     computed_tokens: int = 0

@@ -19,6 +19,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
     gpu_layers: Annotated[int, Meta(ge=-1, le=10_000)] | None = None
     tensor_split: Annotated[tuple[Share, ...], Meta(max_length=16)] = ()
     kv_type: KvType = "f16"
+    replicas: Annotated[int, Meta(ge=1, le=1024)] | None = None
     stall_timeout_s: Annotated[float, Meta(gt=0, le=86_400)] | None = None
     load_timeout_s: Annotated[float, Meta(gt=0)] | None = None
     max_queue: Annotated[int, Meta(ge=1, le=1_000_000)] = 8192

@@ -11,7 +11,7 @@ import pytest
 
 import slotwise
 from slotwise import ErrorCode, SlotwiseError
-from slotwise.supervisor import stream, supervisor
+from slotwise.supervisor import replica, stream
 from slotwise_protocol.request import Text
 from tests import faulty_runner
 from tests.faulty_runner import BAD_TEXT, PANIC, POISON, SLOW_POISON, TAR
@@ -119,7 +119,7 @@ async def test_a_request_that_kills_the_runner_fails_alone(
     tiny_model, monkeypatch, tmp_path, mark, cause
 ):
     faulty_runner.use(monkeypatch, tmp_path)
-    monkeypatch.setattr(supervisor, "BACKOFF_S", (0,))
+    monkeypatch.setattr(replica, "BACKOFF_S", (0,))
     prompts = [f"{number} {mark if number == 5 else 'a'}" for number in range(8)]
     settings = SETTINGS | {"slots": 8, "stall_timeout_s": 0.9}
     async with slotwise.open(tiny_model(), **settings) as model:
@@ -174,7 +174,7 @@ async def test_a_frozen_runner_is_replaced(tiny_model):
 
 async def test_a_model_that_will_not_reload_fails_its_requests(tiny_model, monkeypatch, tmp_path):
     faulty_runner.use(monkeypatch, tmp_path, "no-reload")
-    monkeypatch.setattr(supervisor, "BACKOFF_S", (0,))
+    monkeypatch.setattr(replica, "BACKOFF_S", (0,))
     async with slotwise.open(tiny_model(), **SETTINGS) as model:
         os.kill(model.pid, signal.SIGKILL)
         for _ in range(2):

@@ -1,19 +1,22 @@
 """Prometheus metrics. Reading them never counts as using a model."""
 
+from collections import defaultdict
 from collections.abc import Iterator
+from typing import Protocol
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from slotwise.api.dashboard.latency import Latency
 from slotwise.supervisor.fleet import Fleet
-from slotwise.supervisor.stream import Stream
 from slotwise.supervisor.supervisor import Supervisor
+from slotwise_protocol.errors import SlotwiseError
 
 _BUCKETS_S = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 120, 300, 600)
 
 _GAUGES = {
-    "ready": "1 if the model's runner is up.",
+    "ready": "How many of the model's runners are up.",
     "queue_requests": "Requests that wait or run.",
     "queue_bytes": "The size of those requests.",
     "waiting_sequences": "Sequences that wait for a slot or for cells.",
@@ -31,6 +34,16 @@ _COUNTERS = {
 }
 
 
+class Timeline(Protocol):
+    """When a request got how far, by the monotonic clock."""
+
+    submitted_at: float
+    started_at: float | None
+    first_token_at: float | None
+    ended_at: float | None
+    error: SlotwiseError | None
+
+
 class Metrics(Collector):
     def __init__(self, fleet: Fleet) -> None:
         self._fleet = fleet
@@ -42,16 +55,21 @@ class Metrics(Collector):
         self._queued = self._histogram("queue_seconds", "From arrival to the first step.")
         self._first = self._histogram("first_token_seconds", "From arrival to the first token.")
         self._whole = self._histogram("request_seconds", "From arrival to a whole answer.")
+        # By model.
+        self.recent_first = defaultdict[str, Latency](Latency)
+        self.recent_whole = defaultdict[str, Latency](Latency)
 
-    def observe(self, model: str, stream: Stream) -> None:
-        self._requests.labels(model, stream.error.code.value if stream.error else "ok").inc()
-        for histogram, moment in (
-            (self._queued, stream.started_at),
-            (self._first, stream.first_token_at),
-            (self._whole, None if stream.error else stream.ended_at),
+    def observe(self, model: str, timeline: Timeline) -> None:
+        self._requests.labels(model, timeline.error.code.value if timeline.error else "ok").inc()
+        for histogram, recent, moment in (
+            (self._queued, None, timeline.started_at),
+            (self._first, self.recent_first, timeline.first_token_at),
+            (self._whole, self.recent_whole, None if timeline.error else timeline.ended_at),
         ):
             if moment is not None:
-                histogram.labels(model).observe(moment - stream.submitted_at)
+                histogram.labels(model).observe(took_s := moment - timeline.submitted_at)
+                if recent is not None:
+                    recent[model].note(took_s)
 
     def collect(self) -> Iterator[Metric]:
         families = {
@@ -78,9 +96,9 @@ class Metrics(Collector):
 
 
 def _readings(supervisor: Supervisor) -> Iterator[tuple[str, dict[str, str], float]]:
-    stats, info = supervisor.stats, supervisor.info
+    stats, runners = supervisor.stats, supervisor.runners
     plain = {
-        "ready": float(supervisor.state == "ready"),
+        "ready": sum(replica.state == "ready" for replica in supervisor.replicas),
         "queue_requests": len(supervisor.backlog.calls),
         "queue_bytes": supervisor.backlog.size_bytes,
         "waiting_sequences": max(0, supervisor.backlog.choices - stats.running),
@@ -90,10 +108,10 @@ def _readings(supervisor: Supervisor) -> Iterator[tuple[str, dict[str, str], flo
     for name in _COUNTERS.keys() - plain.keys():
         plain[name] = getattr(stats, name)
     yield from ((name, {}, value) for name, value in plain.items())
-    if info:
+    if runners:
         for name, total, running, cached in (
-            ("slots", info.slots, stats.running, stats.cached_slots),
-            ("cells", info.pool, stats.running_cells, stats.cached_cells),
+            ("slots", sum(each.slots for each in runners), stats.running, stats.cached_slots),
+            ("cells", sum(each.pool for each in runners), stats.running_cells, stats.cached_cells),
         ):
             states = {"running": running, "cached": cached, "free": total - running - cached}
             yield from ((name, {"state": state}, value) for state, value in states.items())

@@ -53,4 +53,8 @@ def _describe(resident: Resident) -> dict[str, object]:
         "requests": len(supervisor.backlog.calls),
         "restarts": supervisor.restarts,
         "last_error": supervisor.last_error and supervisor.last_error.message,
+        "replicas": [
+            {"state": each.state, "pid": each.pid, "requests": len(each.sent)}
+            for each in supervisor.replicas
+        ],
     }

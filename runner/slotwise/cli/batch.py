@@ -2,14 +2,27 @@
 
 from contextlib import closing
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from slotwise.cli import status
-from slotwise.cli.flags import Generation, Loading, ModelName, bad_flag, flag, text_of, with_groups
+from slotwise.cli.flags import (
+    Generation,
+    Loading,
+    ModelName,
+    Replicas,
+    bad_flag,
+    flag,
+    text_of,
+    with_groups,
+)
+
+_CHOICES_A_RUNNER = 8192
+# The job bounds what it sends, so the queue need not.
+_MAX_CHOICES = 1_000_000
 
 
 @dataclass
@@ -53,6 +66,10 @@ def batch(
     ] = False,
     log: Annotated[Path | None, flag("--log", "FILE", "Append progress to this file too.")] = None,
     generation: Generation,
+    ray: Annotated[
+        str | None, flag("--ray", "ADDRESS", "Run on this Ray cluster: HOST:PORT, or auto.")
+    ] = None,
+    replicas: Replicas = None,
     loading: Loading,
 ) -> None:
     """Answer every row of a file. The same command resumes a job that was stopped."""
@@ -69,8 +86,10 @@ def batch(
     from slotwise.jobs.recipe import Recipe
     from slotwise.jobs.recipe_task import RecipeTask
     from slotwise.jobs.rows import refusal
+    from slotwise.supervisor.local import staff_locally
+    from slotwise.supervisor.supervisor import Staff
 
-    settings = loading.settings()
+    settings = loading.settings(replicas=1 if dry_run else replicas, max_queue=_MAX_CHOICES)
     recipe = Recipe(
         prompt=text_of("--prompt", rows.prompt, rows.prompt_file),
         system=generation.system,
@@ -94,6 +113,14 @@ def batch(
     assert output
     if log and log.resolve() in (source.resolve(), output.resolve()):
         raise bad_flag("--log", "it needs a file of its own")
+    staff: Staff = staff_locally
+    if ray is not None:
+        from slotwise.jobs.cluster.connection import connected
+
+        context.with_resource(connected(ray))
+        from slotwise.jobs.cluster.staff import staff_cluster
+
+        staff = partial(staff_cluster, model)
     model_path = cache(lambda: fetch(model))
 
     def identify() -> str:
@@ -114,13 +141,16 @@ def batch(
     seed = task.seed if isinstance(task, LinesTask) else task.recipe.options.seed
     with closing(job), Report(job, seed, log) as report:
         if job.tally.done < job.tally.total:
-            with loaded(model_path(), settings) as (portal, running):
+            with loaded(model_path(), settings, staff) as (portal, running):
                 if isinstance(task, LinesTask):
                     answers = batch_lines.answerer(task, model, model_path(), running)
                 else:
                     answers = checked = Answers.of(task, running)
                     portal.call(checked.check)
-                report.follow(portal.start_task_soon(job.run, answers, settings.max_queue), running)
+                work = portal.start_task_soon(
+                    job.run, answers, _CHOICES_A_RUNNER, lambda: running.replicas
+                )
+                report.follow(work, running)
         job.finish()
         report.summary()
     if job.tally.failures:

@@ -30,6 +30,12 @@ def flag(names: str, metavar: str | None, help: str, **details: Any) -> Any:
     return typer.Option(*names.split(), metavar=metavar, help=help, envvar=variable, **details)
 
 
+Replicas = Annotated[
+    int | None,
+    flag("--replicas", "N", "Runners for the model. By default, one for each GPU that holds it."),
+]
+
+
 @dataclass
 class Loading:
     kv_tokens: Annotated[

@@ -1,5 +1,6 @@
 """What a batch job says on standard error, and in its log."""
 
+import logging
 import sys
 import time
 from collections import Counter
@@ -16,6 +17,7 @@ from rich.progress import BarColumn, Progress, TextColumn
 from slotwise.client import Model
 from slotwise.jobs.job import Job
 
+_LOGGER = logging.getLogger("slotwise")
 _REDRAW_S = 0.5
 _FIRST_LINE_S = 5.0
 _LINE_EVERY_S = 30.0
@@ -28,16 +30,22 @@ _WAYS_OUT = {
 } | dict.fromkeys(("broken_row", "missing_column", "bad_column", "template_error"), _FIX)
 
 
-class Report:
+class Report(logging.Handler):
+    """As a handler, it passes on what the supervisor says of its runners."""
+
     def __init__(self, job: Job, seed: int | None, log: Path | None) -> None:
+        super().__init__()
         self._job, self._tally, self._seed, self._log = job, job.tally, seed, log
         self._done_before = job.tally.done
-        self._elapsed_s = self._decode_s = 0.0
+        self._elapsed_s = self._runner_s = self._decode_s = 0.0
         self._shown_errors = 0
 
     def __enter__(self) -> Self:
         if self._log:
             self._log.touch()  # a wrong path shows now, and later lines may fail in silence
+        _LOGGER.addHandler(self)
+        _LOGGER.setLevel(logging.INFO)
+        _LOGGER.propagate = False
         survey, tally = self._job.survey, self._tally
         if tally.done == tally.total:
             self._say("Nothing to run: every row was finished earlier.")
@@ -50,10 +58,14 @@ class Report:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        _LOGGER.removeHandler(self)
         if isinstance(error, KeyboardInterrupt | SystemExit):
             self._say("Stopped. The same command (without --overwrite) resumes the job.")
         elif error:
             self._write_log(f"Stopped: {error}")
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self._say(record.getMessage())
 
     def follow(self, work: Future[None], model: Model) -> None:
         """Shows progress until the work ends, and raises what it raised."""
@@ -73,10 +85,12 @@ class Report:
             bar.start()
             while not work.done():
                 wait([work], _REDRAW_S)
-                self._elapsed_s = time.monotonic() - start_s
+                passed_s = time.monotonic() - start_s - self._elapsed_s
+                self._elapsed_s += passed_s
+                self._runner_s += passed_s * max(1, model.replicas)
                 self._show_errors()
                 self._decode_s = model.stats.decode_s
-                state = self._state(model.stats.generated_tokens)
+                state = self._state(model.stats.generated_tokens, model.replicas)
                 bar.update(task, completed=self._tally.done, description=state, refresh=True)
                 if self._elapsed_s >= line_at_s:
                     line_at_s = self._elapsed_s + _LINE_EVERY_S
@@ -97,7 +111,7 @@ class Report:
             self._say(
                 f"{tally.prompt_tokens:,} prompt tokens and {tally.completion_tokens:,} generated "
                 f"in {self._elapsed_s:,.1f} s: {tally.completion_tokens / self._elapsed_s:,.0f} "
-                f"tokens/s, {self._decode_s / self._elapsed_s:.1%} of the time in the model. "
+                f"tokens/s, {self._decode_s / self._runner_s:.1%} of the time in the model. "
                 f"Seed {self._seed}." + f" Retries: {tally.retries:,}." * bool(tally.retries)
             )
 
@@ -106,7 +120,7 @@ class Report:
             self._shown_errors += 1
             self._say(error)
 
-    def _state(self, generated_tokens: int) -> str:
+    def _state(self, generated_tokens: int, runners: int) -> str:
         tally = copy(self._tally)  # the event loop's thread goes on counting
         parts = [f"{tally.done:,}/{tally.total:,} rows"]
         if failed := tally.failures.copy().total():
@@ -114,6 +128,8 @@ class Report:
         # The runner's count includes the rows in flight, but it lags by up to a second.
         tokens = max(generated_tokens, tally.completion_tokens)
         parts.append(f"{tokens / self._elapsed_s:,.0f} tokens/s")
+        if runners != 1:
+            parts.append(f"{runners} runners")
         if tally.completion_tokens:
             # Rows end in waves, so those in flight count by the tokens that they have.
             rows = (tally.done - self._done_before) * tokens / tally.completion_tokens

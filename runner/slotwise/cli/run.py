@@ -24,7 +24,7 @@ def run(
     from slotwise.cli.pull import fetch
     from slotwise.cli.session import loaded
 
-    settings = loading.settings()
+    settings = loading.settings(replicas=1)
     chatting = prompt is None and sys.stdin.isatty()
     options = generation.options(shift=True, truncate=chatting)
     if prompt is None and not chatting:

@@ -11,7 +11,7 @@ import typer
 from slotwise.api.duration import seconds
 from slotwise.cli.address import Address
 from slotwise.cli.fallbacks import fall_back
-from slotwise.cli.flags import Loading, flag, with_groups
+from slotwise.cli.flags import Loading, Replicas, flag, with_groups
 from slotwise.settings import Settings
 
 
@@ -75,6 +75,7 @@ def serve(
     ] = None,
     address: Address,
     serving: Serving,
+    replicas: Replicas = None,
     loading: Loading,
 ) -> None:
     """Serve the OpenAI and Ollama APIs."""
@@ -89,6 +90,7 @@ def serve(
     if serving.alias and model is None:
         raise typer.BadParameter("it needs a MODEL to stand for", param_hint="--alias")
     settings = loading.settings(
+        replicas=replicas,
         max_queue=serving.max_queue,
         load_timeout_s=math.inf if serving.load_timeout_s == 0 else serving.load_timeout_s,
     )

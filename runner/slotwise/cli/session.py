@@ -13,18 +13,21 @@ from pathlib import Path
 import anyio
 from anyio.abc import TaskStatus
 from anyio.from_thread import BlockingPortal, start_blocking_portal
-from msgspec.structs import asdict
 
-from slotwise import client
+from slotwise.client.model import Model, running
 from slotwise.settings import Settings
+from slotwise.supervisor.local import staff_locally
+from slotwise.supervisor.supervisor import Staff
 
 
 @contextmanager
-def loaded(path: Path, settings: Settings) -> Iterator[tuple[BlockingPortal, client.Model]]:
+def loaded(
+    path: Path, settings: Settings, staff: Staff = staff_locally
+) -> Iterator[tuple[BlockingPortal, Model]]:
     """Leaving cancels every task on the portal, and waits for the runner to end."""
 
-    async def hold(task_status: TaskStatus[client.Model]) -> None:
-        async with client.open(path, **asdict(settings)) as model:
+    async def hold(task_status: TaskStatus[Model]) -> None:
+        async with running(path, settings, staff) as model:
             task_status.started(model)
             await anyio.sleep_forever()
 

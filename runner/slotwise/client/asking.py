@@ -57,7 +57,7 @@ class Asking(Generic[T]):
             name: fields.pop(name) for name in PromptKeywords.__annotations__ & fields.keys()
         }
         self._supervisor = supervisor
-        self._slots = info.slots
+        self._slots = sum(runner.slots for runner in supervisor.runners)
         self._prompter = Prompter(bool(info.chat_template), **shaping)
         self._options = _options(schema, **fields)
         self._parse: Parser[Any] | None = None

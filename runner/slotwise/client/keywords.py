@@ -17,6 +17,7 @@ class SettingsKeywords(TypedDict, total=False):
     gpu_layers: int | None
     tensor_split: Sequence[float]
     kv_type: KvType
+    replicas: int | None
     stall_timeout_s: float | None
     load_timeout_s: float | None
     max_queue: int

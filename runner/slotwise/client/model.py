@@ -14,7 +14,8 @@ from slotwise.client.flight import PromptError
 from slotwise.client.keywords import EmbedKeywords, Keywords, PromptKeywords
 from slotwise.client.prompts import Prompter, PromptLike
 from slotwise.settings import Settings
-from slotwise.supervisor.supervisor import Supervisor
+from slotwise.supervisor.local import staff_locally
+from slotwise.supervisor.supervisor import Staff, Supervisor
 from slotwise_protocol.messages import Ready, Stats
 from slotwise_protocol.request import Tokens
 
@@ -33,6 +34,10 @@ class Status:
         return self.supervisor.info
 
     @property
+    def replicas(self) -> int:
+        return len(self.supervisor.runners)
+
+    @property
     def stats(self) -> Stats:
         return self.supervisor.stats
 
@@ -42,7 +47,7 @@ class Status:
 
     @property
     def pid(self) -> int | None:
-        """The runner's process id. There is none between two runners."""
+        """The first runner's process id. There is none between two runners."""
         return self.supervisor.pid
 
 
@@ -115,9 +120,11 @@ class Model(Status):
 
 
 @asynccontextmanager
-async def running(path: Path, settings: Settings) -> AsyncIterator[Model]:
+async def running(
+    path: Path, settings: Settings, staff: Staff = staff_locally
+) -> AsyncIterator[Model]:
     """Loads a model in a process of its own, which ends with the block."""
-    supervisor = Supervisor(path, settings)
+    supervisor = Supervisor(path, settings, staff=staff)
     try:
         async with anyio.create_task_group() as tasks:
             tasks.start_soon(supervisor.run)

@@ -64,6 +64,17 @@ class Ledger:
                 cells, span = cells + len(span.tokens), span.parent
         return cells
 
+    def shared_cells(self, slots: Set[int]) -> int:
+        """How many cells more than one of these slots holds."""
+        spans = list(self.roots.values())
+        cells = 0
+        while spans:
+            span = spans.pop()
+            if len(span.owners) > 1 and len(span.owners & slots) > 1:
+                cells += len(span.tokens)
+                spans += span.children
+        return cells
+
     def shared_length(self, slot: int, others: Set[int]) -> int:
         """How many of the slot's leading cells one of `others` holds too."""
         return next((s.end for s in self._path(slot) if not s.owners.isdisjoint(others)), 0)

@@ -21,6 +21,7 @@ from slotwise.core.sequence import Rank, Sequence
 from slotwise.core.shaping import Shaper
 from slotwise.core.step import Plan
 from slotwise_protocol.errors import SlotwiseError
+from slotwise_protocol.messages import Holdup
 
 # A sequence fails after this many failed decodes in a row with the pool to itself.
 MAX_FAILURES = 3
@@ -36,6 +37,8 @@ class Scheduler:
         self.pool = Pool(limits)
         self.waiting: list[Sequence] = []
         self.preemptions = 0
+        # What admission last stopped at.
+        self.holdup: Holdup | None = None
         self._admission = Admission(limits, self.pool)
         self._prefixes = Prefixes(limits, self.pool)
         self._shaper = Shaper(limits, self.pool)
@@ -158,20 +161,22 @@ class Scheduler:
             sequence = self.waiting[passed]
             ahead = [other for other, rank in ranks.items() if rank < sequence.rank]
             if len(ahead) + passed >= self._width:
-                self._blocked = not passed
+                self._blocked, self.holdup = not passed, "prefix" if passed else "slot"
                 return
             if self._backlog(ahead) >= self.limits.batch_tokens:
+                self.holdup = "prefix" if passed else "prefill"
                 return
             match = self.pool.match(sequence)
             if computing := self._prefixes.worth_waiting(sequence, match):
                 owner, length = computing
                 ranks[owner] = min(ranks[owner], sequence.rank)
-                passed += 1
+                passed, self.holdup = passed + 1, "prefix"
                 reserved += self._admission.demand(sequence, length)
                 continue
             if not self._admission.fits(sequence, match, ahead, reserved):
                 # A prefix that is still being computed may yet make it fit.
                 self._blocked = not passed and not self._backlog(ahead)
+                self.holdup = "prefix" if passed else "cells"
                 return
             while len(ranks) > len(ahead) and (
                 len(ranks) + passed >= self._width
@@ -222,4 +227,4 @@ class Scheduler:
         sequence.checkpoints.clear()
         insort(self.waiting, sequence, key=_by_rank)
         self.preemptions += 1
-        self._blocked = False
+        self._blocked, self.holdup = False, "cells"

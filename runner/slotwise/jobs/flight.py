@@ -7,6 +7,7 @@ import anyio.lowlevel
 
 from slotwise.jobs.task import Attempt, Demand
 
+# Both for each runner.
 MAX_ROWS = 512  # twice the most slots, so that a freed slot finds a row waiting
 MAX_BYTES = 96 << 20  # well under the supervisor's own limit
 
@@ -15,6 +16,7 @@ async def fly(
     agenda: Iterable[tuple[Attempt, Demand]],
     work: Callable[[Attempt], Awaitable[None]],
     max_choices: int,
+    runners: Callable[[], int] = lambda: 1,
 ) -> None:
     """The first error cancels the rest, and is raised as it is."""
     rows = choices = size_bytes = 0
@@ -28,6 +30,10 @@ async def fly(
         size_bytes -= demand.size_bytes
         landed.set()
 
+    def is_full() -> bool:
+        share = max(rows / MAX_ROWS, choices / max_choices, size_bytes / MAX_BYTES)
+        return share > 1 and share > runners()
+
     try:
         async with anyio.create_task_group() as tasks:
             for attempt, demand in agenda:
@@ -35,9 +41,7 @@ async def fly(
                 rows += 1
                 choices += demand.choices
                 size_bytes += demand.size_bytes
-                while rows > 1 and (
-                    rows > MAX_ROWS or choices > max_choices or size_bytes > MAX_BYTES
-                ):
+                while rows > 1 and is_full():
                     landed = anyio.Event()
                     await landed.wait()
                 tasks.start_soon(carry, attempt, demand)

@@ -97,8 +97,10 @@ class Job:
             state.model, self._settings = model, task.settings()
             self._stack = stack.pop_all()
 
-    async def run(self, answer: Answerer, max_choices: int) -> None:
-        """Cancelling it saves the rows that have ended."""
+    async def run(
+        self, answer: Answerer, max_choices: int, runners: Callable[[], int] = lambda: 1
+    ) -> None:
+        """Cancelling it saves the rows that have ended. `max_choices` is for each runner."""
         recorder = Recorder(await anyio.to_thread.run_sync(self._begin), self.output)
 
         async def work(attempt: Attempt) -> None:
@@ -111,7 +113,7 @@ class Job:
             await recorder.add(attempt, result)
 
         async with recorder.saving():
-            await fly(self._agenda, work, max_choices)
+            await fly(self._agenda, work, max_choices, runners)
 
     def finish(self) -> None:
         """Once every row is done, whether or not this run had any left."""

@@ -1,6 +1,8 @@
 """NVIDIA's cards as their driver reports them, whatever this build of ggml can use."""
 
 import ctypes
+import os
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -52,6 +54,12 @@ def visible(cards: list[Card], listed: str | None) -> list[Card]:
             break
         chosen += named
     return chosen
+
+
+def seeing_only(cards: Sequence[Card]) -> dict[str, str] | None:
+    """An environment for a child, which would otherwise put a CUDA context on every card."""
+    listed = ",".join(card.uuid for card in cards)
+    return os.environ | {"CUDA_VISIBLE_DEVICES": listed} if cards else None
 
 
 def _has_driver() -> bool:

@@ -41,8 +41,12 @@ def convicts(suspect: Call, from_outside: bool) -> bool:
     return suspect.trials >= (TRIALS_FROM_OUTSIDE if from_outside else 1)
 
 
+def awaits_trial(call: Call) -> bool:
+    return call.strikes >= STRIKES_BEFORE_TRIAL
+
+
 def next_trial(unsent: Collection[Call]) -> list[Call]:
-    """Half of the worst suspects. All others wait until each of these is cleared or ends."""
+    """Half of the worst suspects. Their runner takes no others until each is cleared or ends."""
     most = max((call.strikes for call in unsent), default=0)
-    worst = [call for call in unsent if call.strikes == most >= STRIKES_BEFORE_TRIAL]
+    worst = [call for call in unsent if call.strikes == most and awaits_trial(call)]
     return worst[: (len(worst) + 1) // 2]

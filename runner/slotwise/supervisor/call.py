@@ -1,15 +1,20 @@
 """One question to the runner, held until it ends so that it can be put to the next runner."""
 
 import time
-from collections.abc import Callable
-from typing import Self
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from typing import TYPE_CHECKING, Self
 
 import anyio
 from msgspec.structs import replace
 
+from slotwise.supervisor.routing import marks_of
 from slotwise_protocol import framing
 from slotwise_protocol.errors import ErrorCode, SlotwiseError
 from slotwise_protocol.messages import Accepted, Failed, Question, Reply, Started
+
+if TYPE_CHECKING:
+    from slotwise.supervisor.replica import Replica
 
 
 class Call:
@@ -23,7 +28,8 @@ class Call:
         self.ended_at: float | None = None
         # Crashes in a row that it was part of without getting much further, and those it met alone.
         self.strikes = self.trials = 0
-        # These four are about the present runner.
+        # These five are about the runner that has it.
+        self.replica: Replica | None = None
         self.wire_id: int | None = None
         self.acknowledged = self.begun = False
         self.gained_tokens = 0
@@ -31,6 +37,11 @@ class Call:
         self._on_end = on_end
         self._last_reply: Reply | None = None
         self._changed = anyio.Event()
+
+    @cached_property
+    def marks(self) -> Sequence[int]:
+        """Its prompt, for routing. Read before the first reply, after which the text is dropped."""
+        return marks_of(self._question)
 
     def __enter__(self) -> Self:
         return self
@@ -46,7 +57,7 @@ class Call:
 
     def take_back(self) -> None:
         """Forgets the runner that it was put to."""
-        self.wire_id = None
+        self.wire_id = self.replica = None
         self.acknowledged = self.begun = False
         self.gained_tokens = 0
 
@@ -56,7 +67,7 @@ class Call:
         elif isinstance(reply, Started):
             self.begun = True
         else:
-            self._last_reply, self.wire_id = reply, None
+            self._last_reply = reply
             self.end(SlotwiseError.of(reply.problem) if isinstance(reply, Failed) else None)
 
     def end(self, error: SlotwiseError | None) -> None:

@@ -7,6 +7,7 @@ from pathlib import Path
 import anyio
 import msgspec
 
+from slotwise.placement.nvidia import Card, seeing_only
 from slotwise.placement.plan import Plan
 from slotwise.settings import Settings
 from slotwise_protocol.errors import ErrorCode, Problem, SlotwiseError
@@ -14,10 +15,13 @@ from slotwise_protocol.errors import ErrorCode, Problem, SlotwiseError
 _COMMAND = [sys.executable, "-P", "-m", "slotwise.worker.planner"]
 
 
-async def ask_plan(path: Path, settings: Settings, imagined: Sequence[int] = ()) -> Plan:
-    """`imagined` are the sizes of GPUs to plan for in place of this machine's."""
+async def ask_plan(
+    path: Path, settings: Settings, imagined: Sequence[int] = (), cards: Sequence[Card] = ()
+) -> Plan:
+    """Plans for GPUs of the `imagined` sizes, or for these `cards`, or else for all there are."""
     flags = msgspec.json.encode(settings).decode()
-    done = await anyio.run_process([*_COMMAND, str(path), flags, *map(str, imagined)], check=False)
+    command = [*_COMMAND, str(path), flags, *map(str, imagined)]
+    done = await anyio.run_process(command, check=False, env=seeing_only(cards))
     if done.returncode:
         last_words = done.stderr.decode(errors="replace").strip().splitlines()[-1:]
         message = ": ".join([f"the dry run of {path.name} died", *last_words])

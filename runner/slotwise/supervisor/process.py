@@ -3,7 +3,7 @@
 import math
 import signal
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -12,6 +12,7 @@ import msgspec
 from anyio.abc import Process
 
 from slotwise.models.shards import shard_paths
+from slotwise.placement.nvidia import Card, seeing_only
 from slotwise.placement.shortage import out_of_memory
 from slotwise.settings import Settings
 from slotwise.supervisor.memory_watch import MemoryWatch
@@ -31,12 +32,20 @@ _STDERR_BYTES = 2000
 
 
 class RunnerProcess:
-    def __init__(self, path: Path, settings: Settings, receive: Callable[[Event], None]) -> None:
+    def __init__(
+        self,
+        path: Path,
+        settings: Settings,
+        receive: Callable[[Event], None],
+        cards: Sequence[Card] = (),
+    ) -> None:
+        """If `cards` are given, the runner sees no other GPU."""
         self.pid: int | None = None
         self.ended_from_outside = False
         self._path = path
         self._settings = settings
         self._receive = receive
+        self._cards = cards
         self._ready: Ready | None = None
         self._cause: SlotwiseError | None = None
         self._stderr = b""
@@ -44,10 +53,14 @@ class RunnerProcess:
         self._silent_s = self._call_s = 0.0
         # The supervisor's queue limits bound this.
         self._to_send, self._unsent = anyio.create_memory_object_stream[bytes](math.inf)
+        self.send(Hello(VERSION))
 
     def send(self, command: Command) -> None:
+        self.send_frames(framing.encode(command))
+
+    def send_frames(self, frames: bytes) -> None:
         with suppress(anyio.ClosedResourceError):
-            self._to_send.send_nowait(framing.encode(command))
+            self._to_send.send_nowait(frames)
 
     async def run(self) -> SlotwiseError:
         """Returns why the process ended. However this call ends, the process is gone."""
@@ -59,6 +72,7 @@ class RunnerProcess:
                 process = await anyio.open_process(
                     [*RUNNER_COMMAND, self._path, msgspec.json.encode(self._settings)],
                     start_new_session=True,
+                    env=seeing_only(self._cards),
                 )
             except OSError as error:
                 return SlotwiseError(ErrorCode.LOAD_FAILED, f"cannot start a runner: {error}")
@@ -72,7 +86,6 @@ class RunnerProcess:
         return self._cause or self._death(process)
 
     async def _carry(self, process: Process, load_s: float) -> None:
-        self.send(Hello(VERSION))
         async with anyio.create_task_group() as helpers:
             helpers.start_soon(self._write, process)
             helpers.start_soon(self._watch, process, load_s)

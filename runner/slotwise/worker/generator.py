@@ -78,6 +78,8 @@ class Generator:
             cached_slots=len(pool.cached),
             running_cells=running_cells,
             cached_cells=pool.ledger.used - running_cells,
+            shared_cells=pool.ledger.shared_cells(set(pool.running.values())),
+            waiting_for=self._scheduler.holdup if self._scheduler.waiting else None,
             steps=self._steps,
             computed_tokens=self._computed_tokens,
             cached_tokens=self._cached_tokens,

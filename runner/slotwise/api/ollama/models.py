@@ -35,8 +35,11 @@ async def ps(request: web.Request) -> web.Response:
     models = [
         entry
         | {
-            "size": info.weights_bytes + info.pool_bytes + info.compute_bytes,
-            "size_vram": info.gpu_bytes,
+            "size": sum(
+                each.weights_bytes + each.pool_bytes + each.compute_bytes
+                for each in resident.supervisor.runners
+            ),
+            "size_vram": sum(each.gpu_bytes for each in resident.supervisor.runners),
             "context_length": info.window,
             "expires_at": now + timedelta(seconds=min(resident.expires_in_s, FOREVER_S)),
             "requests": len(resident.supervisor.backlog.calls),

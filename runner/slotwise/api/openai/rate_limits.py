@@ -44,6 +44,7 @@ async def add_rate_limits(request: web.Request, response: web.StreamResponse) ->
 def requests_per_minute(supervisor: Supervisor) -> int:
     info, backlog = supervisor.info, supervisor.backlog
     guess = GPU_GUESS_PER_MINUTE if info and info.gpu_bytes else CPU_GUESS_PER_MINUTE
+    guess *= max(1, len(supervisor.runners))
     if len(backlog.recent_loads) < MIN_ANSWERS:
         return guess
     measured = int(60 * (backlog.answers_per_s or 0))

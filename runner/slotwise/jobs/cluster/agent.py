@@ -1,0 +1,103 @@
+"""The Ray actor that stands beside a runner: it finds the model, and relays the wire in bulk."""
+
+import asyncio
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from importlib.metadata import version
+from itertools import chain
+from pathlib import Path
+
+import msgspec
+from msgspec.structs import replace
+
+from slotwise.jobs.fingerprint import fingerprint
+from slotwise.models.resolve import resolve
+from slotwise.placement.host import usable_cores
+from slotwise.settings import RunnerSettings
+from slotwise.supervisor.process import RunnerProcess
+from slotwise_protocol.errors import ErrorCode, Problem, SlotwiseError
+from slotwise_protocol.messages import Delta, Event, Terminal
+
+# A call through Ray costs the driver as much as several rows do.
+EXCHANGE_S = 0.2
+# A delta for each token would cost it more still. A node that dies takes this much work with it.
+HOLD_DELTAS_S = 5.0
+
+
+class Parcel(msgspec.Struct):
+    events: list[Event]
+    # Why the runner ended, if it has.
+    end: Problem | None = None
+    ended_from_outside: bool = False
+
+
+class Agent:
+    def __init__(self, cpus: int) -> None:
+        self._cpus = cpus
+        self._events: list[Event] = []
+        self._held: defaultdict[int, list[Delta]] = defaultdict(list)
+        self._released_at = time.monotonic()
+
+    async def version(self) -> str:
+        return version("slotwise")
+
+    async def fetch(self, model: str, wanted: str) -> Problem | None:
+        """`wanted` is the fingerprint of the driver's copy."""
+        try:
+            self._path = await asyncio.to_thread(resolve, model)
+            if await asyncio.to_thread(fingerprint, self._path) == wanted:
+                return None
+            cause = f"its {self._path} is not the same model as the driver's"
+            return Problem(ErrorCode.BAD_MODEL, f"{cause}. Copy or pull it again on both")
+        except SlotwiseError as error:
+            return error.problem
+        except OSError as error:
+            return Problem(ErrorCode.LOAD_FAILED, str(error))
+
+    async def start(self, settings: RunnerSettings) -> None:
+        threads = settings.threads or min(self._cpus, usable_cores())
+        self._runner = self._launch(self._path, replace(settings, threads=threads), self._receive)
+        self._life = asyncio.create_task(self._runner.run())
+
+    async def exchange(self, frames: bytes) -> bytes:
+        """Passes commands on, and gives the parcel of what has come back in the meantime."""
+        self._runner.send_frames(frames)
+        await asyncio.wait([self._life], timeout=EXCHANGE_S)
+        end = self._life.result().problem if self._life.done() else None
+        if end or time.monotonic() - self._released_at > HOLD_DELTAS_S:
+            self._released_at = time.monotonic()
+            for request_id in list(self._held):
+                self._release(request_id)
+        events, self._events = self._events, []
+        return msgspec.msgpack.encode(Parcel(events, end, self._runner.ended_from_outside))
+
+    def _launch(
+        self, path: Path, settings: RunnerSettings, receive: Callable[[Event], None]
+    ) -> RunnerProcess:
+        return RunnerProcess(path, settings, receive)
+
+    def _receive(self, event: Event) -> None:
+        if isinstance(event, Delta):
+            self._held[event.id].append(event)
+            return
+        if isinstance(event, Terminal):
+            self._release(event.id)
+        self._events.append(event)
+
+    def _release(self, request_id: int) -> None:
+        by_choice = defaultdict(list)
+        for delta in self._held.pop(request_id, ()):
+            by_choice[delta.choice].append(delta)
+        self._events += map(_merged, by_choice.values())
+
+
+def _merged(deltas: list[Delta]) -> Delta:
+    return replace(
+        deltas[-1],
+        text="".join(delta.text for delta in deltas),
+        reasoning="".join(delta.reasoning for delta in deltas),
+        tokens=list(chain.from_iterable(delta.tokens for delta in deltas)),
+        scores=list(chain.from_iterable(delta.scores for delta in deltas)),
+        calls=list(chain.from_iterable(delta.calls for delta in deltas)),
+    )

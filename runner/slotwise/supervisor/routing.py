@@ -1,0 +1,62 @@
+"""Picks a replica for a call: by prefix first, and by load second.
+
+A supervisor has no tokenizer, so it compares prompts as bytes. A wrong guess costs one prefill.
+"""
+
+from array import array
+from bisect import bisect_left
+from collections import OrderedDict
+from collections.abc import Sequence
+from zlib import crc32
+
+from slotwise_protocol.messages import Question, Submit
+from slotwise_protocol.request import Chat, Prompt, Text
+
+_BLOCK_BYTES = 128
+_MAX_BLOCKS = 512
+_BYTES_PER_TOKEN = 4
+# So that the first few requests on one document stay together, though other replicas are idle.
+_SLACK = 8
+
+
+def marks_of(question: Question) -> Sequence[int]:
+    """A hash for each block of the prompt, of that block and all before it."""
+    marks = array("I")
+    if isinstance(question, Submit):
+        data = _as_bytes(question.prompt)[: _MAX_BLOCKS * _BLOCK_BYTES]
+        mark = crc32(question.options.cache_salt.encode())
+        for end in range(_BLOCK_BYTES, len(data) + 1, _BLOCK_BYTES):
+            marks.append(mark := crc32(data[end - _BLOCK_BYTES : end], mark))
+    return marks
+
+
+def is_crowded(load: int, other_load: int, slots: int) -> bool:
+    """Whether a replica has so much more than another that no prefix is worth waiting for."""
+    return load >= 2 * other_load + min(_SLACK, slots)
+
+
+class Residue:
+    """The prefixes that a runner is likely to hold: those that it was sent last."""
+
+    def __init__(self, cells: int) -> None:
+        self._most = max(_MAX_BLOCKS, cells * _BYTES_PER_TOKEN // _BLOCK_BYTES)
+        self._marks: OrderedDict[int, None] = OrderedDict()
+
+    def shared_blocks(self, marks: Sequence[int]) -> int:
+        return bisect_left(marks, True, key=lambda mark: mark not in self._marks)
+
+    def add(self, marks: Sequence[int]) -> None:
+        # Backwards, so that no block is forgotten before those that follow it.
+        for mark in reversed(marks):
+            self._marks[mark] = None
+            self._marks.move_to_end(mark)
+        while len(self._marks) > self._most:
+            self._marks.popitem(last=False)
+
+
+def _as_bytes(prompt: Prompt) -> bytes:
+    if isinstance(prompt, Chat):
+        # Templates put the tools first.
+        tools = [f"{tool.name}\0{tool.description}\0{tool.parameters}" for tool in prompt.tools]
+        return "\0".join([*tools, *(f"{m.role}\0{m.content}" for m in prompt.messages)]).encode()
+    return prompt.text.encode() if isinstance(prompt, Text) else array("i", prompt.ids).tobytes()
