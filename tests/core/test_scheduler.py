@@ -136,6 +136,72 @@ def test_the_last_in_the_order_is_preempted_and_keeps_its_place():
     assert world.finished == sequences
 
 
+@pytest.mark.parametrize(
+    ("holdup", "limits", "first", "second"),
+    [
+        ("slot", {"slots": 1}, text(0, 10), text(1, 10)),
+        ("cells", {"cells": 100}, text(0, 60), text(1, 60)),
+        ("prefill", {}, text(0, 300), text(1, 10)),
+        ("prefix", {}, text(0, 60), [*text(0, 60), 7]),
+    ],
+)
+def test_the_holdup_says_why_the_first_waits_until_it_starts(holdup, limits, first, second):
+    world = make_world(**limits)
+    world.submit(first, max_tokens=5)
+    (held,) = world.submit(second, max_tokens=5)
+    assert world.scheduler.holdup is None
+    world.step()
+    seen = set()
+    while held in world.scheduler.waiting:
+        seen.add(world.scheduler.holdup)
+        world.step()
+    assert (seen, world.scheduler.holdup) == ({holdup}, None)
+
+
+def test_the_holdup_is_not_that_of_one_further_back():
+    world = make_world(slots=2)
+    for prompt in text(0, 60), [*text(0, 60), 7], text(1, 10):
+        world.submit(prompt, max_tokens=5)
+    world.step()
+    assert (len(world.scheduler.waiting), world.scheduler.holdup) == (2, "prefix")
+
+
+@pytest.mark.parametrize(("limits", "holdup"), [({"slots": 1}, "slot"), ({"cells": 100}, "cells")])
+def test_the_holdup_of_a_preempted_sequence_is_what_was_taken_from_it(limits, holdup):
+    world = make_world(**limits)
+    (preempted,) = world.submit(text(0, 60), max_tokens=5)
+    world.step()
+    world.submit(text(1, 60), max_tokens=5, priority=-1)
+    world.step()
+    assert (world.scheduler.waiting, world.scheduler.holdup) == ([preempted], holdup)
+
+
+def test_the_holdup_is_not_passed_on_to_another_sequence():
+    world = make_world(cells=100)
+    world.submit(text(0, 60), max_tokens=5)
+    (large,) = world.submit(text(1, 60), max_tokens=5)
+    world.submit(text(2, 4), max_tokens=5)
+    world.step()
+    assert world.scheduler.holdup == "cells"
+    world.cancel(large)
+    assert world.scheduler.holdup is None
+
+
+def test_the_holdup_leaves_with_one_who_overtakes_a_long_prompt():
+    world = make_world(cells=4096, slots=3)
+    world.submit(text(0, 40), max_tokens=50)
+    world.submit(text(1, 2000), max_tokens=1)
+    (resident,) = world.submit([*text(0, 40), 7], max_tokens=50)
+    world.submit(text(2, 10), max_tokens=1)
+    world.step()
+    while resident in world.scheduler.waiting:
+        assert world.scheduler.holdup == "prefill"
+        world.step()
+    assert world.scheduler.holdup is None
+    world.step()
+    assert world.scheduler.holdup == "slot"
+
+
 def last_step_s(world):
     costs = world.scheduler.limits.costs
     return costs.seconds(world.scheduler._shaper._work)

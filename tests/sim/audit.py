@@ -1,5 +1,7 @@
 """Recounts the scheduler's books from nothing, and holds them against the backend's cells."""
 
+from collections import Counter
+
 
 def audit_ledger(ledger, backend):
     """Call it when the backend has applied all operations."""
@@ -25,6 +27,24 @@ def audit_ledger(ledger, backend):
         for child in span.children:
             assert child.parent is span and child.start == span.end and child.tokens
             assert span.parent is None or child.owners != span.owners
+
+
+def audit_sharing(pool, backend):
+    for slots in set(pool.running.values()), set(pool.ledger.tips):
+        holders = Counter(cell for slot in slots for cell in backend.slots[slot])
+        recount = sum(count > 1 for count in holders.values())
+        assert pool.ledger.shared_cells(slots) == recount, "shared cells are miscounted"
+
+
+def audit_holdup(scheduler):
+    """Call it on a fresh plan."""
+    running, holdup = scheduler.pool.running, scheduler.holdup
+    assert scheduler.waiting or holdup is None, "a holdup outlives the queue"
+    if holdup == "slot":
+        assert len(running) >= scheduler._admission._width, "a slot is free"
+    if holdup == "prefill":
+        backlog = sum(len(sequence.tokens) - sequence.computed for sequence in running)
+        assert backlog >= scheduler.limits.batch_tokens, "the batch has room"
 
 
 def audit_scheduler(scheduler, live):

@@ -7,8 +7,8 @@ import pytest
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
-from slotwise.core.ledger import Ledger, Match
 from slotwise.core.costs import Costs, Work
+from slotwise.core.ledger import Ledger, Match
 from slotwise.core.limits import Limits
 from slotwise.core.pool import Pool
 from slotwise.core.scheduler import Scheduler
@@ -148,6 +148,11 @@ def count_shared_cells_twice(monkeypatch):
     monkeypatch.setattr(Ledger, "fork", counted)
 
 
+def count_sharing_with_the_cache(monkeypatch):
+    shared = Ledger.shared_cells
+    monkeypatch.setattr(Ledger, "shared_cells", lambda self, _: shared(self, set(self.tips)))
+
+
 def share_between_salts(monkeypatch):
     match = Ledger.match
     monkeypatch.setattr(Ledger, "match", lambda self, _, *rest: match(self, "", *rest))
@@ -167,6 +172,7 @@ def fork_a_state_short_of_its_end(monkeypatch):
         (keep_the_tail_after_a_shift, "not its tokens alone"),
         (accept_a_wrong_draft, "not its tokens alone"),
         (count_shared_cells_twice, "the ledger miscounts"),
+        (count_sharing_with_the_cache, "shared cells are miscounted"),
         (fork_a_state_short_of_its_end, "short of the end|cannot be"),
         (share_between_salts, "crossed between salts"),
     ],

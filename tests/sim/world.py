@@ -8,7 +8,7 @@ from slotwise.core.scheduler import MAX_FAILURES, Scheduler
 from slotwise.core.sequence import Request, Sequence
 from slotwise.core.step import DecodeError
 from slotwise_protocol.errors import ErrorCode, SlotwiseError
-from tests.sim.audit import audit_ledger, audit_scheduler
+from tests.sim.audit import audit_holdup, audit_ledger, audit_scheduler, audit_sharing
 from tests.sim.backend import Backend, attend, draw
 
 # No scenario here needs nearly as many steps.
@@ -85,6 +85,7 @@ class World:
         plan = self.scheduler.plan()
         assert bool(plan.runs) == bool(self.live), "the scheduler idles with work to do"
         assert not first_was_running or first in self.scheduler.pool.running
+        audit_holdup(self.scheduler)
         try:
             values = self.backend.execute(plan, fault)
         except DecodeError as error:
@@ -154,4 +155,5 @@ class World:
         ledger = self.scheduler.pool.ledger
         self.backend.apply(ledger.take_operations())
         audit_ledger(ledger, self.backend)
+        audit_sharing(self.scheduler.pool, self.backend)
         audit_scheduler(self.scheduler, self.live)

@@ -1,23 +1,18 @@
 """Turns the queue into steps.
 
 Invariants:
-- One order, by rank, decides admission and preemption. A sequence keeps its rank for life.
-  Only one whose prefix is resident may overtake, and each is overtaken a bounded number of times.
+- A sequence keeps its rank for life.
 - The first runnable sequence is never preempted and always fits, as no window exceeds the pool.
 - A plan's runs fit in the cells that are free after its operations.
 - A plan with runs is followed at once by `recover`, or by `commit` and its calls of `advance`.
 """
 
-from bisect import bisect_left, insort
-from itertools import count, islice
-from operator import attrgetter
+from itertools import count
 
 from slotwise.core.admission import Admission
-from slotwise.core.ledger import Match
 from slotwise.core.limits import Limits
 from slotwise.core.pool import Pool
-from slotwise.core.prefixes import Prefixes
-from slotwise.core.sequence import Rank, Sequence
+from slotwise.core.sequence import Sequence
 from slotwise.core.shaping import Shaper
 from slotwise.core.step import Plan
 from slotwise_protocol.errors import SlotwiseError
@@ -25,33 +20,32 @@ from slotwise_protocol.messages import Holdup
 
 # A sequence fails after this many failed decodes in a row with the pool to itself.
 MAX_FAILURES = 3
-# How many waiting sequences are searched for prefixes in common with running ones.
-LOOKAHEAD = 64
-
-_by_rank = attrgetter("rank")
 
 
 class Scheduler:
     def __init__(self, limits: Limits) -> None:
         self.limits = limits
         self.pool = Pool(limits)
-        self.waiting: list[Sequence] = []
-        self.preemptions = 0
-        # What admission last stopped at.
-        self.holdup: Holdup | None = None
         self._admission = Admission(limits, self.pool)
-        self._prefixes = Prefixes(limits, self.pool)
         self._shaper = Shaper(limits, self.pool)
         self._arrivals = count()
         self._queued_tokens = 0
-        # Nothing has come, gone or shrunk since the first who waits was found not to fit.
-        self._blocked = False
-        self._prompt_came_in = False
-        # How many may run at once. It is below its most only after a failed decode.
-        self._width = self._most_width = limits.slots - limits.spare_slots
 
     def __len__(self) -> int:
         return len(self.waiting) + len(self.pool.running)
+
+    @property
+    def waiting(self) -> list[Sequence]:
+        return self._admission.waiting
+
+    @property
+    def holdup(self) -> Holdup | None:
+        """What kept the first in the queue out of the last plan, if that plan got to it."""
+        return self._admission.holdup
+
+    @property
+    def preemptions(self) -> int:
+        return self._admission.preemptions
 
     def submit(self, sequences: list[Sequence]) -> None:
         """Queues all the choices of one request, or none."""
@@ -64,36 +58,24 @@ class Scheduler:
         ):
             raise SlotwiseError.queue_full()
         self._queued_tokens += tokens
-        self._blocked = False
         arrival = next(self._arrivals)
         aged = arrival + request.priority * self.limits.aging_arrivals
         for sequence in sequences:
             sequence.rank = (aged, arrival, sequence.choice)
-            insort(self.waiting, sequence, key=_by_rank)
+            self._admission.enqueue(sequence)
 
     def remove(self, sequence: Sequence) -> None:
         """Takes a sequence out, whether it waits or runs."""
-        if sequence in self.pool.running:
-            self.pool.release(sequence)
-            self._width = min(2 * self._width, self._most_width)
-        else:
-            del self.waiting[bisect_left(self.waiting, sequence.rank, key=_by_rank)]
+        self._admission.remove(sequence)
         self._queued_tokens -= len(sequence.request.prompt)
-        self._blocked = False
 
     def plan(self) -> Plan:
-        ranks = {sequence: sequence.rank for sequence in self.pool.running}
-        if not self._blocked:
-            self._admit(ranks)
-        if self._prompt_came_in:
-            self._prompt_came_in = False
-            self._admit_resident(ranks)
+        order = self._admission.admit()
         self.pool.evict(self.limits.cells - self.limits.cache_cells)
-        order = sorted(ranks, key=ranks.__getitem__)
         runs = self._shaper.shape(order)
         while not self.pool.evict(sum([len(run.tokens) for run in runs.values()])):
             assert len(order) > 1, "the ledger miscounts, or one sequence alone would fit"
-            self._preempt(order.pop())
+            self._admission.preempt(order.pop())
             runs = self._shaper.shape(order)
         sequences = tuple(sorted(runs, key=self.pool.running.__getitem__))
         return Plan(
@@ -111,7 +93,7 @@ class Scheduler:
         for sequence, run in zip(plan.sequences, plan.runs, strict=True):
             self.pool.extend(sequence, run.tokens)
             if len(run.tokens) > 1 and not sequence.favoured and not sequence.output:
-                self._prompt_came_in |= sequence.computed == len(sequence.tokens)
+                self._admission.prompt_came_in |= sequence.computed == len(sequence.tokens)
             if sequence.request.scores_from is not None:
                 sequence.request.note_scored(sequence.computed)
             if sequence.checkpoints and sequence.checkpoints[0] == run.end:
@@ -126,13 +108,12 @@ class Scheduler:
         if sequence.shifts > shifts:
             # The tail is computed again: moving cells in place corrupts some models.
             self.pool.rewind(sequence, sequence.request.keep)
-            self._blocked = False
+            self._admission.blocked = False
         elif drafted == token and not sequence.finish_reason:
             return True
         elif drafted is not None:
             self.pool.rewind(sequence, length)
         if sequence.finish_reason:
-            self._admission.learn(sequence)
             self.remove(sequence)
         return False
 
@@ -144,87 +125,11 @@ class Scheduler:
         if damaged:
             for sequence in plan.sequences:
                 self.pool.rewind(sequence, 0)
-        order = sorted(self.pool.running, key=_by_rank)
-        self._width = (len(order) + 1) // 2
-        for sequence in order[self._width :]:
-            self._preempt(sequence)
+        alone = len(self.pool.running) == 1
+        self._admission.halve()
         self.pool.evict(self.limits.cells)
-        if len(order) == 1:
-            order[0].failures += 1
-        return order[0] if order[0].failures >= MAX_FAILURES else None
-
-    def _admit(self, ranks: dict[Sequence, Rank]) -> None:
-        """Starts waiting sequences in order, and keeps `ranks` as those of the running ones."""
-        # Those who wait for a prefix hold nothing, but no later one may crowd them out.
-        passed = reserved = 0
-        while passed < len(self.waiting):
-            sequence = self.waiting[passed]
-            ahead = [other for other, rank in ranks.items() if rank < sequence.rank]
-            if len(ahead) + passed >= self._width:
-                self._blocked, self.holdup = not passed, "prefix" if passed else "slot"
-                return
-            if self._backlog(ahead) >= self.limits.batch_tokens:
-                self.holdup = "prefix" if passed else "prefill"
-                return
-            match = self.pool.match(sequence)
-            if computing := self._prefixes.worth_waiting(sequence, match):
-                owner, length = computing
-                ranks[owner] = min(ranks[owner], sequence.rank)
-                passed, self.holdup = passed + 1, "prefix"
-                reserved += self._admission.demand(sequence, length)
-                continue
-            if not self._admission.fits(sequence, match, ahead, reserved):
-                # A prefix that is still being computed may yet make it fit.
-                self._blocked = not passed and not self._backlog(ahead)
-                self.holdup = "prefix" if passed else "cells"
-                return
-            while len(ranks) > len(ahead) and (
-                len(ranks) + passed >= self._width
-                or not self._admission.fits(sequence, match, ranks, reserved)
-            ):
-                last = max(ranks, key=ranks.__getitem__)
-                del ranks[last]
-                self._preempt(last)
-            self._start(passed, match, ranks, skipped=[])
-
-    def _admit_resident(self, ranks: dict[Sequence, Rank]) -> None:
-        """Starts those whose prefix has just come in, where that takes no one's slot or cells.
-
-        Their tails then attend over it together, and they decode while other prompts prefill.
-        """
-        skipped: list[Sequence] = []
-        reserved = 0
-        for sequence in self.waiting[:LOOKAHEAD]:
-            if len(ranks) + len(skipped) >= self._width:
-                return
-            match = self.pool.match(sequence)
-            if self._prefixes.may_overtake(sequence, match, skipped):
-                if not self._admission.fits(sequence, match, ranks, reserved):
-                    return
-                self._start(len(skipped), match, ranks, skipped)
-            else:
-                skipped.append(sequence)
-                reserved += self._admission.demand(sequence, match.length)
-
-    def _start(
-        self, place: int, match: Match, ranks: dict[Sequence, Rank], skipped: list[Sequence]
-    ) -> None:
-        sequence = self.waiting.pop(place)
-        slow = [s for s in ranks if len(s.tokens) - s.computed > 1 and not s.favoured]
-        sequence.favoured = self._prefixes.may_overtake(sequence, match, slow)
-        for other in skipped + slow * sequence.favoured:
-            other.overtaken += 1
-        self.pool.acquire(sequence, match)
-        self._prefixes.foresee(sequence, islice(self.waiting, LOOKAHEAD))
-        ranks[sequence] = sequence.rank
-
-    def _backlog(self, sequences: list[Sequence]) -> int:
-        """Prompt tokens still to compute. Starting more than a batch's worth only pins cells."""
-        return sum([len(s.tokens) - s.computed for s in sequences]) - len(sequences)
-
-    def _preempt(self, sequence: Sequence) -> None:
-        self.pool.release(sequence)
-        sequence.checkpoints.clear()
-        insort(self.waiting, sequence, key=_by_rank)
-        self.preemptions += 1
-        self._blocked, self.holdup = False, "cells"
+        if not alone:
+            return None
+        (sequence,) = self.pool.running
+        sequence.failures += 1
+        return sequence if sequence.failures >= MAX_FAILURES else None

@@ -79,7 +79,7 @@ class Generator:
             running_cells=running_cells,
             cached_cells=pool.ledger.used - running_cells,
             shared_cells=pool.ledger.shared_cells(set(pool.running.values())),
-            waiting_for=self._scheduler.holdup if self._scheduler.waiting else None,
+            waiting_for=self._scheduler.holdup,
             steps=self._steps,
             computed_tokens=self._computed_tokens,
             cached_tokens=self._cached_tokens,
