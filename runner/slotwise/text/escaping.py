@@ -10,7 +10,7 @@ from slotwise_protocol.request import Chat, Message, Tool, ToolCall
 
 
 def escaped(chat: Chat, escape: Callable[[str], str]) -> Chat:
-    """Ids and tools' names are left alone: they hold no sign that a control token starts with."""
+    """Roles and tools' names are left alone: no control token fits their patterns."""
 
     def optional(text: str | None) -> str | None:
         return text and escape(text)
@@ -36,10 +36,10 @@ def escaped(chat: Chat, escape: Callable[[str], str]) -> Chat:
             escape(each.content),
             optional(each.reasoning),
             [
-                ToolCall(call.id, escape(call.name), in_json(call.arguments))
+                ToolCall(escape(call.id), escape(call.name), in_json(call.arguments))
                 for call in each.tool_calls
             ],
-            each.tool_call_id,
+            optional(each.tool_call_id),
             optional(each.name),
         )
         for each in chat.messages
