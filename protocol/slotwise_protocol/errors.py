@@ -65,6 +65,12 @@ class SlotwiseError(Exception):
         return cls(ErrorCode.INVALID_REQUEST, f"{field}: {cause}", field)
 
     @classmethod
+    def overflow(cls, field: str, window: int, cause: str) -> "SlotwiseError":
+        """Clients know this error by its first words, which are OpenAI's."""
+        message = f"This model's maximum context length is {window} tokens, but {cause}"
+        return cls(ErrorCode.CONTEXT_LENGTH_EXCEEDED, message, field)
+
+    @classmethod
     def queue_full(cls, retry_after_s: float = 1.0) -> "SlotwiseError":
         message = f"the queue is full: try again in {retry_after_s:.0f} s"
         return cls(ErrorCode.QUEUE_FULL, message, retry_after_s=retry_after_s)

@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 
 from slotwise.llama import sampling
-from slotwise.llama.sampling import Row, Sampler
+from slotwise.llama.draws import Row
+from slotwise.llama.sampling import Sampler
 from slotwise_protocol.request import Options
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -38,7 +39,7 @@ def sweep(monkeypatch):
     """Draws with the given numbers in place of random ones, which leaves no sampling noise."""
 
     def run(logits, template, uniforms, **bans):
-        monkeypatch.setattr(sampling, "_uniform", lambda row: uniforms[row.seed])
+        monkeypatch.setattr("slotwise.llama.draws._uniform", lambda row: uniforms[row.seed])
         return draws(logits, template, len(uniforms), **bans)
 
     return run

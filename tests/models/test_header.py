@@ -43,7 +43,7 @@ def test_any_shard_stands_for_the_whole_model(tmp_path):
     paths = sorted(write_files(tmp_path, gguf_files(shards=3)).glob("*.gguf"))
     header = read_header(paths[1])
     assert (header.architecture, header.paths) == ("llama", tuple(paths))
-    assert (header.parameter_count, header.weights_bytes) == (384, 1536)
+    assert header.parameter_count == 384
     assert resolve(str(paths[2])) == resolve(str(tmp_path)) == paths[0]
 
 

@@ -5,6 +5,7 @@ tokens to a new sequence replays it, shifts included.
 """
 
 from array import array
+from collections.abc import MutableSequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
@@ -101,7 +102,7 @@ class Sequence:
             self.finish_reason = "length"
 
 
-def common_length(a: TokenArray, b: TokenArray) -> int:
+def common_length(a: MutableSequence[int], b: MutableSequence[int]) -> int:
     """The length of the common prefix. Bisecting keeps the comparisons in C."""
     low, high = 0, min(len(a), len(b))
     while low < high:

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 
-from slotwise_protocol.errors import ErrorCode, SlotwiseError
+from slotwise_protocol.errors import SlotwiseError
 
 # std::regex recurses for each character of a match: this many take about 100 MiB of stack.
 CHUNK_CHARACTERS = 1 << 18
@@ -31,11 +31,10 @@ class Chunker:
             chunk, start = text[start:end], end
             runs = self._slow_runs.findall(chunk) if self._slow_runs else []
             if sum(len(run) ** 2 for run in runs) > MAX_SLOW_RUN**2:
-                raise SlotwiseError(
-                    ErrorCode.INVALID_REQUEST,
-                    f"prompt: this model's tokenizer is too slow for its long runs of "
-                    f"{runs[0][0]!r} and the like: the longest has {max(map(len, runs)):,}",
+                raise SlotwiseError.refusal(
                     "prompt",
+                    "this model's tokenizer is too slow for its long runs of "
+                    f"{runs[0][0]!r} and the like: the longest has {max(map(len, runs)):,}",
                 )
             yield chunk
 

@@ -6,28 +6,24 @@ from pathlib import Path
 import llama_cpp
 
 from slotwise.llama.context import open_context
+from slotwise.llama.embedder import embedding_sizes, embedding_window
 from slotwise.llama.log import Log
 from slotwise.llama.weights import Placement, Weights
-from slotwise.placement.sizing import CELL_BLOCK, GPU_CELLS, Sizes, round_up
+from slotwise.placement.sizing import GPU_CELLS, Sizes
 from slotwise.settings import Settings
-
-# The bounds of the context that an Embedder makes.
-_EMBEDDING_INPUTS, _EMBEDDING_WINDOW, _MAX_EMBEDDING_WINDOW = 32, 2048, 8192
 
 
 class DryRun(Weights):
     def __init__(self, path: Path, placement: Placement, settings: Settings) -> None:
         super().__init__(path, placement, dry=True)
-        wanted = min(settings.ctx or _EMBEDDING_WINDOW, _MAX_EMBEDDING_WINDOW)
-        self.embedding_window = min(wanted, self.trained_window or wanted)
+        self.embedding_window = embedding_window(self, settings.ctx)
         self._kv_type = settings.kv_type if self.generates_text else "f16"
         self._logs: dict[Sizes, Log] = {}
 
     def context_log(self, sizes: Sizes) -> Log:
         """What libllama says as it makes a context. An embedding model's has one size."""
         if not self.generates_text:
-            cells = round_up(self.embedding_window, CELL_BLOCK)
-            sizes = Sizes(cells, _EMBEDDING_INPUTS, cells, sizes.threads)
+            sizes = embedding_sizes(self.embedding_window, sizes.threads)
         if sizes not in self._logs:
             pointer, self._logs[sizes] = open_context(self, sizes, self._kv_type)
             llama_cpp.llama_free(pointer)

@@ -13,22 +13,31 @@ from slotwise.core.sequence import TokenArray
 from slotwise.core.step import Run
 from slotwise.llama.batch import Batch
 from slotwise.llama.log import Log
-from slotwise.llama.model import Model
+from slotwise.llama.weights import Weights
+from slotwise.placement.sizing import CELL_BLOCK, Sizes, round_up
 from slotwise_protocol.errors import ErrorCode, SlotwiseError
 
 MAX_INPUTS = 32
 # The compute buffer grows with the longest input, so a longer one takes --ctx.
 DEFAULT_WINDOW, MAX_WINDOW = 2048, 8192
-_CELL_BLOCK = 256
+
+
+def embedding_window(model: Weights, ctx: int | None) -> int:
+    wanted = ctx if ctx and not model.generates_text else min(ctx or MAX_WINDOW, DEFAULT_WINDOW)
+    # A model with learned positions aborts beyond them.
+    return min(wanted, model.trained_window or wanted, MAX_WINDOW)
+
+
+def embedding_sizes(window: int, threads: int) -> Sizes:
+    cells = round_up(window, CELL_BLOCK)
+    return Sizes(cells, MAX_INPUTS, cells, threads)
 
 
 class Embedder:
-    def __init__(self, model: Model, threads: int, ctx: int | None) -> None:
-        wanted = ctx if ctx and not model.generates_text else min(ctx or MAX_WINDOW, DEFAULT_WINDOW)
-        # A model with learned positions aborts beyond them.
-        self.window = min(wanted, model.trained_window or wanted, MAX_WINDOW)
+    def __init__(self, model: Weights, threads: int, ctx: int | None) -> None:
+        self.window = embedding_window(model, ctx)
         self._model = model
-        self._threads = threads
+        self._sizes = embedding_sizes(self.window, threads)
         self._context: llama_cpp.llama_context_p | None = None
         self._batch = Batch(self.window)
         vocab = llama_cpp.llama_model_get_vocab(model.pointer)
@@ -56,17 +65,12 @@ class Embedder:
             np.ctypeslib.as_array(vector, (width,)).astype("<f4").tobytes() for vector in pooled
         ]
 
-    def close(self) -> None:
-        if self._context:
-            llama_cpp.llama_free(self._context)
-
     def _open(self) -> llama_cpp.llama_context_p:
         params = llama_cpp.llama_context_default_params()
-        params.n_ctx = params.n_batch = params.n_ubatch = (
-            -(-self.window // _CELL_BLOCK) * _CELL_BLOCK
-        )
-        params.n_seq_max = MAX_INPUTS
-        params.n_threads = params.n_threads_batch = self._threads
+        params.n_ctx = self._sizes.cells
+        params.n_seq_max = self._sizes.slots
+        params.n_batch = params.n_ubatch = self._sizes.batch_tokens
+        params.n_threads = params.n_threads_batch = self._sizes.threads
         params.kv_unified = params.embeddings = True
         params.pooling_type = self._model.pooling or llama_cpp.LLAMA_POOLING_TYPE_MEAN
         context = llama_cpp.llama_init_from_model(self._model.pointer, params)

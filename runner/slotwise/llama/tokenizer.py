@@ -9,6 +9,7 @@ import llama_cpp
 
 from slotwise.llama.chunks import Chunker
 from slotwise.llama.specials import HIDDEN, SPECIAL, Special, Specials
+from slotwise.llama.weights import metadata
 from slotwise_protocol.errors import ErrorCode, SlotwiseError
 from slotwise_protocol.request import MAX_PROMPT_BYTES
 
@@ -47,20 +48,23 @@ class Tokenizer:
         self.eos_token = self.shown(eos).decode(errors="replace") if eos in tokens else None
         self._adds_bos = llama_cpp.llama_vocab_get_add_bos(vocab)
 
-        self._chunker = Chunker(_metadata(model, b"tokenizer.ggml.pre"))
+        self._chunker = Chunker(metadata(model, "tokenizer.ggml.pre"))
         self._missing_bytes: frozenset[int] = frozenset()
         # Whether a space is put before each stretch of plain text, or only before the first.
         self._spaces_all = self._spaces_first = False
         if llama_cpp.llama_vocab_type(vocab) == llama_cpp.LLAMA_VOCAB_TYPE_SPM:
             self._find_missing_bytes()
-            self._spaces_all = _metadata(model, b"tokenizer.ggml.add_space_prefix") != "false"
+            self._spaces_all = metadata(model, "tokenizer.ggml.add_space_prefix") != "false"
         elif eos in self._controls:
-            scheme = _metadata(model, b"tokenizer.ggml.metaspace.prepend_scheme")
+            scheme = metadata(model, "tokenizer.ggml.metaspace.prepend_scheme")
             self._spaces_first = scheme == "first"
 
     def piece(self, token: int) -> bytes:
         """A sampled token's bytes, none for a control token. No native call, so the GIL stays."""
         return self._pieces[self._offsets[token] : self._offsets[token + 1]]
+
+    def shown(self, token: int) -> bytes:
+        return self.piece(token) or self._controls.get(token, b"")
 
     def escape(self, text: str) -> str:
         """Marks the control tokens in a user's text, so that `encode` reads them as text."""
@@ -80,7 +84,8 @@ class Tokenizer:
             if limit is not None and len(ids) > limit:
                 raise TooManyTokens(len(ids))
             if time.thread_time() > deadline:
-                raise _refusal(f"it takes over {ENCODE_LIMIT_S:g} s to tokenize; send less text")
+                cause = f"it takes over {ENCODE_LIMIT_S:g} s to tokenize; send less text"
+                raise SlotwiseError.refusal("prompt", cause)
             ids += [part] if isinstance(part, int) else self._encode_plain(part, first=not ids)
         if add_bos and self._adds_bos and self.bos is not None and ids[:1] != [self.bos]:
             ids.insert(0, self.bos)
@@ -93,7 +98,9 @@ class Tokenizer:
         for token in ids:
             text += self.shown(token)
             if len(text) > MAX_PROMPT_BYTES:
-                raise _refusal(f"they spell more than {MAX_PROMPT_BYTES:,} bytes", "ids")
+                raise SlotwiseError.refusal(
+                    "ids", f"they spell more than {MAX_PROMPT_BYTES:,} bytes"
+                )
         added = " " if self._spaces_all or self._spaces_first else ""
         return text.decode(errors="replace").removeprefix(added)
 
@@ -101,7 +108,7 @@ class Tokenizer:
         for token in (min(ids), max(ids)) if ids else ():
             if not 0 <= token < self.size:
                 cause = f"token {token} is outside the vocabulary, which is 0 to {self.size - 1}"
-                raise _refusal(cause, field)
+                raise SlotwiseError.refusal(field, cause)
 
     def _parts(self, text: str) -> Iterator[str | int]:
         for part in self._specials.split(text):
@@ -131,9 +138,6 @@ class Tokenizer:
             if count >= 0:
                 return ids[:count]
             room = -count
-
-    def shown(self, token: int) -> bytes:
-        return self.piece(token) or self._controls.get(token, b"")
 
     def _read_pieces(self) -> None:
         """All pieces go in one string: 2 MB for 150,000 tokens, where a list would take 8."""
@@ -174,14 +178,5 @@ class Tokenizer:
         for character in sorted(set(f" {text}" if self._spaces_all else text)):
             data = character.replace(" ", "▁").encode()
             if data not in self._short_texts and not self._missing_bytes.isdisjoint(data):
-                raise _refusal(f"this model's vocabulary cannot spell U+{ord(character):04X}")
-
-
-def _metadata(model: llama_cpp.llama_model_p, key: bytes) -> str:
-    buffer = ctypes.create_string_buffer(64)
-    llama_cpp.llama_model_meta_val_str(model, key, buffer, len(buffer))
-    return buffer.value.decode(errors="replace")
-
-
-def _refusal(cause: str, field: str = "prompt") -> SlotwiseError:
-    return SlotwiseError(ErrorCode.INVALID_REQUEST, f"{field}: {cause}", field)
+                cause = f"this model's vocabulary cannot spell U+{ord(character):04X}"
+                raise SlotwiseError.refusal("prompt", cause)

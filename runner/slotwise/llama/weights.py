@@ -30,6 +30,13 @@ def amx_is_broken() -> bool:
     return built_in and not amx_works(Path(llama_cpp.llama_cpp._lib._name).parent)
 
 
+def metadata(model: llama_cpp.llama_model_p, key: str) -> str:
+    """Empty if the model has no such key."""
+    value = ctypes.create_string_buffer(256)
+    llama_cpp.llama_model_meta_val_str(model, key.encode(), value, len(value))
+    return value.value.decode(errors="replace")
+
+
 class Weights:
     def __init__(self, path: Path, placement: Placement, dry: bool = False) -> None:
         """A dry model allocates nothing, and nor do its contexts."""
@@ -48,7 +55,7 @@ class Weights:
         self.pointer = pointer
         self.name = path.name
         self.placement = placement
-        self.architecture = self._metadata("general.architecture")
+        self.architecture = metadata(pointer, "general.architecture")
         self.layers = llama_cpp.llama_model_n_layer(pointer)
         self.width = llama_cpp.llama_model_n_embd(pointer)
         self.parameters = llama_cpp.llama_model_n_params(pointer)
@@ -56,8 +63,8 @@ class Weights:
         self.vocabulary = llama_cpp.llama_vocab_n_tokens(llama_cpp.llama_model_get_vocab(pointer))
         template = llama_cpp.llama_model_chat_template(pointer, None)
         self.chat_template = template.decode(errors="replace") if template else None
-        self.pooling = int(self._metadata(f"{self.architecture}.pooling_type") or 0)
-        causal = self._metadata(f"{self.architecture}.attention.causal") != "false"
+        self.pooling = int(metadata(pointer, f"{self.architecture}.pooling_type") or 0)
+        causal = metadata(pointer, f"{self.architecture}.attention.causal") != "false"
         self.generates_text = causal and not self.pooling
         if (
             llama_cpp.llama_model_has_encoder(pointer)
@@ -81,11 +88,6 @@ class Weights:
 
     def close(self) -> None:
         llama_cpp.llama_model_free(self.pointer)
-
-    def _metadata(self, key: str) -> str:
-        value = ctypes.create_string_buffer(256)
-        llama_cpp.llama_model_meta_val_str(self.pointer, key.encode(), value, len(value))
-        return value.value.decode(errors="replace")
 
 
 class _Override(ctypes.Structure):

@@ -48,10 +48,6 @@ class Header:
     def parameter_count(self) -> int:
         return sum(math.prod(tensor.shape) for tensor in self.tensors)
 
-    @property
-    def weights_bytes(self) -> int:
-        return sum(tensor.size_bytes for tensor in self.tensors)
-
 
 def read_header(path: Path) -> Header:
     """Reads a file, or every shard of a split model given any one of them."""

@@ -11,8 +11,6 @@ from slotwise.models.progress import Progress, no_progress
 from slotwise.models.quants import offers_in
 from slotwise_protocol.errors import ErrorCode, SlotwiseError
 
-__all__ = ["Progress", "pull", "resolve"]
-
 
 def resolve(name: str, progress: Progress | None = None, *, refresh: bool = False) -> Path:
     """Takes a path, a Hugging Face name or an Ollama name; gives the file, or its first shard.

@@ -8,7 +8,7 @@ from slotwise.core.sequence import TokenArray
 from slotwise.llama.embedder import MAX_INPUTS, Embedder
 from slotwise.llama.tokenizer import Tokenizer
 from slotwise.worker.outbox import CANCELLED, Outbox
-from slotwise_protocol.errors import ErrorCode, SlotwiseError
+from slotwise_protocol.errors import SlotwiseError
 from slotwise_protocol.messages import Accepted, Embed, Embedded, Failed, Started
 from slotwise_protocol.request import Text
 
@@ -33,14 +33,10 @@ def accept(embed: Embed, tokenizer: Tokenizer, embedder: Embedder) -> tuple[Acce
         tokenizer.check(ids, "input")
     count = len(ids) + len(suffix)
     if not count:
-        raise SlotwiseError(ErrorCode.INVALID_REQUEST, "input: it is empty", "input")
+        raise SlotwiseError.refusal("input", "it is empty")
     if count > window and not embed.truncate:
-        raise SlotwiseError(
-            ErrorCode.CONTEXT_LENGTH_EXCEEDED,
-            f"This model's maximum context length is {window} tokens, but the input has {count}. "
-            "Shorten it, or set truncate.",
-            "input",
-        )
+        cause = f"the input has {count}. Shorten it, or set truncate."
+        raise SlotwiseError.overflow("input", window, cause)
     ids = ids[: window - len(suffix)] + suffix
     cut = count - len(ids)
     accepted = Accepted(embed.id, ids, seed=0, window=window, keep=0, truncated_tokens=cut)

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from slotwise.core.sequence import Request, Sequence
-from slotwise.llama.sampling import Row
+from slotwise.llama.draws import Row
 from slotwise.llama.scores import score
 from slotwise.llama.tokenizer import Tokenizer
 from slotwise.text.tools import call_id

@@ -13,7 +13,7 @@ from slotwise.worker.outbox import CANCELLED, Send
 from slotwise.worker.prompts import Prompts
 from slotwise.worker.rules import Rulebook
 from slotwise.worker.stopwatch import Stopwatch
-from slotwise_protocol.errors import ErrorCode, SlotwiseError
+from slotwise_protocol.errors import SlotwiseError
 from slotwise_protocol.messages import (
     Cancel,
     Detokenized,
@@ -97,8 +97,8 @@ class Intake:
             return embeddings.accept(question, self._tokenizer, self._embedder)
         if isinstance(question, Submit):
             if self._engine.generator is None:
-                message = "model: this is an embedding model, which makes no text"
-                raise SlotwiseError(ErrorCode.INVALID_REQUEST, message, "model")
+                cause = "this is an embedding model, which makes no text"
+                raise SlotwiseError.refusal("model", cause)
             accepted = self._prompts.accept(question)
             rules = self._rulebook.rules(question.options.constraint, accepted.reading)
             return accepted, Generation(question, accepted, self._tokenizer, rules)
