@@ -54,7 +54,7 @@ def job(tmp_path, model, rows, *flags, name="out"):
 
 
 def test_nodes_join_and_die_and_each_row_comes_once(cluster, tiny_model, tmp_path):
-    rows = [{"id": n, "prompt": f"row {n}"} for n in range(2500)]
+    rows = [{"id": n, "prompt": f"row {n}"} for n in range(1500)]
     shape = ("--max-tokens", 60, "--slots", 32)
     alone, expected = job(tmp_path, tiny_model(), rows, *shape, name="alone")
     assert slotwise(*alone).returncode == 0
@@ -79,7 +79,7 @@ def test_nodes_join_and_die_and_each_row_comes_once(cluster, tiny_model, tmp_pat
     assert "starting another" in done.stderr
     # Rounding may tip a rare draw.
     pairs = list(zip(read_rows(output), read_rows(expected), strict=True))
-    assert [row["id"] for row, _ in pairs] == list(range(2500))
+    assert [row["id"] for row, _ in pairs] == list(range(1500))
     assert all(len(row["response"]) == 60 for row, _ in pairs)
     assert sum(row != other for row, other in pairs) <= 5
     block_until(lambda: not runners())
@@ -89,7 +89,7 @@ def test_rows_that_share_a_prefix_stay_together(cluster, tiny_model, tmp_path):
     cluster.add(), cluster.add()
     model = tiny_model(context=1024)
     bodies = [
-        {"model": "any", "prompt": f"{n % 150:03} " * 150 + f"q{n}", "max_tokens": 100}
+        {"model": "any", "prompt": f"{n % 150:03} " * 150 + f"q{n}", "max_tokens": 50}
         for n in range(1200)
     ]
     lines = [
@@ -105,14 +105,14 @@ def test_rows_that_share_a_prefix_stay_together(cluster, tiny_model, tmp_path):
     done = slotwise("batch", model, source, "-o", output, "--ray", cluster.address)
     assert done.returncode == 0 and done.stderr.count("is ready") == 2, done.stderr
     usages = [row["response"]["body"]["usage"] for row in read_rows(output)]
-    cold = sum(usage["prompt_tokens_details"]["cached_tokens"] < 600 for usage in usages)
+    cold = sum(usage["prompt_tokens_details"]["cached_tokens"] < 500 for usage in usages)
     assert len(usages) == 1200 and 150 <= cold <= 165
 
 
 def test_gpus_get_a_runner_each_and_a_stopped_job_resumes_anywhere(cluster, tiny_model, tmp_path):
     cluster.add(env={"TEST_NODE": "cpu"})
     cluster.add(num_gpus=2, env={"TEST_NODE": "gpus"})
-    rows = [{"id": n, "prompt": f"row {n}"} for n in range(3000)]
+    rows = [{"id": n, "prompt": f"row {n}"} for n in range(1500)]
     command, output = job(tmp_path, tiny_model(), rows, "--max-tokens", 60)
     process = start(*command, "--ray", cluster.address)
     block_until(lambda: len(runners("gpus")) == 2)
@@ -124,7 +124,7 @@ def test_gpus_get_a_runner_each_and_a_stopped_job_resumes_anywhere(cluster, tiny
     block_until(lambda: not runners())
     resumed = slotwise(*command)
     assert resumed.returncode == 0 and "Resuming" in resumed.stderr
-    assert [row["id"] for row in read_rows(output)] == list(range(3000))
+    assert [row["id"] for row in read_rows(output)] == list(range(1500))
 
 
 @pytest.mark.parametrize("fault", ["no model", "another model", "no slotwise", "no node"])

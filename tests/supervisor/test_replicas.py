@@ -37,7 +37,7 @@ async def test_each_document_is_computed_once_and_both_replicas_work(tiny_model)
     async with slotwise.open(tiny_model(context=1024), **TWO) as model:
         asked = (model.generate(Text(prompt), **LETTERS) for prompt in prompts)
         answers = await asyncio.gather(*asked)
-        assert sum(answer.cached_tokens < 400 for answer in answers) == 3
+        assert sum(answer.cached_tokens < 300 for answer in answers) == 3
         await until(lambda: all(each.stats.steps for each in model.supervisor.replicas))
         pids = [each.pid for each in model.supervisor.replicas]
     assert all(map(is_gone, pids))

@@ -46,10 +46,9 @@ def connected(address: str) -> Iterator[None]:
         ) from None
     except Exception as error:
         raise _failure(f"cannot join {address}: {error}") from None
-    try:
-        yield
-    finally:
-        ray.shutdown()
+    yield
+    # Not after an error, which must not wait for a head that may be gone.
+    ray.shutdown()
 
 
 def _reach(address: str) -> None:

@@ -2,6 +2,8 @@
 
 import logging
 from collections import Counter
+from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from importlib.metadata import version
 from pathlib import Path
@@ -9,6 +11,7 @@ from typing import Any, NamedTuple
 
 import anyio
 import ray
+from ray.exceptions import RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from slotwise.jobs.cluster.agent import Agent
@@ -22,6 +25,8 @@ log = logging.getLogger(__name__)
 
 # How long a job waits with no runner, for a node to join or for Ray to find room.
 PATIENCE_S = 120
+# Under the minute after which Ray ends a driver that has no head.
+_HEAD_S = 45
 _LOOK_EVERY_S = 1.0
 # A post whose actors die this often before they have the model is given up.
 _MAX_FALSE_STARTS = 3
@@ -72,11 +77,11 @@ class _Staff:
 
     async def run(self) -> SlotwiseError:
         self._crew.several = True
-        at_start = posts = await self._posts()
-        if not posts:
-            return _stop("no node of the cluster has a CPU or a GPU to give")
         unmanned_s = 0.0
         async with anyio.create_task_group() as self._tasks:
+            at_start = posts = await self._posts()
+            if not posts:
+                self._fail(_stop("no node of the cluster has a CPU or a GPU to give"))
             while not self._failure:
                 vacant = [p for p in posts if p not in self._taken and p not in self._given_up]
                 most = self._crew.settings.replicas or len(posts) + len(self._taken)
@@ -96,8 +101,10 @@ class _Staff:
         return self._failure
 
     async def _posts(self) -> list[Post]:
-        nodes = await anyio.to_thread.run_sync(ray.nodes, abandon_on_cancel=True)
-        return posts_of(nodes, use_gpus=self._crew.settings.gpu_layers != 0)
+        nodes = await _of_head(ray.nodes, _HEAD_S)
+        if nodes is None:
+            self._fail(_stop(f"the cluster's head has not answered for {_HEAD_S} s"))
+        return posts_of(nodes or [], use_gpus=self._crew.settings.gpu_layers != 0)
 
     async def _hold(self, post: Post, needs_model: bool) -> None:
         """A node that joins a running job cannot stop it, whatever is wrong with the node."""
@@ -121,9 +128,10 @@ class _Staff:
                 log.warning("%s is not used: %s", post.name, error)
                 self._given_up[post] = SlotwiseError(error.code, f"{post.name}: {error}")
         finally:
-            self._taken.remove(post)
             self._manned.discard(post)
-            ray.kill(agent)
+            with anyio.CancelScope(shield=True):
+                await _of_head(partial(ray.kill, agent), _LOOK_EVERY_S)
+            self._taken.remove(post)
 
     async def _prepare(self, post: Post, agent: Any) -> SlotwiseError | None:
         ours = version("slotwise")
@@ -149,6 +157,13 @@ class _Staff:
     def _fail(self, error: SlotwiseError) -> None:
         self._failure = self._failure or error
         self._tasks.cancel_scope.cancel()
+
+
+async def _of_head(call: Callable[[], Any], timeout_s: float) -> Any:
+    """None if there is no answer. Ray's calls block for as long as its head is away."""
+    with anyio.move_on_after(timeout_s), suppress(RayError):
+        return await anyio.to_thread.run_sync(call, abandon_on_cancel=True)
+    return None
 
 
 def _cannot(cause: str) -> SlotwiseError:
