@@ -20,7 +20,6 @@ from slotwise.cli.flags import (
     with_groups,
 )
 
-_CHOICES_A_RUNNER = 8192
 # The job bounds what it sends, so the queue need not.
 _MAX_CHOICES = 1_000_000
 
@@ -73,21 +72,13 @@ def batch(
     loading: Loading,
 ) -> None:
     """Answer every row of a file. The same command resumes a job that was stopped."""
-    from slotwise.cli import batch_lines
+    from slotwise.cli.batch_job import answer_rows, identify, open_input, staff_for
+    from slotwise.cli.dry_run import show_trial
     from slotwise.cli.progress import Report
     from slotwise.cli.pull import fetch
-    from slotwise.cli.session import loaded
-    from slotwise.jobs.answers import Answers
-    from slotwise.jobs.batch_lines import Ids
-    from slotwise.jobs.fingerprint import fingerprint
-    from slotwise.jobs.formats import read_rows
     from slotwise.jobs.job import Job
-    from slotwise.jobs.lines_task import LinesTask
     from slotwise.jobs.recipe import Recipe
     from slotwise.jobs.recipe_task import RecipeTask
-    from slotwise.jobs.rows import refusal
-    from slotwise.supervisor.local import staff_locally
-    from slotwise.supervisor.supervisor import Staff
 
     settings = loading.settings(replicas=1 if dry_run else replicas, max_queue=_MAX_CHOICES)
     recipe = Recipe(
@@ -98,59 +89,29 @@ def batch(
         output_column=rows.output_column,
         options=generation.options(n=rows.n),
     )
-    task: RecipeTask | LinesTask = RecipeTask(recipe)
-    reader = context.with_resource(closing(read_rows(source, task.wanted_columns)))
     if output is None and not dry_run:
         raise bad_flag("--output", "give the file to write, as in -o answers.jsonl")
-    are_lines, found = batch_lines.sniff(reader)
-    if are_lines:
-        batch_lines.refuse_flags(context)
-        task, found = LinesTask(generation.seed), Ids().checked(found)
+    task, found = open_input(context, source, recipe)
     if dry_run and isinstance(task, RecipeTask):
-        from slotwise.cli.dry_run import show_trial
-
         raise typer.Exit(show_trial(model, source, found, task, rows.limit, settings))
     assert output
     if log and log.resolve() in (source.resolve(), output.resolve()):
         raise bad_flag("--log", "it needs a file of its own")
-    staff: Staff = staff_locally
-    if ray is not None:
-        from slotwise.jobs.cluster.connection import connected
-
-        context.with_resource(connected(ray))
-        from slotwise.jobs.cluster.staff import staff_cluster
-
-        staff = partial(staff_cluster, model)
+    staff = staff_for(context, model, ray)
     model_path = cache(lambda: fetch(model))
-
-    def identify() -> str:
-        if output.exists() and output.samefile(model_path()):
-            raise refusal(f"the output {output} is the model")
-        return fingerprint(model_path())
-
     job = Job(
         source,
         output,
         task,
-        identify,
+        partial(identify, model_path, output),
         limit=rows.limit,
         retries=rows.retries,
         overwrite=overwrite,
         rows=found,
     )
-    seed = task.seed if isinstance(task, LinesTask) else task.recipe.options.seed
-    with closing(job), Report(job, seed, log) as report:
+    with closing(job), Report(job, task.seed, log) as report:
         if job.tally.done < job.tally.total:
-            with loaded(model_path(), settings, staff) as (portal, running):
-                if isinstance(task, LinesTask):
-                    answers = batch_lines.answerer(task, model, model_path(), running)
-                else:
-                    answers = checked = Answers.of(task, running)
-                    portal.call(checked.check)
-                work = portal.start_task_soon(
-                    job.run, answers, _CHOICES_A_RUNNER, lambda: running.replicas
-                )
-                report.follow(work, running)
+            answer_rows(job, task, model, model_path(), settings, staff, report)
         job.finish()
         report.summary()
     if job.tally.failures:

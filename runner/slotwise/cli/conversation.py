@@ -4,25 +4,22 @@ import sys
 from contextlib import suppress
 from queue import SimpleQueue
 
-from anyio.from_thread import BlockingPortal
 from msgspec.structs import asdict
 
 from slotwise.cli.flags import Generation
-from slotwise.cli.session import escape_output
-from slotwise.client import Model
+from slotwise.cli.stdout import escape_output
+from slotwise.client.host import Host
 from slotwise_protocol.errors import ErrorCode, SlotwiseError
 from slotwise_protocol.messages import Delta
 from slotwise_protocol.request import Chat, Message, Options, Text
 
 
 class Conversation:
-    def __init__(
-        self, portal: BlockingPortal, model: Model, options: Options, flags: Generation
-    ) -> None:
+    def __init__(self, host: Host, options: Options, flags: Generation) -> None:
         system, self._think = flags.system, flags.think
-        self._portal, self._model, self._options = portal, model, options
+        self._host, self._options = host, options
         self._history = [] if system is None else [Message("system", system)]
-        self._raw = flags.raw or (system is None and model.info.chat_template is None)
+        self._raw = flags.raw or (system is None and host.model.info.chat_template is None)
         escape_output()
 
     def chat(self) -> None:
@@ -52,9 +49,8 @@ class Conversation:
         deltas: SimpleQueue[Delta | None] = SimpleQueue()
         said: list[Delta] = []
         thinking = False
-        work = self._portal.start_task_soon(
-            self._stream, Text(text) if self._raw else Chat(turns, think=self._think), deltas
-        )
+        prompt = Text(text) if self._raw else Chat(turns, think=self._think)
+        work = self._host.start(lambda: self._stream(prompt, deltas))
         try:
             work.add_done_callback(lambda _: deltas.put(None))
             while delta := deltas.get():
@@ -73,7 +69,7 @@ class Conversation:
                 _report(said)
 
     async def _stream(self, prompt: Chat | Text, deltas: SimpleQueue[Delta | None]) -> None:
-        async with self._model.stream(prompt, **asdict(self._options)) as stream:
+        async with self._host.model.stream(prompt, **asdict(self._options)) as stream:
             first = await anext(stream)
             if stream.truncated_tokens:
                 _note(f"truncated: {stream.truncated_tokens:,} tokens did not fit the window")

@@ -7,7 +7,8 @@ from pathlib import Path
 from slotwise.cli import status
 from slotwise.cli.progress import by_cause, counted
 from slotwise.cli.pull import fetch
-from slotwise.cli.session import escape_output, loaded
+from slotwise.cli.stdout import escape_output
+from slotwise.client.host import Host
 from slotwise.jobs.agenda import Agenda
 from slotwise.jobs.formats import name_of
 from slotwise.jobs.recipe_task import RecipeTask
@@ -29,8 +30,8 @@ def show_trial(
     """Returns the exit status."""
     with closing(Agenda()) as agenda:
         total = survey(name_of(source), rows, task, agenda, limit).rows
-        with loaded(fetch(model), settings) as (portal, running):
-            trial = portal.call(try_out, task, agenda, running, settings.max_queue)
+        with closing(Host(fetch(model), settings, use_uvloop=True)) as host:
+            trial = host.call(lambda: try_out(task, agenda, host.model, settings.max_queue))
     escape_output()
     for position, (count, text) in trial.prompts.items():
         print(f"--- row {position}: {count:,} tokens ---\n{text}")

@@ -1,6 +1,7 @@
 """slotwise run"""
 
 import sys
+from contextlib import closing
 from typing import Annotated
 
 import typer
@@ -22,7 +23,7 @@ def run(
     """Stream one answer, or chat in the terminal."""
     from slotwise.cli.conversation import Conversation
     from slotwise.cli.pull import fetch
-    from slotwise.cli.session import loaded
+    from slotwise.client.host import Host
 
     settings = loading.settings(replicas=1)
     chatting = prompt is None and sys.stdin.isatty()
@@ -31,8 +32,8 @@ def run(
         prompt = sys.stdin.buffer.read().decode("utf-8-sig")
     if prompt is not None and not prompt.strip():
         raise bad_flag("PROMPT", "it is empty")
-    with loaded(fetch(model), settings) as (portal, running):
-        conversation = Conversation(portal, running, options, generation)
+    with closing(Host(fetch(model), settings, use_uvloop=True)) as host:
+        conversation = Conversation(host, options, generation)
         if prompt is None:
             conversation.chat()
         else:

@@ -1,7 +1,8 @@
 """A model on an event loop with a thread of its own, which any other thread may call.
 
-That thread spawns every runner and lives as long as the model, as it must: on Linux a runner is
-killed when the thread that spawned it ends.
+So a caller that waits on a terminal or a slow pipe never keeps the supervisor from draining the
+wire. The loop's thread spawns every runner and lives as long as the model, as it must: on Linux a
+runner is killed when the thread that spawned it ends.
 """
 
 import asyncio
@@ -17,23 +18,30 @@ from anyio.from_thread import start_blocking_portal
 
 from slotwise.client.model import running
 from slotwise.settings import Settings
+from slotwise.supervisor.local import staff_locally
+from slotwise.supervisor.supervisor import Staff
 from slotwise_protocol.errors import ErrorCode, SlotwiseError
 
 T = TypeVar("T")
 
 
 class Host:
-    def __init__(self, path: Path, settings: Settings) -> None:
+    def __init__(
+        self, path: Path, settings: Settings, staff: Staff = staff_locally, use_uvloop: bool = False
+    ) -> None:
+        """uvloop is for a process with one model: no two of its loops can spawn at once."""
         self._process_id = os.getpid()
         self._lock = threading.Lock()
         self._closed = False
         with ExitStack() as stack:
-            # Not uvloop, which refuses to spawn a process while another loop is doing so.
-            self._portal = portal = stack.enter_context(start_blocking_portal(name="slotwise"))
+            loop = start_blocking_portal(
+                backend_options={"use_uvloop": use_uvloop}, name="slotwise"
+            )
+            self._portal = portal = stack.enter_context(loop)
             stack.callback(portal.call, portal.stop, True)
             self._loop = portal.call(asyncio.get_running_loop)
             self._thread = portal.call(threading.current_thread)
-            loading = portal.wrap_async_context_manager(running(path, settings))
+            loading = portal.wrap_async_context_manager(running(path, settings, staff))
             self.model = stack.enter_context(loading)
             self._stack = stack.pop_all()
 

@@ -29,6 +29,10 @@ class RecipeTask:
         self._seed_given = recipe.options.seed is not None
         self._default_seed(secrets.randbits(32))
 
+    @property
+    def seed(self) -> int | None:
+        return self.recipe.options.seed
+
     def settings(self) -> str:
         return self.recipe.to_json()
 

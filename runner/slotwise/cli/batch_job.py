@@ -1,0 +1,76 @@
+"""The steps of `slotwise batch`, which are too slow to import for --help."""
+
+from collections.abc import Callable, Iterator
+from contextlib import closing
+from functools import partial
+from pathlib import Path
+
+import typer
+
+from slotwise.cli import batch_lines
+from slotwise.cli.progress import Report
+from slotwise.client.host import Host
+from slotwise.jobs.answers import Answers
+from slotwise.jobs.batch_lines import Ids
+from slotwise.jobs.cluster.connection import connected
+from slotwise.jobs.fingerprint import fingerprint
+from slotwise.jobs.formats import read_rows
+from slotwise.jobs.job import Job
+from slotwise.jobs.lines_task import LinesTask
+from slotwise.jobs.recipe import Recipe
+from slotwise.jobs.recipe_task import RecipeTask
+from slotwise.jobs.rows import Row, refusal
+from slotwise.settings import Settings
+from slotwise.supervisor.local import staff_locally
+from slotwise.supervisor.supervisor import Staff
+
+_CHOICES_A_RUNNER = 8192
+
+
+def open_input(
+    context: typer.Context, source: Path, recipe: Recipe
+) -> tuple[RecipeTask | LinesTask, Iterator[Row]]:
+    """The kind of job that the rows ask for, and the rows."""
+    task = RecipeTask(recipe)
+    reader = context.with_resource(closing(read_rows(source, task.wanted_columns)))
+    are_lines, rows = batch_lines.sniff(reader)
+    if not are_lines:
+        return task, rows
+    batch_lines.refuse_flags(context)
+    return LinesTask(recipe.options.seed), Ids().checked(rows)
+
+
+def staff_for(context: typer.Context, model: str, ray: str | None) -> Staff:
+    if ray is None:
+        return staff_locally
+    context.with_resource(connected(ray))
+    # Only now is Ray known to be installed.
+    from slotwise.jobs.cluster.staff import staff_cluster
+
+    return partial(staff_cluster, model)
+
+
+def identify(model_path: Callable[[], Path], output: Path) -> str:
+    if output.exists() and output.samefile(model_path()):
+        raise refusal(f"the output {output} is the model")
+    return fingerprint(model_path())
+
+
+def answer_rows(
+    job: Job,
+    task: RecipeTask | LinesTask,
+    name: str,
+    path: Path,
+    settings: Settings,
+    staff: Staff,
+    report: Report,
+) -> None:
+    with closing(Host(path, settings, staff, use_uvloop=True)) as host:
+        model = host.model
+        if isinstance(task, LinesTask):
+            answers = batch_lines.answerer(task, name, path, model)
+        else:
+            answers = checked = Answers.of(task, model)
+            host.call(checked.check)
+        work = host.start(lambda: job.run(answers, _CHOICES_A_RUNNER, lambda: model.replicas))
+        report.follow(work, model)
