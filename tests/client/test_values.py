@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from slotwise import SlotwiseError
+from slotwise.client.seeds import derived_seed
 
 
 def test_numpy_values_stand_for_pythons(blocking):
@@ -25,3 +26,7 @@ def test_a_tool_outside_a_list_is_refused(blocking, tools):
 def test_a_message_without_content_is_refused(blocking):
     with pytest.raises(SlotwiseError, match='has no "content"'):
         blocking.generate([{"role": "user", "text": "x"}])
+
+
+def test_derived_seeds_never_change():
+    assert [derived_seed(1, 2), derived_seed(1, 2, 0)] == [2095879784943828947, 8694802136457588789]

@@ -9,7 +9,7 @@ import msgspec
 from aiohttp import web
 
 from slotwise.api.errors import HttpError
-from slotwise_protocol.errors import ErrorCode, SlotwiseError
+from slotwise_protocol.errors import SlotwiseError
 
 T = TypeVar("T")
 
@@ -84,8 +84,7 @@ def _explain(data: bytearray) -> SlotwiseError | None:
 
 
 def _at(field: str, cause: str) -> SlotwiseError:
-    field = _printable(field)[:200]
-    return SlotwiseError(ErrorCode.INVALID_REQUEST, f"{field}: {cause}", field)
+    return SlotwiseError.refusal(_printable(field)[:200], cause)
 
 
 def _printable(text: str) -> str:

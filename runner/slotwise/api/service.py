@@ -9,6 +9,7 @@ from slotwise.api.catalog import Catalog
 from slotwise.api.config import ServerConfig
 from slotwise.api.link import Link
 from slotwise.api.metrics import Metrics
+from slotwise.api.refusals import refusal
 from slotwise.models import installed
 from slotwise.models.installed import Installed
 from slotwise.supervisor.fleet import Fleet
@@ -41,9 +42,7 @@ class Service:
         name = name or ""
         if self.config.served and _plain(name) in self._served_names:
             return self.config.served
-        if not 0 < len(name) <= MAX_NAME_LENGTH:
-            message = f"model: a name of 1 to {MAX_NAME_LENGTH} characters is required"
-            raise SlotwiseError(ErrorCode.INVALID_REQUEST, message, "model")
+        check_name(name)
         if model := await self.catalog.find(name):
             return model
         way_out = "Get it with `slotwise pull`"
@@ -73,6 +72,11 @@ class Service:
             )
 
         return Link(model, lambda: self.supervisor(model, keep_alive_s), self.metrics, count)
+
+
+def check_name(name: str) -> None:
+    if not 0 < len(name) <= MAX_NAME_LENGTH:
+        raise refusal("model", f"a name of 1 to {MAX_NAME_LENGTH} characters is required")
 
 
 def _plain(name: str) -> str:

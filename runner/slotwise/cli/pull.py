@@ -2,13 +2,13 @@
 
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from slotwise.models.progress import Progress
+from slotwise.models.progress import Progress, progress_lines
 
 
 def pull(
@@ -24,22 +24,8 @@ def fetch(model: str, refresh: bool = False) -> Path:
     """Resolves a model, showing any download or conversion on stderr."""
     from slotwise.models.resolve import resolve
 
-    with _bar() if sys.stderr.isatty() else _lines() as progress:
+    with _bar() if sys.stderr.isatty() else nullcontext(progress_lines()) as progress:
         return resolve(model, progress, refresh=refresh)
-
-
-@contextmanager
-def _lines() -> Iterator[Progress]:
-    shown: set[tuple[str, int]] = set()
-
-    def show(what: str, done_bytes: int, total_bytes: int) -> None:
-        percent = done_bytes * 5 // total_bytes * 20 if total_bytes else 0
-        if (what, percent) not in shown:
-            shown.add((what, percent))
-            amount = f": {percent}% of {total_bytes / 1e6:,.0f} MB" if total_bytes else ""
-            print(what + amount, file=sys.stderr)
-
-    yield show
 
 
 @contextmanager

@@ -1,7 +1,6 @@
 """A call's schema and keywords, checked once and applied to any number of prompts."""
 
 from collections.abc import AsyncIterable, Iterable, Mapping
-from hashlib import blake2b
 from typing import Any, Generic, Self
 
 from msgspec.structs import replace
@@ -12,6 +11,7 @@ from slotwise.client.checks import builtin, checked, refusal
 from slotwise.client.flight import Flight
 from slotwise.client.keywords import Keywords, PromptKeywords
 from slotwise.client.prompts import Prompter, PromptLike
+from slotwise.client.seeds import derived_seed
 from slotwise.supervisor import stream as plain
 from slotwise.supervisor.supervisor import Supervisor
 from slotwise_protocol.messages import Delta, Ready
@@ -69,8 +69,7 @@ class Asking(Generic[T]):
     async def generate(self, prompt: PromptLike, position: int | None = None) -> Answer[T]:
         options = self._options
         if position is not None and options.seed is not None:
-            digest = blake2b(f"{options.seed} {position}".encode(), digest_size=8).digest()
-            options = replace(options, seed=int.from_bytes(digest) >> 1)
+            options = replace(options, seed=derived_seed(options.seed, position))
         with self._supervisor.submit(self._prompter(prompt), options) as call:
             return parsed(await call.answer(), self._parse, position or 0)
 

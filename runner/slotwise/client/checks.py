@@ -4,13 +4,11 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from slotwise_protocol.errors import ErrorCode, SlotwiseError
+from slotwise_protocol.errors import SlotwiseError
 
 T = TypeVar("T")
 
-
-def refusal(field: str, cause: str) -> SlotwiseError:
-    return SlotwiseError(ErrorCode.INVALID_REQUEST, f"{field}: {cause}", field)
+refusal = SlotwiseError.refusal
 
 
 def builtin(value: Any) -> Any:

@@ -1,8 +1,6 @@
 """From a model's name to a loaded model, in each of the ways to hold one."""
 
 import os
-import sys
-from collections.abc import Callable
 from contextlib import AsyncExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Unpack
@@ -13,6 +11,7 @@ from slotwise.client.blocking import BlockingModel
 from slotwise.client.host import Host
 from slotwise.client.keywords import SettingsKeywords
 from slotwise.client.model import Model, running
+from slotwise.models.progress import progress_lines
 from slotwise.models.resolve import resolve
 from slotwise.settings import Settings
 
@@ -22,7 +21,7 @@ ModelName = str | os.PathLike[str]
 def load(model: ModelName, **settings: Unpack[SettingsKeywords]) -> BlockingModel:
     """A model that stays until it is closed or dropped, or the interpreter exits."""
     checked = Settings.checked(**settings)
-    return BlockingModel(Host(_fetch(model), checked))
+    return BlockingModel(Host(resolve(os.fspath(model), progress_lines()), checked))
 
 
 def open(model: ModelName, **settings: Unpack[SettingsKeywords]) -> "Opening":
@@ -44,8 +43,9 @@ class Opening:
 
     async def __aenter__(self) -> Model:
         settings = Settings.checked(**self._settings)
-        check = anyio.from_thread.check_cancelled
-        path = await anyio.to_thread.run_sync(_fetch, self._name, check, abandon_on_cancel=True)
+        path = await anyio.to_thread.run_sync(
+            _fetch_until_cancelled, self._name, abandon_on_cancel=True
+        )
         self._stack = AsyncExitStack()
         return await self._stack.enter_async_context(running(path, settings))
 
@@ -60,16 +60,11 @@ class Opening:
             )
 
 
-def _fetch(model: ModelName, check_cancelled: Callable[[], None] = lambda: None) -> Path:
-    """Tells of a download or a conversion in plain lines, which suit a notebook and a log."""
-    shown: set[str] = set()
+def _fetch_until_cancelled(model: ModelName) -> Path:
+    show = progress_lines()
 
-    def show(what: str, done_bytes: int, total_bytes: int) -> None:
-        check_cancelled()
-        if total_bytes:
-            what += f": {done_bytes * 10 // total_bytes * 10}% of {total_bytes / 1e6:,.0f} MB"
-        if what not in shown:
-            shown.add(what)
-            print(what, file=sys.stderr, flush=True)
+    def progress(what: str, done_bytes: int, total_bytes: int) -> None:
+        anyio.from_thread.check_cancelled()
+        show(what, done_bytes, total_bytes)
 
-    return resolve(os.fspath(model), show)
+    return resolve(os.fspath(model), progress)

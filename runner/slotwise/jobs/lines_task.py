@@ -2,10 +2,10 @@
 
 import secrets
 from collections.abc import Awaitable, Callable, Collection
-from hashlib import blake2b
 
 import msgspec
 
+from slotwise.client.seeds import derived_seed
 from slotwise.jobs.batch_lines import Json, Line, answered, not_run
 from slotwise.jobs.rows import Row, RowError, decode_columns, excerpt
 from slotwise.jobs.task import Attempt, Demand, Result
@@ -44,16 +44,16 @@ class LinesTask:
 
     def demand(self, row: Row) -> Demand:
         line = self.line(row)
-        fields, choices = decode_columns(line.body), line.choices
+        fields, choices = decode_columns(line.body), min(line.choices, 2**20)
         prompt = b"".join(fields.get(name, b"") for name in ("model", "messages", "prompt"))
-        weight = max(_BODY_WEIGHT, _CHOICE_WEIGHT * min(choices, 2**20))
-        return Demand(prompt, min(choices, 2**20), len(row.source) * weight)
+        weight = max(_BODY_WEIGHT, _CHOICE_WEIGHT * choices)
+        return Demand(prompt, choices, len(row.source) * weight)
 
     async def answer(self, send: Send, attempt: Attempt) -> Result:
         row = attempt.row
-        digest = blake2b(f"{self.seed} {row.position} {attempt.number}".encode(), digest_size=8)
+        seed = derived_seed(self.seed, row.position, attempt.number)
         try:
-            status, body = await send(self.line(row), int.from_bytes(digest.digest()) >> 1)
+            status, body = await send(self.line(row), seed)
         except RowError as error:
             return not_run(row, error)
         if status == 429:

@@ -1,12 +1,12 @@
 """Everything but the model and the rows that decides what `slotwise batch` writes."""
 
 from collections.abc import Iterator
-from hashlib import blake2b
 from typing import Any
 
 import msgspec
 from msgspec.structs import asdict, replace
 
+from slotwise.client.seeds import derived_seed
 from slotwise_protocol.request import JsonSchema, OneOf, Options, Regex
 
 _SHOWN_CHARS = 60
@@ -23,8 +23,7 @@ class Recipe(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
     options: Options = Options()
 
     def options_for(self, position: int, attempt: int, n: int) -> Options:
-        digest = blake2b(f"{self.options.seed} {position} {attempt}".encode(), digest_size=8)
-        return replace(self.options, seed=int.from_bytes(digest.digest()) >> 1, n=n)
+        return replace(self.options, seed=derived_seed(self.options.seed, position, attempt), n=n)
 
     def changes_since(self, earlier: "Recipe") -> Iterator[str]:
         before, now = earlier.flags(), self.flags()

@@ -13,9 +13,8 @@ from slotwise.api.body import read_body
 from slotwise.api.catalog import Catalog
 from slotwise.api.ollama.ndjson import line, stream_lines
 from slotwise.api.ollama.requests import PullRequest
-from slotwise.api.refusals import refusal
 from slotwise.api.responses import json_response
-from slotwise.api.service import MAX_NAME_LENGTH, SERVICE, Service
+from slotwise.api.service import SERVICE, Service, check_name
 from slotwise.models import resolve
 from slotwise.models.names import parse_hub_name
 from slotwise_protocol.errors import SlotwiseError
@@ -70,8 +69,7 @@ PULLS = web.AppKey("pulls", Pulls)
 async def pull(request: web.Request) -> web.StreamResponse:
     body = await read_body(request, PullRequest)
     name = body.model or body.name or ""
-    if not 0 < len(name) <= MAX_NAME_LENGTH:
-        raise refusal("model", f"a name of 1 to {MAX_NAME_LENGTH} characters is required")
+    check_name(name)
     service = request.app[SERVICE]
     local = await _is_local(service, name)
     lines = _present() if local else request.app[PULLS].progress(name, service.catalog)
