@@ -130,9 +130,10 @@ class Report(logging.Handler):
         parts.append(f"{tokens / self._elapsed_s:,.0f} tokens/s")
         if runners != 1:
             parts.append(f"{runners} runners")
-        if tally.completion_tokens:
+        # An attempt that is retried has made tokens, and ended no row.
+        if tally.completion_tokens and (ended := tally.done - self._done_before):
             # Rows end in waves, so those in flight count by the tokens that they have.
-            rows = (tally.done - self._done_before) * tokens / tally.completion_tokens
+            rows = ended * tokens / tally.completion_tokens
             left_s = self._elapsed_s * max(0, (tally.total - self._done_before) / rows - 1)
             parts.append(f"{timedelta(seconds=round(left_s))} left")
         return ", ".join(parts)
