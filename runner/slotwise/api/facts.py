@@ -1,10 +1,10 @@
 """What a model's header says of it. Nothing here loads a model."""
 
-import re
 from collections import Counter
 from dataclasses import dataclass, field
 
 from slotwise.models.header import Header
+from slotwise.text.thinking import tags_in
 
 # GGUF's general.file_type. The `gguf` package has this table too, but it imports numpy.
 _FILE_TYPES = {
@@ -15,7 +15,6 @@ _FILE_TYPES = {
     29: "IQ2_M", 30: "IQ4_XS", 31: "IQ1_M", 32: "BF16", 36: "TQ1_0", 37: "TQ2_0",
 }  # fmt: skip
 _TEMPLATE = "tokenizer.chat_template"
-_THINKING = re.compile(r"<think>|\[THINK\]|enable_thinking")
 
 
 @dataclass(frozen=True)
@@ -42,7 +41,7 @@ class Facts:
         causal = self.metadata.get(f"{self.family}.attention.causal", True)
         if self.metadata.get(f"{self.family}.pooling_type") or not causal:
             return ["embedding"]
-        known = {"tools": "tools" in self.template, "thinking": _THINKING.search(self.template)}
+        known = {"tools": "tools" in self.template, "thinking": tags_in(self.template)}
         return ["completion", *(name for name, present in known.items() if present)]
 
     @classmethod
