@@ -14,8 +14,9 @@ from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 from uuid import uuid4
 
+from loadtest import peers
 from loadtest.endpoint import Endpoint
-from loadtest.program import CannotRun, Program, interrupt_on_signals
+from loadtest.program import CannotRun, interrupt_on_signals
 from loadtest.prose import prose
 from loadtest.server import serving
 
@@ -105,16 +106,9 @@ class Servers:
 
     @contextmanager
     def peer(self, *flags: str) -> Iterator[Endpoint]:
-        command = [str(self.llama_server), "-m", str(self.model), "-t", self.threads, *flags]
-        command += ["-c", _CELLS, "-np", "1", "--special", "--offline", "--no-ui"]
-        program = Program.start([*command, "--host", "127.0.0.1", "--port", "0"], {}, self.log)
-        try:
-            endpoint = Endpoint(program.logged(r"listening on (http://127\.0\.0\.1:\d+)\s"))
-            while endpoint.json("/health").get("status") != "ok":
-                program.wait()
+        flags = ("-t", self.threads, *flags, "-c", _CELLS, "-np", "1", "--special")
+        with peers.llama_server(self.llama_server, self.model, flags, self.log) as (_, endpoint):
             yield endpoint
-        finally:
-            program.stop()
 
 
 def _row(what: str, who: str, gaps: Sequence[float]) -> None:

@@ -5,8 +5,8 @@ import re
 import signal
 import subprocess
 import time
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Self
 
@@ -28,12 +28,19 @@ class Program:
         self._children: set[psutil.Process] = set()
 
     @classmethod
-    def start(cls, command: Sequence[str], env: Mapping[str, str], log: Path) -> Self:
+    @contextmanager
+    def running(
+        cls, command: Sequence[str], env: Mapping[str, str], log: Path, grace_s: float = _STOP_S
+    ) -> Iterator[Self]:
         with log.open("wb") as out:
             process = subprocess.Popen(
                 command, env={**os.environ, **env}, stdin=subprocess.DEVNULL, stdout=out, stderr=out
             )
-        return cls(process, log)
+        program = cls(process, log)
+        try:
+            yield program
+        finally:
+            program._stop(grace_s)
 
     @property
     def alive(self) -> bool:
@@ -56,7 +63,7 @@ class Program:
             self._children.update(self.process.children(recursive=True))
         return [self.process, *self._children]
 
-    def stop(self, grace_s: float = _STOP_S) -> None:
+    def _stop(self, grace_s: float) -> None:
         self.tree()
         self._popen.send_signal(signal.SIGINT)
         try:

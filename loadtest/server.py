@@ -62,9 +62,6 @@ def serving(model: str, flags: Sequence[str], api_key: str | None, log: Path) ->
     # The address comes last, so that no flag or variable can move the server off loopback.
     address = ("--host", "127.0.0.1", "--port", "0")
     command = [sys.executable, "-m", "slotwise", "serve", model, *flags, *address]
-    server = Server.start(command, {"SLOTWISE_API_KEY": api_key} if api_key else {}, log)
-    try:
+    with Server.running(command, {"SLOTWISE_API_KEY": api_key} if api_key else {}, log) as server:
         server.wait_until_ready(api_key)
         yield server
-    finally:
-        server.stop()

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 import psutil
 
+from loadtest import peers
 from loadtest.endpoint import Endpoint
 from loadtest.program import CannotRun, Program
 from loadtest.race.dialects import Dialect, Ollama, OpenAI
@@ -81,15 +82,12 @@ class Contenders:
     @contextmanager
     def _llama_server(self, setting: str, window: int, log: Path) -> Iterator[Started]:
         cache_mib = max(_DEFAULT_CACHE_MIB, psutil.virtual_memory().total // 2 // 2**20)
-        flags = (
+        flags = shlex.split(
             f"-t {self.threads} -tb {self.threads} -ngl all -fa on -c {slots_of(setting) * window} "
-            f"--cache-ram {cache_mib} --offline --no-ui {setting} --host 127.0.0.1 --port 0"
+            f"--cache-ram {cache_mib} {setting}"
         )
-        command = [str(self.llama_server), "-m", str(self.model), *shlex.split(flags)]
-        with _peer(command, {}, log) as program:
-            endpoint = Endpoint(program.logged(r"listening on (http://127\.0\.0\.1:\d+)\s"))
-            while endpoint.json("/health").get("status") != "ok":
-                program.wait()
+        assert self.llama_server
+        with peers.llama_server(self.llama_server, self.model, flags, log) as (program, endpoint):
             yield Started(program, endpoint.url, OpenAI())
 
     @contextmanager
@@ -104,7 +102,7 @@ class Contenders:
             "OLLAMA_FLASH_ATTENTION": "1",
             "OLLAMA_KEEP_ALIVE": "-1",
         }
-        with _peer([str(self.ollama), "serve"], env, log) as program:
+        with Program.running([str(self.ollama), "serve"], env, log, peers.GRACE_S) as program:
             url = "http://" + program.logged(r"Listening on (127\.0\.0\.1:\d+)\s")
             if not Endpoint(url).json("/api/tags")["models"]:
                 recipe = self.scratch / "Modelfile"
@@ -114,13 +112,3 @@ class Contenders:
                 if (made := subprocess.run(command, env=env, capture_output=True)).returncode:
                     raise CannotRun(f"ollama create failed: {excerpt(made.stderr[-200:])}")
             yield Started(program, url, Ollama("race", self.threads))
-
-
-@contextmanager
-def _peer(command: list[str], env: dict[str, str], log: Path) -> Iterator[Program]:
-    program = Program.start(command, env, log)
-    try:
-        yield program
-    finally:
-        # After an abandoned run it would first work off its queue.
-        program.stop(grace_s=0.5)
