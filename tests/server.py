@@ -8,21 +8,15 @@ import signal
 import subprocess
 import sys
 import tempfile
-import time
 from contextlib import closing, contextmanager
 from itertools import pairwise
 from pathlib import Path
 
 from prometheus_client.parser import text_string_to_metric_families
 
+from tests.waiting import block_until
 
-def until(condition, timeout_s=60):
-    """Polls until the condition gives something true, and returns that."""
-    deadline = time.monotonic() + timeout_s
-    while not (value := condition()):
-        assert time.monotonic() < deadline, "the condition never came true"
-        time.sleep(0.02)
-    return value
+until = block_until
 
 
 class Server:
@@ -43,7 +37,7 @@ class Server:
             assert match or not ended, self.log()
             return match
 
-        return until(seen)
+        return block_until(seen)
 
     def request(self, method, path, body=None, headers=None):
         """The response, with its whole body as `.data`. It sends no Content-Type, as curl -d."""
@@ -78,7 +72,7 @@ class Server:
         def ready():
             return [model["pid"] for model in self.health()["models"] if model["state"] == "ready"]
 
-        return until(ready)[0]
+        return block_until(ready)[0]
 
 
 def environment(folder, env=None):

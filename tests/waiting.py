@@ -5,7 +5,7 @@ import time
 import anyio
 import psutil
 
-PATIENCE_S = 30
+PATIENCE_S = 60
 
 
 async def until(condition):
@@ -15,10 +15,12 @@ async def until(condition):
 
 
 def block_until(condition):
+    """Returns the true value that the condition gave."""
     deadline = time.monotonic() + PATIENCE_S
-    while not condition():
+    while not (value := condition()):
         assert time.monotonic() < deadline, "the state never came"
-        time.sleep(0.01)
+        time.sleep(0.02)
+    return value
 
 
 def is_gone(pid):

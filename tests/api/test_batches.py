@@ -10,7 +10,8 @@ import openai
 import pytest
 
 from tests.ollama_store import add_model
-from tests.server import serving, until
+from tests.server import serving
+from tests.waiting import block_until
 
 TEXT = "/v1/completions"
 SAY_A = {"logit_bias": {"65": 100}}
@@ -39,7 +40,7 @@ def submit(client, lines, endpoint=TEXT):
 
 
 def once(client, batch, condition):
-    return until(lambda: condition(now := client.batches.retrieve(batch.id)) and now)
+    return block_until(lambda: condition(now := client.batches.retrieve(batch.id)) and now)
 
 
 def under_way(client, batch):
@@ -190,12 +191,12 @@ def test_a_batch_outlives_sigterm_and_kill_9(tiny_model, tmp_path):
     with serving(tiny_model(), *flags) as first:
         batch = submit(client_of(first), long_lines(120, 40))
         output = tmp_path / f"v1/work/{batch.id}/output.jsonl"
-        until(lambda: output.exists() and output.stat().st_size)
+        block_until(lambda: output.exists() and output.stat().st_size)
         first.process.send_signal(signal.SIGTERM)
         assert first.process.wait(20) == 0
     size = output.stat().st_size
     with serving(tiny_model(), *flags) as second:
-        until(lambda: output.stat().st_size > size)
+        block_until(lambda: output.stat().st_size > size)
         # Stopped, it still holds the lock, so the next server can only look on.
         second.process.send_signal(signal.SIGSTOP)
         kept = output.read_bytes()

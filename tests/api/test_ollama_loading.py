@@ -11,7 +11,8 @@ import psutil
 import pytest
 
 from tests.ollama_store import add_model
-from tests.server import serving, until
+from tests.server import serving
+from tests.waiting import block_until
 
 GREEDY = {"temperature": 0, "num_predict": 8, "ignore_eos": True}
 
@@ -72,8 +73,8 @@ def test_polling_keeps_no_model_alive(server, client):
     assert client.generate("llama", "Hi", options=GREEDY, keep_alive=-1).load_duration > 0
     pid = server.runner_pid()
     assert client.generate("llama", "Hi", options=GREEDY, keep_alive=0.7).load_duration == 0
-    until(gone)
-    until(lambda: not psutil.pid_exists(pid))
+    block_until(gone)
+    block_until(lambda: not psutil.pid_exists(pid))
 
 
 def test_a_burst_at_a_cold_model_loads_it_once(server, client):
@@ -85,7 +86,7 @@ def test_a_burst_at_a_cold_model_loads_it_once(server, client):
             runners.update(child.pid for child in psutil.Process(server.process.pid).children())
             return all(ask.done() for ask in asks)
 
-        until(answered)
+        block_until(answered)
     assert [ask.result().eval_count for ask in asks] == [8] * 12
     assert runners == {server.runner_pid()}
 
@@ -113,7 +114,7 @@ def test_a_killed_runner_is_replaced_and_ps_tells_the_truth(server, client):
     dead = server.runner_pid()
     os.kill(dead, signal.SIGKILL)
     # Freezing the replacement holds the server in the state between the two.
-    (fresh,) = until(lambda: {m["pid"] for m in server.health()["models"]} - {dead, None})
+    (fresh,) = block_until(lambda: {m["pid"] for m in server.health()["models"]} - {dead, None})
     os.kill(fresh, signal.SIGSTOP)
     try:
         assert loaded(client) == []

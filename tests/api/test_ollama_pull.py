@@ -8,7 +8,8 @@ import pytest
 from slotwise.api.ollama.pull import MAX_DOWNLOADS, MAX_PULLS
 from tests.hub import running_hub
 from tests.ollama_store import add_model
-from tests.server import serving, until
+from tests.server import serving
+from tests.waiting import block_until
 
 
 @pytest.fixture(scope="module")
@@ -73,7 +74,7 @@ def test_pulls_are_bounded_and_end_with_their_clients(hub, server, client):
     def downloads():
         return psutil.Process(server.process.pid).children()
 
-    until(lambda: not downloads())
+    block_until(lambda: not downloads())
     hub.flowing.clear()
     pulls = [http.client.HTTPConnection("127.0.0.1", server.port) for _ in range(MAX_PULLS + 1)]
     for number, pull in enumerate(pulls):
@@ -81,10 +82,10 @@ def test_pulls_are_bounded_and_end_with_their_clients(hub, server, client):
         server.health()  # Keeps them in order.
     assert pulls[-1].getresponse().status == 503
     assert hub.stalled.wait(60)
-    until(lambda: len(downloads()) == MAX_DOWNLOADS)
+    block_until(lambda: len(downloads()) == MAX_DOWNLOADS)
 
     for pull in reversed(pulls):
         pull.close()
-    until(lambda: not downloads())
+    block_until(lambda: not downloads())
     hub.flowing.set()
     assert "org/slow:Q8_0" not in [model.model for model in client.list().models]

@@ -5,8 +5,9 @@ from concurrent.futures import ThreadPoolExecutor
 import openai
 import pytest
 
-from tests.server import serving, until
+from tests.server import serving
 from tests.tiny_models import IM_END
+from tests.waiting import block_until
 
 # The client marks text completions as deprecated.
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
@@ -198,7 +199,7 @@ def test_one_refused_prompt_refuses_and_cancels_the_rest(server, client, stream)
         complete(client, ["Hi"] * 50 + ["x" * WINDOW], stream=stream, max_tokens=-1)
     assert (refusal.value.code, refusal.value.param) == ("context_length_exceeded", "prompt[50]")
     assert server.metric("requests", outcome="cancelled") - before == 50
-    until(lambda: server.metric("slots", state="running") == 0)
+    block_until(lambda: server.metric("slots", state="running") == 0)
 
 
 def test_defaults_and_other_spellings(client):

@@ -50,14 +50,7 @@ def wait_for_rows(process, path, count):
         time.sleep(0.02)
 
 
-def children(process):
+def child_pids(process):
     found = psutil.Process(process.pid).children(recursive=True)
     assert found
-    return found
-
-
-def alive(process):
-    try:
-        return process.status() != psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return False
+    return [child.pid for child in found]

@@ -3,15 +3,13 @@ import resource
 import shutil
 import signal
 import subprocess
-import time
 
 import duckdb
 import pytest
 
 from tests.cli.command import (
     SAY_A,
-    alive,
-    children,
+    child_pids,
     finish,
     read_rows,
     slotwise,
@@ -19,6 +17,7 @@ from tests.cli.command import (
     wait_for_rows,
     write_rows,
 )
+from tests.waiting import block_until, is_gone
 
 
 @pytest.fixture
@@ -89,13 +88,12 @@ def test_standard_input_with_a_template_and_choices(tiny_model, output):
 def test_killed_half_way_then_run_again(many, output):
     process = start(*many, "--slots", 1, "--ctx", 64)
     wait_for_rows(process, output, 20)
-    runners = children(process)
+    runners = child_pids(process)
     process.kill()
     finish(process)
     before = output.read_bytes()
     assert before.count(b"\n") < 240
-    while any(map(alive, runners)):
-        time.sleep(0.02)
+    block_until(lambda: all(map(is_gone, runners)))
 
     done = slotwise(*many, "--kv-tokens", 1024)
     assert done.returncode == 0
@@ -115,12 +113,12 @@ def test_killed_half_way_then_run_again(many, output):
 def test_a_signal_leaves_no_process_and_no_false_failure(many, output, number):
     process = start(*many, "--slots", 1, "--max-tokens", 200)
     wait_for_rows(process, output, 1)
-    runners = children(process)
+    runners = child_pids(process)
     os.killpg(process.pid, number)  # as a terminal does
     done = finish(process)
     assert done.returncode == 128 + number
     assert "resumes" in done.stderr
-    assert not any(map(alive, runners))
+    assert all(map(is_gone, runners))
     assert {row["response"] for row in read_rows(output)} == {"A" * 200}
 
 

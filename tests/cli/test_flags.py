@@ -31,7 +31,7 @@ def test_completion():
 
 def test_every_setting_has_a_flag_and_every_flag_a_variable():
     elsewhere = {"n", "window", "priority", "cache_salt", "max_queue", "load_timeout_s"}
-    elsewhere |= {"constraint", "logprobs", "prompt_logprobs"}
+    elsewhere |= {"constraint", "logprobs", "prompt_logprobs", "replicas"}
     flags = {field.name for field in fields(Generation) + fields(Loading)}
     assert {*Options.__struct_fields__, *Settings.__struct_fields__} - flags == elsewhere
     batch = typer.main.get_command(app).commands["batch"]

@@ -5,7 +5,8 @@ import signal
 
 from slotwise_protocol.framing import FrameReader, decode_events, encode
 from slotwise_protocol.messages import VERSION, Hello, Ready, Stats
-from tests.cli.command import SAY_A, alive, children, finish, slotwise, start
+from tests.cli.command import SAY_A, child_pids, finish, slotwise, start
+from tests.waiting import is_gone
 
 
 def test_one_answer_reports_its_shifts(tiny_model):
@@ -33,7 +34,7 @@ def test_a_chat_keeps_history_and_survives_an_interrupted_answer(tiny_model):
 
     os.write(keyboard, b"x" * 1500 + b"\n")
     read_until(b"AAA")
-    runners = children(process)
+    runners = child_pids(process)
     os.killpg(process.pid, signal.SIGINT)
     read_until(b">>> ")
     # Only with the history is this over the window.
@@ -47,7 +48,7 @@ def test_a_chat_keeps_history_and_survives_an_interrupted_answer(tiny_model):
     os.close(terminal)
     assert done.returncode == 0
     assert done.stderr.count("truncated") == 1
-    assert not any(map(alive, runners))
+    assert all(map(is_gone, runners))
 
 
 def test_runner_writes_nothing_but_the_wire(tiny_model):

@@ -15,8 +15,8 @@ import psutil
 from loadtest.outcomes import read_outcomes
 from loadtest.server import Server
 from tests.loadtest.mock_server import DONE, mock_server, whole
-from tests.server import environment, until
-from tests.waiting import is_gone
+from tests.server import environment
+from tests.waiting import block_until, is_gone
 
 SMALL = ("--threads", 1, "--kv-tokens", 1024, "--shared-tokens", 100)
 
@@ -49,7 +49,7 @@ def test_plain_locust_waits_for_requests_in_flight_and_fails_on_a_loss(tmp_path)
     log, outcomes = tmp_path / "log", tmp_path / "outcomes"
 
     def answer_late(body):
-        until(lambda: "--run-time limit reached" in log.read_text())
+        block_until(lambda: "--run-time limit reached" in log.read_text())
         # Lets locust tell its users to stop.
         time.sleep(0.2)
         return [data.replace(DONE, b"") for data in whole(body)]
@@ -103,7 +103,7 @@ def test_ctrl_c_leaves_nothing_behind_not_even_a_frozen_runner(tmp_path, tiny_mo
     outcomes = tmp_path / "outcomes.jsonl"
     flags = (*SMALL, "--soak", 100, "--logs", tmp_path)
     with python(tmp_path, "loadtest", tiny_model(), *flags) as process:
-        until(lambda: outcomes.exists() and outcomes.stat().st_size)
+        block_until(lambda: outcomes.exists() and outcomes.stat().st_size)
         started = psutil.Process(process.pid).children(recursive=True)
         (runner,) = (child for child in started if "slotwise.worker" in child.cmdline())
         runner.suspend()
@@ -111,7 +111,7 @@ def test_ctrl_c_leaves_nothing_behind_not_even_a_frozen_runner(tmp_path, tiny_mo
         output, _ = process.communicate()
     assert (process.returncode, output.splitlines()[-1]) == (130, "loadtest: interrupted")
     assert len(started) == 3
-    until(lambda: all(is_gone(child.pid) for child in started))
+    block_until(lambda: all(is_gone(child.pid) for child in started))
 
 
 def test_chaos_is_given_no_process_but_a_child_of_the_server(tmp_path):
