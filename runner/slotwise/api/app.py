@@ -11,6 +11,8 @@ from slotwise.api import ollama, openai, status, tokenizer
 from slotwise.api.batches import routes as batches
 from slotwise.api.batches.dispatcher import DISPATCHER, Dispatcher
 from slotwise.api.body import UPLOADS, Uploads
+from slotwise.api.dashboard import routes as dashboard
+from slotwise.api.dashboard.pace import PACE, Pace
 from slotwise.api.errors import HttpError, error_response
 from slotwise.api.guard import GUARD, Guard
 from slotwise.api.service import SERVICE, USAGE, Service
@@ -21,7 +23,7 @@ log = logging.getLogger(__name__)
 
 # nginx's number for a client that left, which Ollama uses too.
 _CLIENT_LEFT = 499
-_POLLED_PATHS = ("/health", "/metrics")
+_POLLED_PATHS = ("/health", "/metrics", dashboard.STATE_PATH)
 
 
 def create_app(service: Service) -> web.Application:
@@ -30,8 +32,9 @@ def create_app(service: Service) -> web.Application:
     app[GUARD] = Guard(service.config)
     app[UPLOADS] = Uploads()
     app[DISPATCHER] = Dispatcher(service)
+    app[PACE] = Pace(service.fleet)
     app.on_response_prepare.append(_allow_origin)
-    app.add_routes([*status.routes, *tokenizer.routes, *batches.routes])
+    app.add_routes([*status.routes, *tokenizer.routes, *batches.routes, *dashboard.routes])
     openai.install(app)
     ollama.install(app)
     return app

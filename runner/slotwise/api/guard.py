@@ -9,6 +9,7 @@ from fnmatch import fnmatchcase
 from aiohttp import web
 
 from slotwise.api.config import ServerConfig
+from slotwise.api.dashboard import page
 from slotwise.api.errors import HttpError
 
 _LOCAL_ORIGIN = re.compile(
@@ -16,8 +17,8 @@ _LOCAL_ORIGIN = re.compile(
     r"|(app|file|tauri|vscode-webview|vscode-file)://.*"
 )
 _LOCAL_NAMES = ("localhost", "*.localhost", "*.local", "*.internal")
-# Probes carry no key, and learn no more than whether the server is up.
-_OPEN_PATHS = ("/", "/health")
+# Probes and a browser's address bar carry no key, and learn no more than whether the server is up.
+_OPEN_PATHS = ("/", "/health", "/dashboard/", *page.FILES)
 
 
 def is_loopback(host: str) -> bool:

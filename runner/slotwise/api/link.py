@@ -4,9 +4,9 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, cast
+from typing import Any
 
-from slotwise.api.metrics import Metrics
+from slotwise.api.metrics import Metrics, Timeline
 from slotwise.api.refusals import refusal, renamed
 from slotwise.models.installed import Installed
 from slotwise.supervisor.stream import Stream
@@ -23,13 +23,13 @@ _PATCHED_BY_OLLAMA = (
 
 @dataclass
 class _Timeline:
-    """What Metrics reads of a stream, for a request that makes no token."""
+    """Of a request that makes no token, and so has no stream."""
 
     submitted_at: float
     ended_at: float | None = None
     error: SlotwiseError | None = None
-    started_at: None = None
-    first_token_at: None = None
+    started_at: float | None = None
+    first_token_at: float | None = None
 
 
 @dataclass(frozen=True)
@@ -69,7 +69,7 @@ class Link:
             raise _naming_input(error, list(inputs)) from None
         finally:
             timeline.ended_at = time.monotonic()
-            self._record(cast(Stream, timeline), sum(reply.prompt_tokens for reply in replies), 0)
+            self._record(timeline, sum(reply.prompt_tokens for reply in replies), 0)
 
     async def loaded(self) -> Ready:
         with self._asking() as supervisor:
@@ -97,9 +97,9 @@ class Link:
             cause = error.message.replace(self.model.path.name, self.model.name).rstrip(".")
             raise SlotwiseError(error.code, f"{cause}. {_PATCHED_BY_OLLAMA}", "model") from None
 
-    def _record(self, stream: Stream, prompt_tokens: int, output_tokens: int) -> None:
+    def _record(self, timeline: Timeline, prompt_tokens: int, output_tokens: int) -> None:
         if self.metrics:
-            self.metrics.observe(self.model.name, stream)
+            self.metrics.observe(self.model.name, timeline)
         self.on_usage(prompt_tokens, output_tokens)
 
 

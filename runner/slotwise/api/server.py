@@ -13,6 +13,7 @@ from aiohttp.http import HttpProcessingError
 from slotwise.api.app import create_app
 from slotwise.api.batches.dispatcher import DISPATCHER, Dispatcher
 from slotwise.api.config import ServerConfig
+from slotwise.api.dashboard.pace import PACE
 from slotwise.api.doorway import Doorway, listen
 from slotwise.api.guard import is_loopback
 from slotwise.api.heap import tend_heap
@@ -57,9 +58,9 @@ async def serve(config: ServerConfig) -> None:
                 tasks.start_soon(doorway.admit, listener)
             batches = http.app[DISPATCHER]
             tasks.start_soon(batches.run)
+            tasks.start_soon(http.app[PACE].run)
             tasks.start_soon(tend_heap, partial(_is_busy, service))
-            host, port = listeners[0].getsockname()[:2]
-            log.info("listening on http://%s:%d", f"[{host}]" if ":" in host else host, port)
+            _log_addresses(*listeners[0].getsockname()[:2])
             failure = await _until_stopped(service, batches, signals)
             service.draining = True
             # Requests that are still live end with an error, which their handlers then send.
@@ -67,6 +68,14 @@ async def serve(config: ServerConfig) -> None:
         await http.cleanup()
     if failure:
         raise failure
+
+
+def _log_addresses(host: str, port: int) -> None:
+    name = f"[{host}]" if ":" in host else host
+    log.info("listening on http://%s:%d", name, port)
+    # Browsers refuse to open the address that stands for all.
+    name = "localhost" if host in ("0.0.0.0", "::") else name
+    log.info("the dashboard is at http://%s:%d/dashboard", name, port)
 
 
 def _is_busy(service: Service) -> bool:

@@ -11,6 +11,7 @@ from aiohttp import web
 from anyio.abc import TaskGroup
 from anyio.to_thread import run_sync
 
+from slotwise.api.batches.board import Board
 from slotwise.api.batches.lane import Lane
 from slotwise.api.batches.records import Batch, Fault, Faults
 from slotwise.api.batches.run import Run
@@ -29,6 +30,7 @@ _MAX_PAUSE_S = 120.0
 class Dispatcher:
     def __init__(self, service: Service) -> None:
         self.store = Store(service.config.data_dir)
+        self.board = Board()
         self._service = service
         self._held: set[str] = set()
         self._answering: str | None = None
@@ -45,7 +47,8 @@ class Dispatcher:
                 while True:
                     self._changed = anyio.Event()
                     with suppress(OSError):
-                        for id in await run_sync(self.store.unfinished):
+                        self.board.keep_only(ids := await run_sync(self.store.unfinished))
+                        for id in ids:
                             # Requests for a batch that cannot be read say why.
                             with suppress(HttpError, OSError):
                                 await self._consider(id, tasks)
@@ -75,20 +78,26 @@ class Dispatcher:
             return
         batch = await run_sync(self.store.load, Batch, id)
         needs_model = batch.status == "in_progress"
-        if needs_model and (self._answering or await self.resolve(batch.models) != batch.models):
-            return
-        if lock := await run_sync(self.store.claim, id):
+        if needs_model and self._answering:
+            self.board.note(batch, "queued")
+        elif needs_model and await self.resolve(batch.models) != batch.models:
+            self.board.note(batch, "no_model")
+        elif lock := await run_sync(self.store.claim, id):
             self._held.add(id)
             self._answering = id if needs_model else self._answering
             tasks.start_soon(self._hold, id, lock)
+        else:
+            self.board.note(batch, "elsewhere")
 
     async def _hold(self, id: str, lock: IO[bytes]) -> None:
         with lock:
             try:
                 # Read again: the last holder may have ended it since.
                 if (batch := await run_sync(self.store.load, Batch, id)).live:
+                    self.board.note(batch, "running")
                     await Run(self.store, batch, Lane(self._service)).to_end()
                     log.info("%s is %s", id, batch.status)
+                self.board.note(batch, "ended")
                 await run_sync(self.store.close_work, id)
                 self._pauses.pop(id, None)
             except Exception as error:
@@ -106,6 +115,7 @@ class Dispatcher:
         log.warning("%s is paused for %.0f s: %s", id, pause_s, error, exc_info=not known)
         with suppress(HttpError, OSError):
             batch = await run_sync(self.store.load, Batch, id)
+            self.board.note(batch, "paused")
             batch.errors = Faults(
                 [Fault(ErrorCode.UNAVAILABLE, f"paused, to go on later: {error}")]
             )

@@ -86,6 +86,8 @@ async def add_batch(request: web.Request) -> web.Response:
         if not runs:
             with anyio.CancelScope(shield=True):
                 await run_sync(store.close_work, batch.id)
+    if not runs:
+        dispatcher.board.note(batch, "ended")
     dispatcher.wake()
     return json_response(batch.shown())
 

@@ -1,0 +1,1 @@
+"""A page that shows the pools, queues and batches as they are now."""

@@ -1,0 +1,100 @@
+"""What the page shows. It is all in memory, and reading it never counts as using a model.
+
+Model names are the only free text in it. An error's message can quote a prompt or a path, and a
+batch's metadata is whatever its client sent.
+"""
+
+import re
+from collections import Counter
+
+from slotwise.api.batches.board import Board, Standing
+from slotwise.api.batches.records import Batch
+from slotwise.api.dashboard.pace import Pace
+from slotwise.api.dashboard.waits import Reason, longest_wait_s, waits_at, waits_of
+from slotwise.api.service import Service
+from slotwise.api.status import CRASH_LOOP
+from slotwise.placement.shortage import cause_of_shortage
+from slotwise.supervisor.fleet import Resident
+from slotwise.supervisor.replica import Replica
+from slotwise_protocol.errors import SlotwiseError
+
+Json = dict[str, object]
+
+_MAX_BATCHES = 8
+# The supervisor's own words, which end where the runner's begin.
+_DEATH = re.compile(r"the runner (stalled|died \([\w ,]+\))")
+
+
+def snapshot(service: Service, pace: Pace, board: Board) -> Json:
+    fleet = service.fleet
+    return {
+        "draining": service.draining,
+        "models": [_model(resident, service, pace) for resident in fleet.residents],
+        "failures": [{"name": name, "cause": _cause(why)} for name, why in fleet.failures.items()],
+        "batches": [_batch(*entry, service.draining) for entry in board.listed(_MAX_BATCHES)],
+        "unlisted_batches": max(0, len(board.unfinished) - _MAX_BATCHES),
+    }
+
+
+def _model(resident: Resident, service: Service, pace: Pace) -> Json:
+    name, supervisor = resident.model.name, resident.supervisor
+    stats, backlog = supervisor.stats, supervisor.backlog
+    waits = {replica: waits_at(replica) for replica in supervisor.replicas}
+    failing = supervisor.crashes_in_a_row >= CRASH_LOOP
+    return {
+        "name": name,
+        "state": "unloading" if resident.leaving else "failing" if failing else supervisor.state,
+        "queue": {"used": backlog.choices, "limit": service.config.settings.max_queue},
+        "running": stats.running,
+        "waits": dict(waits_of(resident, service.fleet, list(waits.values())).most_common()),
+        "longest_wait_s": longest_wait_s(resident),
+        "tokens_per_s": {
+            kind: pace.rates(resident, f"{kind}_tokens")
+            for kind in ("generated", "computed", "cached")
+        },
+        "first_token": service.metrics.recent_first[name].summary(),
+        "whole_request": service.metrics.recent_whole[name].summary(),
+        "restarts": supervisor.restarts,
+        "preemptions": stats.preemptions,
+        "replicas": [_replica(replica, waits[replica], pace) for replica in waits],
+    }
+
+
+def _replica(replica: Replica, waits: Counter[Reason], pace: Pace) -> Json:
+    stats = replica.stats
+    # A runner that is down has no pool, not an empty one.
+    info = replica.info if replica.state == "ready" else None
+    pool, slots = (info.pool, info.slots) if info else (0, 0)
+    return {
+        "state": "trial" if replica.holds_trial else replica.state,
+        "restarts": replica.restarts,
+        "last_exit": replica.last_error and _cause(replica.last_error),
+        "stuck_s": pace.stuck_s(replica),
+        "waits": dict(waits.most_common()),
+        "pool": pool,
+        "cells": {
+            "shared": stats.shared_cells,
+            "running": stats.running_cells - stats.shared_cells,
+            "cached": stats.cached_cells,
+            "free": pool - stats.running_cells - stats.cached_cells,
+        },
+        "slots": {
+            "running": stats.running,
+            "cached": stats.cached_slots,
+            "free": slots - stats.running - stats.cached_slots,
+        },
+    }
+
+
+def _batch(batch: Batch, standing: Standing, draining: bool) -> Json:
+    state = batch.status
+    if state == "in_progress":
+        state = "stopped" if draining and standing != "elsewhere" else standing
+    return {"id": batch.id, "state": state, "rows": batch.request_counts}
+
+
+def _cause(error: SlotwiseError) -> str:
+    if cause_of_shortage(error):
+        return "out of memory"
+    death = _DEATH.match(error.message)
+    return death[1] if death else error.code.replace("_", " ")

@@ -1,0 +1,269 @@
+"""The dashboard on a real server under load, read as JSON and in headless Chromium."""
+
+import json
+import os
+import re
+import shutil
+import signal
+import time
+from contextlib import ExitStack, contextmanager
+
+import pytest
+from playwright.sync_api import expect, sync_playwright
+
+from slotwise.api.batches.board import Board
+from slotwise.api.batches.records import Batch
+from slotwise.api.dashboard.latency import Latency
+from tests import faulty_runner
+from tests.api.test_batches import client_of, ended, line, submit
+from tests.api.test_serving import ENDLESS, post
+from tests.ollama_store import add_model
+from tests.server import serving, until
+
+NAME = "<img src=x onerror=alert(1)>&amp;<b>"
+SECRET = "xylophone"
+KEY = "sésame ouvre"
+# The browser sees the server under a name whose Origin the guard refuses, as beyond loopback.
+HOST = "dashboard.test"
+POOL, SLOTS = 1024, 4
+FLAGS = ("--kv-tokens", POOL, "--slots", SLOTS, "--allow-host", HOST)
+CHROMIUM_FLAGS = [
+    "--disable-background-networking",
+    "--disable-component-update",
+    "--disable-sync",
+    "--disable-quic",
+    "--no-first-run",
+    f"--host-resolver-rules=MAP {HOST} 127.0.0.1, MAP * ~NOTFOUND",
+]
+
+expect.set_options(timeout=30_000)
+
+
+@pytest.fixture(scope="module")
+def browser():
+    chromium = shutil.which("chromium")
+    if not chromium and not os.environ.get("CI"):
+        pytest.skip("no chromium on PATH")
+    assert chromium, "CI needs chromium on PATH"
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=chromium, args=CHROMIUM_FLAGS)
+
+
+@pytest.fixture
+def visit(browser):
+    """Opens the page, which may then raise no error, break no policy and ask no other origin."""
+    origins, urls, faults = [], [], []
+    page = browser.new_page()
+    page.on("request", lambda request: urls.append(request.url))
+    page.on("pageerror", faults.append)
+    page.on("dialog", faults.append)
+    page.on("console", lambda note: "Failed to load" in note.text or faults.append(note.text))
+
+    def visit(server, path="/dashboard"):
+        origins.append(f"http://{HOST}:{server.port}")
+        page.goto(origins[0] + path)
+        return page
+
+    yield visit
+    page.close()
+    assert not faults
+    assert all(re.fullmatch(rf"{origins[0]}/dashboard/?[a-z.]*", url) for url in urls), urls
+
+
+@pytest.fixture(scope="module")
+def server(tiny_model, tmp_path_factory):
+    path = shutil.copy(tiny_model(), tmp_path_factory.mktemp("private") / f"{NAME}.gguf")
+    with serving(path, *FLAGS) as server:
+        yield server
+
+
+def state_of(server):
+    text = server.request("GET", "/dashboard/state").data.decode()
+    assert SECRET not in text and "/" not in text
+    return json.loads(text)
+
+
+def waits_of(server, index=0):
+    models = state_of(server)["models"]
+    return models[index]["waits"] if index < len(models) else None
+
+
+@contextmanager
+def load(server, prompts, **fields):
+    """Requests that last until the block ends."""
+    with ExitStack() as connections:
+        for prompt in prompts:
+            connections.enter_context(post(server, ENDLESS | {"prompt": prompt} | fields))
+        yield
+
+
+def read_pool(replica):
+    """The legend's numbers and the map's squares, by kind and from one moment."""
+    return replica.evaluate("""node => Object.fromEntries(
+        [...node.querySelectorAll(".cells li")].map(entry => {
+            const kind = entry.querySelector("i").className;
+            const cells = Number(entry.querySelector("b").textContent.replaceAll(",", ""));
+            return [kind, [cells, node.querySelectorAll(`.map .${kind}`).length]];
+        }))""")
+
+
+def test_the_map_adds_up_to_the_pool_while_requests_wait_for_slots(server, visit):
+    server.request("POST", "/v1/completions", {"prompt": "to be cached", "max_tokens": 2})
+    page = visit(server)
+    expect(page.locator(".map .cached").first).to_be_visible()
+    expect(page.locator(".calm")).to_have_text("Nothing waits.")
+    expect(page.locator(".first-token .median")).to_have_text(re.compile(r"\d m?s"))
+    prompts = [f"{SECRET * 8} {i}" for i in range(SLOTS + 200)]
+    with load(server, prompts, num_ctx=200, n_keep=80):
+        expect(page.locator(".wait strong")).to_have_text(["200 wait for a slot."])
+        expect(page.locator(".running-count")).to_have_text(str(SLOTS))
+        expect(page.locator(".generated")).not_to_have_text("0")
+        pool = until(lambda: (now := read_pool(page.locator(".replica")))["shared"][0] and now)
+        assert SECRET not in page.content()
+        [replica] = state_of(server)["models"][0]["replicas"]
+    assert sum(replica["cells"].values()) == replica["pool"] == POOL
+    assert replica["slots"] == {"running": SLOTS, "cached": 0, "free": 0}
+    cells, squares = map(sum, zip(*pool.values(), strict=True))
+    assert cells == POOL and squares == page.locator(".map i").count()
+    assert all(abs(drawn - squares * count / POOL) <= 3 for count, drawn in pool.values())
+
+
+def test_it_says_when_requests_wait_for_cells(server, visit):
+    # No two of these fit, even after a shift.
+    with load(server, [letter * 600 for letter in "abc"]):
+        page = visit(server)
+        expect(page.locator(".wait strong")).to_have_text(["2 wait for cells."])
+        expect(page.locator(".longest")).to_contain_text("longest wait")
+
+
+def test_a_name_is_shown_as_text_in_any_window(server, visit):
+    page = visit(server, "/dashboard/")
+    expect(page.locator(".name")).to_have_text(NAME)
+    assert page.locator("img, .name *").count() == 0
+    for width in (320, 600, 980):
+        page.set_viewport_size({"width": width, "height": 600})
+        assert page.evaluate("document.documentElement.scrollWidth") <= width
+
+
+def test_batches_show_their_progress_and_what_they_wait_for(server, visit):
+    client, page = client_of(server), visit(server)
+    good = [line(f"{SECRET}{i}", prompt=SECRET, max_tokens=2) for i in range(3)]
+    ended(client, submit(client, [line(SECRET, prompt=SECRET)] * 2))
+    first = submit(client, [*good, line("endless", **ENDLESS)])
+    second = submit(client, [*good, line("bad", prompt=SECRET, max_tokens=SECRET)])
+    standings, rows = page.locator(".standing"), page.locator(".rows")
+    expect(standings).to_have_text(["running", "waits for an earlier batch", "failed"])
+    expect(rows.first).to_have_text("3 of 4 rows")
+    client.batches.cancel(first.id)
+    expect(standings).to_have_text(["completed", "cancelled", "failed"])
+    expect(rows.first).to_have_text("3 of 4 rows, 1 failed")
+    expect(page.locator(".batch code").first).to_have_text(second.id)
+    assert SECRET not in page.content() and state_of(server)
+
+
+def test_polls_are_not_logged_and_the_guard_holds(server):
+    assert f"the dashboard is at {server.url}/dashboard\n" in server.log()
+    assert state_of(server) and "/dashboard/state" not in server.log()
+    policy = server.request("GET", "/dashboard").headers["Content-Security-Policy"]
+    assert "default-src 'none'" in policy and "unsafe" not in policy
+    for path in ("/dashboard", "/dashboard/state"):
+        for headers in ({"Host": "example.com"}, {"Origin": "https://example.com"}):
+            assert server.request("GET", path, headers=headers).status == 403
+
+
+def test_each_replica_has_a_map_and_a_lost_server_is_not_shown_as_live(tiny_model, visit):
+    with serving(tiny_model(), *FLAGS, "--replicas", 2) as server, load(server, "ab"):
+        page = visit(server)
+        expect(page.locator(".map:has(.running)")).to_have_count(2)
+        os.kill(server.runner_pid(), signal.SIGKILL)
+        expect(page.locator(".restarts")).to_have_text("1")
+        expect(page.locator(".notes").first).to_contain_text("1 restart · last exit: died (Killed")
+        server.process.terminate()
+        expect(page.locator("#link")).to_have_text("draining")
+        expect(page.locator("#notice")).to_contain_text("refuses new requests")
+        server.process.terminate()
+        expect(page.locator("#link")).to_have_text("unreachable")
+        expect(page.locator("#notice")).to_contain_text("The figures below are from")
+        expect(page.locator("main")).to_have_class("stale")
+
+
+def test_the_page_asks_for_the_key_and_keeps_it_for_the_tab(visit):
+    with serving(None, *FLAGS, "--api-key", KEY) as server:
+        assert server.request("GET", "/dashboard/state", headers={}).status == 401
+        page = visit(server)
+        expect(page.locator("#link")).to_have_text("locked")
+        expect(page.locator("main")).to_be_hidden()
+        for key, notice in (("wrong ключ", "The server refused that key."), (KEY, "")):
+            page.fill("#key", key)
+            page.press("#key", "Enter")
+            expect(page.locator("#notice")).to_have_text(notice)
+        expect(page.locator("#link")).to_have_text("live")
+        page.reload()
+        expect(page.locator("#no-models")).to_be_visible()
+        assert KEY not in page.content() + server.log() and not page.context.cookies()
+
+
+def test_a_model_waits_for_room_and_polling_keeps_none_alive(tiny_model, tmp_path):
+    add_model(tmp_path, "one", tiny_model())
+    add_model(tmp_path, "two", tiny_model(seed=1))
+    flags = (*FLAGS, "--max-models", 1, "--keep-alive", 0.5)
+    with serving(None, *flags, env={"OLLAMA_MODELS": tmp_path}) as server, ExitStack() as first:
+        first.enter_context(load(server, "a", model="one"))
+        until(lambda: waits_of(server) == {"load": 1})
+        with load(server, "ab", model="two"):
+            until(lambda: waits_of(server, 1) == {"turn": 2})
+            until(lambda: waits_of(server, 1) == {"room": 2})
+            assert state_of(server)["models"][0]["state"] == "unloading"
+            first.close()
+            until(lambda: [model["running"] for model in state_of(server)["models"]] == [2])
+        until(lambda: not state_of(server)["models"])
+
+
+def test_a_crash_shows_as_a_restart_and_a_trial_without_its_last_words(tiny_model, tmp_path):
+    def is_begun():
+        [model] = state_of(server)["models"]
+        return model["queue"]["used"] and not model["waits"]
+
+    # Python imports this at its start, so the server runs the runner that has faults.
+    (tmp_path / "sitecustomize.py").write_text(
+        "import sys\n"
+        "from slotwise.supervisor import process\n"
+        f"process.RUNNER_COMMAND = [sys.executable, {faulty_runner.__file__!r}]\n"
+    )
+    env = {"PYTHONPATH": tmp_path, "SLOTWISE_FAULT": ""}
+    with serving(tiny_model(), *FLAGS, env=env) as server:
+        with load(server, [faulty_runner.POISON]):
+            until(lambda: waits_of(server) == {"restart": 1})
+            assert "planted" in server.health()["models"][0]["last_error"]
+            [replica] = (state := state_of(server))["models"][0]["replicas"]
+            assert replica["last_exit"].startswith("died (Abort") and "planted" not in str(state)
+            assert replica["pool"] == 0
+        # This one hangs in its step, so it is in two crashes and then keeps its trial going.
+        with load(server, [faulty_runner.TAR]):
+            for restarts in (2, 3):
+                until(is_begun)
+                os.kill(server.runner_pid(), signal.SIGKILL)
+                until(lambda n=restarts: state_of(server)["models"][0]["restarts"] == n)
+            with load(server, "ab"):
+                until(lambda: waits_of(server) == {"trial": 2})
+
+
+def test_latency_is_of_recent_requests_alone(monkeypatch):
+    latency = Latency()
+    for took_s in [9999] * 500 + list(range(1000, 0, -1)):
+        latency.note(took_s)
+    assert latency.summary() == {"count": 1000, "median_s": 500, "p99_s": 990}
+    later = time.monotonic() + 301
+    monkeypatch.setattr(time, "monotonic", lambda: later)
+    assert latency.summary() is None
+
+
+def test_of_thousands_of_batches_the_running_one_is_listed_first():
+    board, fields = Board(), {"endpoint": "", "input_file_id": "", "completion_window": ""}
+    for index in range(3000):
+        board.note(Batch(id=f"a{index:04}", **fields), "running" if index == 2000 else "no_model")
+        board.note(Batch(id=f"b{index:04}", status="completed", **fields), "ended")
+    ids = [batch.id for batch, _ in board.listed(2)]
+    assert ids == ["a2000", "a0000", "b2999", "b2998", "b2997", "b2996"]
+    board.keep_only(["a0001", "unseen"])
+    assert list(board.unfinished) == ["a0001"]
