@@ -6,7 +6,6 @@ The nodes must be able to import this module. The rows are those of `loadtest.jo
 """
 
 import argparse
-import resource
 import tempfile
 import time
 from collections.abc import Callable
@@ -16,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 import anyio
+import psutil
 
 from loadtest.job_layer import write_input
 from slotwise.client.model import running
@@ -72,10 +72,10 @@ async def measure(job: Job, task: RecipeTask, any_file: Path) -> None:
         await job.run(Answers.of(task, model), 8192, lambda: model.replicas)
         wall_s, cpu_s = time.monotonic() - wall_s, time.process_time() - cpu_s
         assert not job.tally.failures
-        rows, peak_mib = job.tally.done, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> 10
+        rows, resident_mib = job.tally.done, psutil.Process().memory_info().rss >> 20
         print(
             f"{rows:,} rows on {model.replicas} runners: {rows / wall_s:,.0f} rows/s, "
-            f"{rows / cpu_s:,.0f} for each CPU-second of the driver, peak {peak_mib:,} MiB"
+            f"{rows / cpu_s:,.0f} a driver CPU-second, in {resident_mib:,} MiB"
         )
 
 

@@ -2,6 +2,7 @@
 
 import signal
 import socket
+from contextlib import suppress
 from types import SimpleNamespace
 
 import psutil
@@ -172,6 +173,25 @@ def test_a_node_that_joins_without_the_model_does_not_stop_the_job(cluster, tiny
     block_until(lambda: "is not used: it lacks the model" in log.read_text())
     good.resume()
     assert finish(process).returncode == 0 and len(read_rows(output)) == 1000
+
+
+def test_a_node_whose_actor_keeps_dying_does_not_hold_the_job_for_ever(
+    cluster, tiny_model, tmp_path
+):
+    cluster.add(env={"TEST_NODE": "sick"})
+    command, _ = job(tmp_path, tiny_model(), [{"prompt": "hi"}])
+    process = start(*command, "--ray", cluster.address)
+
+    def kill_actors():
+        for runner in runners("sick"):
+            with suppress(psutil.Error):
+                if (actor := runner.parent()).name().startswith("ray::"):
+                    actor.kill()
+        return process.poll() is not None
+
+    block_until(kill_actors)
+    done = finish(process)
+    assert done.returncode == 1 and "it was lost 4 times" in done.stderr, done.stderr
 
 
 @pytest.mark.parametrize(

@@ -161,13 +161,13 @@ async def test_each_gpu_that_holds_the_model_gets_a_runner_and_all_have_one_wind
 async def test_how_cards_are_dealt(tiny_model, cards, sizes, flags, hands):
     found = cards(*sizes)
     dealt = await local.hands_for(tiny_model(), Settings(**flags))
-    assert [[found.index(card) for card in hand] for hand in dealt] == hands
+    assert [list(hand) for hand in dealt] == [[found[n].uuid for n in hand] for hand in hands]
 
 
 async def test_cards_that_the_user_has_hidden_get_no_runner(tiny_model, cards, monkeypatch):
-    found = cards(9, 9, 9)
+    cards(9, 9, 9)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "2,0")
-    assert await local.hands_for(tiny_model(), Settings(replicas=2)) == [found[2:], found[:1]]
+    assert await local.hands_for(tiny_model(), Settings(replicas=2)) == [["2"], ["0"]]
 
 
 @pytest.mark.parametrize(

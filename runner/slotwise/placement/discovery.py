@@ -11,7 +11,7 @@ def discover(
 ) -> tuple[tuple[Gpu, ...], list[Card]]:
     """The GPUs to plan for, and the cards that ggml lacks. `listed` is CUDA_VISIBLE_DEVICES."""
     by_bus = {card.bus_id: card for card in cards}
-    allowed = visible(cards, listed)
+    allowed = visible(cards, listed).values()
     gpus: dict[str, Gpu] = {}
     for gpu in devices:
         if card := by_bus.get(gpu.bus_id):

@@ -40,11 +40,14 @@ def cards() -> list[Card]:
     return found
 
 
-def visible(cards: list[Card], listed: str | None) -> list[Card]:
-    """Reads CUDA_VISIBLE_DEVICES as CUDA does: the first entry that names no card ends it."""
+def visible(cards: list[Card], listed: str | None) -> dict[str, Card]:
+    """Reads CUDA_VISIBLE_DEVICES as CUDA does: the first entry that names no card ends it.
+
+    Each card is under the user's own entry, as CUDA's indexes need not be the driver's.
+    """
     if listed is None:
-        return cards
-    chosen = []
+        return {card.uuid: card for card in cards}
+    chosen = {}
     for entry in map(str.strip, listed.split(",")):
         if entry.isdecimal():
             named = cards[int(entry) : int(entry) + 1]
@@ -52,14 +55,13 @@ def visible(cards: list[Card], listed: str | None) -> list[Card]:
             named = [card for card in cards if entry and card.uuid.startswith(entry)]
         if len(named) != 1:
             break
-        chosen += named
+        chosen[entry] = named[0]
     return chosen
 
 
-def seeing_only(cards: Sequence[Card]) -> dict[str, str] | None:
+def seeing_only(cards: Sequence[str]) -> dict[str, str] | None:
     """An environment for a child, which would otherwise put a CUDA context on every card."""
-    listed = ",".join(card.uuid for card in cards)
-    return os.environ | {"CUDA_VISIBLE_DEVICES": listed} if cards else None
+    return os.environ | {"CUDA_VISIBLE_DEVICES": ",".join(cards)} if cards else None
 
 
 def _has_driver() -> bool:

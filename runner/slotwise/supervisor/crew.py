@@ -123,6 +123,9 @@ class Crew:
 
     def relieve(self, replica: Replica) -> None:
         """Gives it the latest calls of a crowded replica, which has not begun them."""
+        if not replica.load:
+            # Suspects may be waiting for a runner to themselves.
+            self.dispatch()
         donor = max(self.ready, key=lambda other: other.load)
         if replica.holds_trial or not is_crowded(donor.load, replica.load, _slots(donor)):
             return

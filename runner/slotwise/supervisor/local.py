@@ -21,8 +21,9 @@ from slotwise_protocol.errors import SlotwiseError
 
 log = logging.getLogger(__name__)
 
-# A runner with no cards named sees all that there are.
-Hand = Sequence[Card]
+# Entries for CUDA_VISIBLE_DEVICES. A runner with none sees all that there are.
+Hand = Sequence[str]
+_PLAN_S = 120.0
 
 
 async def staff_locally(crew: Crew, path: Path) -> SlotwiseError:
@@ -64,32 +65,33 @@ async def hands_for(path: Path, settings: Settings) -> list[Hand]:
     count = settings.replicas
     if count == 1 or (count is None and settings.tensor_split):
         return [()]
-    cards = [] if settings.gpu_layers == 0 else await anyio.to_thread.run_sync(_visible_cards)
+    cards = {} if settings.gpu_layers == 0 else await anyio.to_thread.run_sync(_visible_cards)
     if count:
-        return sorted(_dealt(cards, count), key=lambda hand: sum(c.free_bytes or 0 for c in hand))
-    windows = await _windows_alone(path, settings, cards) if len(cards) > 1 else {}
+        hands = _dealt(list(cards), count)
+        return sorted(hands, key=lambda hand: sum(cards[card].free_bytes or 0 for card in hand))
+    windows = await _windows_alone(path, settings, list(cards)) if len(cards) > 1 else {}
     fitting = sorted((card for card in cards if card in windows), key=windows.__getitem__)
     return [[card] for card in fitting] if len(fitting) > 1 else [()]
 
 
-def _visible_cards() -> list[Card]:
+def _visible_cards() -> dict[str, Card]:
     return nvidia.visible(nvidia.cards(), os.environ.get("CUDA_VISIBLE_DEVICES"))
 
 
-def _dealt(cards: list[Card], count: int) -> list[Hand]:
+def _dealt(cards: list[str], count: int) -> list[Hand]:
     """Neighbours stay together, as they are the likeliest to have a fast link."""
     if count > len(cards):
         return [[cards[at % len(cards)]] if cards else () for at in range(count)]
     return [cards[len(cards) * at // count : len(cards) * (at + 1) // count] for at in range(count)]
 
 
-async def _windows_alone(path: Path, settings: Settings, cards: list[Card]) -> dict[Card, int]:
+async def _windows_alone(path: Path, settings: Settings, cards: list[str]) -> dict[str, int]:
     """For each card that holds the whole model."""
-    windows: dict[Card, int] = {}
+    windows: dict[str, int] = {}
 
-    async def plan_on(card: Card) -> None:
+    async def plan_on(card: str) -> None:
         # What no card can do alone, the one runner that gets them all will do or explain.
-        with suppress(SlotwiseError):
+        with suppress(SlotwiseError), anyio.move_on_after(settings.load_timeout_s or _PLAN_S):
             plan = await ask_plan(path, settings, cards=[card])
             if not plan.devices[-1].layers and not plan.cpu_experts:
                 windows[card] = plan.window

@@ -7,7 +7,7 @@ from pathlib import Path
 import anyio
 import msgspec
 
-from slotwise.placement.nvidia import Card, seeing_only
+from slotwise.placement.nvidia import seeing_only
 from slotwise.placement.plan import Plan
 from slotwise.settings import Settings
 from slotwise_protocol.errors import ErrorCode, Problem, SlotwiseError
@@ -16,7 +16,7 @@ _COMMAND = [sys.executable, "-P", "-m", "slotwise.worker.planner"]
 
 
 async def ask_plan(
-    path: Path, settings: Settings, imagined: Sequence[int] = (), cards: Sequence[Card] = ()
+    path: Path, settings: Settings, imagined: Sequence[int] = (), cards: Sequence[str] = ()
 ) -> Plan:
     """Plans for GPUs of the `imagined` sizes, or for these `cards`, or else for all there are."""
     flags = msgspec.json.encode(settings).decode()

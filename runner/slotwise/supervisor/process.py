@@ -12,7 +12,7 @@ import msgspec
 from anyio.abc import Process
 
 from slotwise.models.shards import shard_paths
-from slotwise.placement.nvidia import Card, seeing_only
+from slotwise.placement.nvidia import seeing_only
 from slotwise.placement.shortage import out_of_memory
 from slotwise.settings import Settings
 from slotwise.supervisor.memory_watch import MemoryWatch
@@ -37,7 +37,7 @@ class RunnerProcess:
         path: Path,
         settings: Settings,
         receive: Callable[[Event], None],
-        cards: Sequence[Card] = (),
+        cards: Sequence[str] = (),
     ) -> None:
         """If `cards` are given, the runner sees no other GPU."""
         self.pid: int | None = None

@@ -1,6 +1,7 @@
 """Keeps a runner on each GPU, or each CPU node, of a cluster whose nodes come and go."""
 
 import logging
+import math
 from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
@@ -17,6 +18,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from slotwise.jobs.cluster.agent import Agent
 from slotwise.jobs.cluster.remote import Lost, RemoteRunner, answer_of
 from slotwise.jobs.fingerprint import fingerprint
+from slotwise.models.shards import shard_paths
 from slotwise.supervisor.crew import Crew
 from slotwise.supervisor.replica import Place
 from slotwise_protocol.errors import ErrorCode, SlotwiseError
@@ -28,8 +30,11 @@ PATIENCE_S = 120
 # Under the minute after which Ray ends a driver that has no head.
 _HEAD_S = 45
 _LOOK_EVERY_S = 1.0
-# A post whose actors die this often before they have the model is given up.
-_MAX_FALSE_STARTS = 3
+# A post is given up when this many of its actors in a row have each been lost this soon.
+_MAX_LOSSES, _STEADY_S = 4, 600
+# With --replicas, a busy post makes way for another after this long.
+_PLACE_S = 30
+_FETCH_S, _FETCH_BYTES_PER_S = 600, 2e6
 
 
 class Post(NamedTuple):
@@ -60,19 +65,29 @@ async def staff_cluster(
     """Each node resolves `model` for itself, and must come to a copy of `path`."""
     typed = Path(model).expanduser()
     name = str(typed.absolute()) if typed.exists() else model
-    return await _Staff(crew, agent, name, await anyio.to_thread.run_sync(fingerprint, path)).run()
+    wanted = await anyio.to_thread.run_sync(fingerprint, path)
+    size_bytes = sum(shard.stat().st_size for shard in shard_paths(path))
+    return await _Staff(crew, agent, name, wanted, _FETCH_S + size_bytes / _FETCH_BYTES_PER_S).run()
+
+
+class _Unfit(Exception):
+    """A node lacks what the job needs."""
 
 
 class _Staff:
-    def __init__(self, crew: Crew, agent: type[Agent], model: str, fingerprint: str) -> None:
+    def __init__(
+        self, crew: Crew, agent: type[Agent], model: str, fingerprint: str, fetch_s: float
+    ) -> None:
         self._crew = crew
         self._agent: Any = ray.remote(agent)
         self._model = model, fingerprint
+        self._fetch_s = fetch_s
         # A post is taken when its actor is asked for, and manned when Ray has found room for it.
         self._taken: set[Post] = set()
         self._manned: set[Post] = set()
-        self._given_up: dict[Post, SlotwiseError] = {}
-        self._false_starts: Counter[Post] = Counter()
+        self._given_up: dict[Post, str] = {}
+        self._tries: Counter[Post] = Counter()
+        self._losses: Counter[Post] = Counter()
         self._failure: SlotwiseError | None = None
 
     async def run(self) -> SlotwiseError:
@@ -85,7 +100,8 @@ class _Staff:
             while not self._failure:
                 vacant = [p for p in posts if p not in self._taken and p not in self._given_up]
                 most = self._crew.settings.replicas or len(posts) + len(self._taken)
-                for post in vacant[: most - len(self._taken)]:
+                for post in sorted(vacant, key=self._tries.__getitem__)[: most - len(self._taken)]:
+                    self._tries[post] += 1
                     self._taken.add(post)
                     self._tasks.start_soon(self._hold, post, post in at_start)
                 await anyio.sleep(_LOOK_EVERY_S)
@@ -113,46 +129,58 @@ class _Staff:
             num_gpus=int(post.on_gpu),
             scheduling_strategy=NodeAffinitySchedulingStrategy(post.node_id, soft=False),
         ).remote(post.cpus)
+        began_s = anyio.current_time()
         try:
-            if error := await self._prepare(post, agent):
-                if needs_model and not isinstance(error, Lost):
-                    self._fail(_stop(f"{post.name}: {error}"))
-                    return
+            if await self._is_placed(post, agent):
+                await self._keep(post, agent)
+        except Lost as error:
+            steady = anyio.current_time() - began_s > _STEADY_S
+            self._losses[post] = 1 if steady else self._losses[post] + 1
+            log.warning("%s is lost, and its rows go to other runners: %s", post.name, error)
+            if self._losses[post] == _MAX_LOSSES:
+                self._give_up(post, f"it was lost {_MAX_LOSSES} times: {error}")
+        except _Unfit as error:
+            if needs_model:
+                self._fail(_stop(f"{post.name}: {error}"))
             else:
-                self._false_starts[post] = 0
-                error = await self._keep(post, agent)
-            self._false_starts[post] += 1
-            if isinstance(error, Lost) and self._false_starts[post] <= _MAX_FALSE_STARTS:
-                log.warning("%s is lost, and its rows go to other runners: %s", post.name, error)
-            else:
-                log.warning("%s is not used: %s", post.name, error)
-                self._given_up[post] = SlotwiseError(error.code, f"{post.name}: {error}")
+                self._give_up(post, str(error))
         finally:
             self._manned.discard(post)
             with anyio.CancelScope(shield=True):
                 await _of_head(partial(ray.kill, agent), _LOOK_EVERY_S)
             self._taken.remove(post)
 
-    async def _prepare(self, post: Post, agent: Any) -> SlotwiseError | None:
-        ours = version("slotwise")
-        try:
-            theirs = await answer_of(agent.version.remote())
-            self._manned.add(post)
+    async def _is_placed(self, post: Post, agent: Any) -> bool:
+        with anyio.move_on_after(_PLACE_S if self._crew.settings.replicas else math.inf):
+            try:
+                theirs, ours = await answer_of(agent.version.remote()), version("slotwise")
+            except Lost as error:
+                if "No module named" not in error.details:
+                    raise
+                raise _Unfit("slotwise is not installed in the Python that Ray runs") from None
             if theirs != ours:
-                return _cannot(f"it has slotwise {theirs}, and the driver has {ours}")
-            problem = await answer_of(agent.fetch.remote(*self._model))
-        except Lost as error:
-            if "No module named" in error.details:
-                return _cannot("slotwise is not installed in the Python that Ray runs there")
-            return error
-        return _cannot(f"it lacks the model: {problem.message}") if problem else None
+                raise _Unfit(f"it has slotwise {theirs}, and the driver has {ours}")
+            self._manned.add(post)
+        return post in self._manned
 
-    async def _keep(self, post: Post, agent: Any) -> SlotwiseError:
+    async def _keep(self, post: Post, agent: Any) -> None:
         def announce() -> None:
             log.info("%s is ready", post.name)
             self._crew.loaded.set()
 
-        return await self._crew.keep(Place(post.name, partial(RemoteRunner, agent)), announce)
+        with anyio.move_on_after(self._fetch_s) as fetching:
+            if problem := await answer_of(agent.fetch.remote(*self._model)):
+                raise _Unfit(f"it lacks the model: {problem.message}")
+        if fetching.cancelled_caught:
+            raise _Unfit(f"it did not get the model within {self._fetch_s:,.0f} s")
+        error = await self._crew.keep(Place(post.name, partial(RemoteRunner, agent)), announce)
+        if isinstance(error, Lost):
+            raise error
+        self._give_up(post, error.message)
+
+    def _give_up(self, post: Post, cause: str) -> None:
+        log.warning("%s is not used: %s", post.name, cause)
+        self._given_up[post] = f"{post.name}: {cause}"
 
     def _fail(self, error: SlotwiseError) -> None:
         self._failure = self._failure or error
@@ -164,10 +192,6 @@ async def _of_head(call: Callable[[], Any], timeout_s: float) -> Any:
     with anyio.move_on_after(timeout_s), suppress(RayError):
         return await anyio.to_thread.run_sync(call, abandon_on_cancel=True)
     return None
-
-
-def _cannot(cause: str) -> SlotwiseError:
-    return SlotwiseError(ErrorCode.LOAD_FAILED, cause)
 
 
 def _stop(cause: str) -> SlotwiseError:
