@@ -16,8 +16,6 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from tests.waiting import block_until
 
-until = block_until
-
 
 class Server:
     def __init__(self, process, log_path, api_key):

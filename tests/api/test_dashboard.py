@@ -18,7 +18,8 @@ from tests import faulty_runner
 from tests.api.test_batches import client_of, ended, line, submit
 from tests.api.test_serving import ENDLESS, post
 from tests.ollama_store import add_model
-from tests.server import serving, until
+from tests.server import serving
+from tests.waiting import block_until
 
 NAME = "<img src=x onerror=alert(1)>&amp;<b>"
 SECRET = "xylophone"
@@ -118,7 +119,9 @@ def test_the_map_adds_up_to_the_pool_while_requests_wait_for_slots(server, visit
         expect(page.locator(".wait strong")).to_have_text(["200 wait for a slot."])
         expect(page.locator(".running-count")).to_have_text(str(SLOTS))
         expect(page.locator(".generated")).not_to_have_text("0")
-        pool = until(lambda: (now := read_pool(page.locator(".replica")))["shared"][0] and now)
+        pool = block_until(
+            lambda: (now := read_pool(page.locator(".replica")))["shared"][0] and now
+        )
         assert SECRET not in page.content()
         [replica] = state_of(server)["models"][0]["replicas"]
     assert sum(replica["cells"].values()) == replica["pool"] == POOL
@@ -209,14 +212,14 @@ def test_a_model_waits_for_room_and_polling_keeps_none_alive(tiny_model, tmp_pat
     flags = (*FLAGS, "--max-models", 1, "--keep-alive", 0.5)
     with serving(None, *flags, env={"OLLAMA_MODELS": tmp_path}) as server, ExitStack() as first:
         first.enter_context(load(server, "a", model="one"))
-        until(lambda: waits_of(server) == {"load": 1})
+        block_until(lambda: waits_of(server) == {"load": 1})
         with load(server, "ab", model="two"):
-            until(lambda: waits_of(server, 1) == {"turn": 2})
-            until(lambda: waits_of(server, 1) == {"room": 2})
+            block_until(lambda: waits_of(server, 1) == {"turn": 2})
+            block_until(lambda: waits_of(server, 1) == {"room": 2})
             assert state_of(server)["models"][0]["state"] == "unloading"
             first.close()
-            until(lambda: [model["running"] for model in state_of(server)["models"]] == [2])
-        until(lambda: not state_of(server)["models"])
+            block_until(lambda: [model["running"] for model in state_of(server)["models"]] == [2])
+        block_until(lambda: not state_of(server)["models"])
 
 
 def test_a_crash_shows_as_a_restart_and_a_trial_without_its_last_words(tiny_model, tmp_path):
@@ -233,7 +236,7 @@ def test_a_crash_shows_as_a_restart_and_a_trial_without_its_last_words(tiny_mode
     env = {"PYTHONPATH": tmp_path, "SLOTWISE_FAULT": ""}
     with serving(tiny_model(), *FLAGS, env=env) as server:
         with load(server, [faulty_runner.POISON]):
-            until(lambda: waits_of(server) == {"restart": 1})
+            block_until(lambda: waits_of(server) == {"restart": 1})
             assert "planted" in server.health()["models"][0]["last_error"]
             [replica] = (state := state_of(server))["models"][0]["replicas"]
             assert replica["last_exit"].startswith("died (Abort") and "planted" not in str(state)
@@ -241,11 +244,11 @@ def test_a_crash_shows_as_a_restart_and_a_trial_without_its_last_words(tiny_mode
         # This one hangs in its step, so it is in two crashes and then keeps its trial going.
         with load(server, [faulty_runner.TAR]):
             for restarts in (2, 3):
-                until(is_begun)
+                block_until(is_begun)
                 os.kill(server.runner_pid(), signal.SIGKILL)
-                until(lambda n=restarts: state_of(server)["models"][0]["restarts"] == n)
+                block_until(lambda n=restarts: state_of(server)["models"][0]["restarts"] == n)
             with load(server, "ab"):
-                until(lambda: waits_of(server) == {"trial": 2})
+                block_until(lambda: waits_of(server) == {"trial": 2})
 
 
 def test_latency_is_of_recent_requests_alone(monkeypatch):
