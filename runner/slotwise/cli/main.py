@@ -10,6 +10,7 @@ import typer
 
 from slotwise.cli import status
 from slotwise.cli.batch import batch
+from slotwise.cli.completion import use_own_zsh_script
 from slotwise.cli.list import list_models
 from slotwise.cli.plan import plan
 from slotwise.cli.ps import ps
@@ -50,6 +51,7 @@ def _root(
 
 def main() -> None:
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(status.TERMINATED))
+    use_own_zsh_script()
     try:
         app(prog_name="slotwise")
     except KeyboardInterrupt:
