@@ -213,7 +213,7 @@ def test_a_model_waits_for_room_and_polling_keeps_none_alive(tiny_model, tmp_pat
     with serving(None, *flags, env={"OLLAMA_MODELS": tmp_path}) as server, ExitStack() as first:
         first.enter_context(load(server, "a", model="one"))
         block_until(lambda: waits_of(server) == {"load": 1})
-        with load(server, "ab", model="two"):
+        with load(server, "ab", model="two", num_ctx=200):
             block_until(lambda: waits_of(server, 1) == {"turn": 2})
             block_until(lambda: waits_of(server, 1) == {"room": 2})
             assert state_of(server)["models"][0]["state"] == "unloading"

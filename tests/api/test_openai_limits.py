@@ -75,7 +75,8 @@ def test_a_probe_loads_nothing_and_learns_the_pace_of_answers_only(server, clien
 )
 def test_the_request_limit(answers, load, answers_per_s, gpu_bytes, limit):
     backlog = SimpleNamespace(recent_loads=[load] * answers, answers_per_s=answers_per_s)
-    readings = SimpleNamespace(backlog=backlog, info=SimpleNamespace(gpu_bytes=gpu_bytes))
+    info = SimpleNamespace(gpu_bytes=gpu_bytes)
+    readings = SimpleNamespace(backlog=backlog, info=info, runners=[info])
     assert requests_per_minute(readings) == limit
 
 

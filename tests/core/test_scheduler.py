@@ -1,6 +1,7 @@
 """The scheduler's policies, one at a time, in the simulator's world."""
 
 import random
+from types import SimpleNamespace
 
 import pytest
 
@@ -297,3 +298,13 @@ def test_a_sequence_that_fails_every_decode_fails_alone():
     world.drain()
     assert world.failed == [sequences[5]]
     assert len(world.finished) == 7
+
+
+@pytest.mark.parametrize(("lone_pass", "drafted"), [(1.0, True), (0.3, False)])
+def test_a_shaky_draft_is_left_out_where_one_token_has_a_faster_kernel(lone_pass, drafted):
+    world = make_world(costs=Costs(CPU.prices, CPU.tile_tokens, lone_pass))
+    (sequence,) = world.submit(text(0, 50), max_tokens=40)
+    world.step()
+    sequence.drafter = SimpleNamespace(hit_rate=0.65, draft=lambda tokens: tokens[:31])
+    (run,) = world.scheduler.plan().runs
+    assert (len(run.tokens) > 1) == drafted

@@ -1,15 +1,23 @@
 """Drafts and forced tokens save steps, and change no answer."""
 
 import asyncio
+import sys
 
 import pytest
 
 import slotwise
+from slotwise.supervisor import process
 from slotwise_protocol.request import Regex, Text
 
 SETTINGS = {"threads": 1, "kv_tokens": 1024, "kv_type": "f32"}
 # Mostly one letter, so that guesses often hit and sometimes miss.
 SKEWED = {"logit_bias": {ord("a"): 30, ord("b"): 26.5}, "min_p": 0, "top_p": 1, "temperature": 1}
+# A tiny model is mostly attention, so at a plain CPU's prices no draft would pay.
+CHEAP_BATCHES = """
+from slotwise.llama import prices
+prices._CPU = prices._REPACKED
+import slotwise.worker.__main__
+"""
 
 
 async def counted(model, prompt, **options):
@@ -19,7 +27,8 @@ async def counted(model, prompt, **options):
 
 
 @pytest.mark.parametrize("more", [{}, {"window": 64, "shift": True}, {"stop": ["aaaaaaab" * 2]}])
-async def test_drafts_give_the_tokens_that_sampling_one_by_one_gives(tiny_model, more):
+async def test_drafts_give_the_tokens_that_sampling_one_by_one_gives(tiny_model, monkeypatch, more):
+    monkeypatch.setattr(process, "RUNNER_COMMAND", [sys.executable, "-c", CHEAP_BATCHES])
     options = SKEWED | more | {"max_tokens": 300, "seed": 4, "logprobs": 0}
     async with slotwise.open(tiny_model(), **SETTINGS) as model:
         alone, steps = await counted(model, "aaaa", **options)

@@ -17,6 +17,7 @@ from slotwise.api.dashboard.pace import PACE
 from slotwise.api.doorway import Doorway, listen
 from slotwise.api.guard import is_loopback
 from slotwise.api.heap import tend_heap
+from slotwise.api.link import Link
 from slotwise.api.service import Service
 from slotwise.supervisor.fleet import Fleet
 from slotwise_protocol.errors import ErrorCode, SlotwiseError
@@ -98,7 +99,7 @@ async def _until_stopped(
         nonlocal failure
         if served := service.config.served:
             try:
-                info = await service.supervisor(served).loaded()
+                info = await Link(served, partial(service.supervisor, served)).loaded()
                 log.info("%s is ready: window %d, pool %d", served.name, info.window, info.pool)
             except SlotwiseError as error:
                 failure = error

@@ -66,6 +66,8 @@ class Costs:
     prices: Work
     # The tiled kernel starts at this many tokens, and works in multiples of it.
     tile_tokens: int
+    # A batch of one token costs this share of a pass, where it has a faster kernel of its own.
+    lone_pass: float = 1.0
 
     def seconds(self, work: Work) -> float:
         return sum(map(mul, self.prices, work), 0.0)
@@ -90,6 +92,7 @@ class Costs:
             # A tile skips the cells that none of its own tokens can see.
             cells = max(ends / runs, (held + tokens) * min(1, tile / tokens + 1 / runs))
         if together < tile:
-            return Work(1, tokens, outputs, pairs, 0, tokens * width - pairs)
+            passes = self.lone_pass if tokens == 1 else 1
+            return Work(passes, tokens, outputs, pairs, 0, tokens * width - pairs)
         padded = tokens * math.ceil(together / tile) * tile / together
         return Work(1, tokens, outputs, 0, padded * cells, tokens * (width - cells))
