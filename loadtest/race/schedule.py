@@ -5,9 +5,8 @@ from dataclasses import dataclass
 
 from loadtest.race.contenders import OLLAMA_SLOTS, llama_settings
 from loadtest.race.runs import LLAMA_SERVER, OLLAMA, SLOTWISE, Entrant, Results
-from loadtest.race.workloads import MAIN, SWEEP, Workload
+from loadtest.race.workloads import MAIN, SWEEP, TIGHT, Workload
 
-TIGHT = {"tight": "unique", "tight-fewshot": "fewshot", "tight-docqa": "docqa"}
 CHOICES = (*MAIN, *TIGHT, "stall", "copy", *SWEEP)
 ABANDON_AT = 1.15
 
@@ -24,7 +23,7 @@ class Schedule:
 
     def workloads(self) -> list[str]:
         """An experiment brings along the workload that it is compared with."""
-        names = list(dict.fromkeys(TIGHT.get(name, name) for name in self.chosen))
+        names = list(dict.fromkeys(self.chosen))
         return names + ["no-copy"] * ("copy" in names)
 
     def play(
@@ -35,11 +34,11 @@ class Schedule:
     ) -> None:
         """`run` takes the time after which to abandon a run, and adds to the results."""
         name, first = workload.name, len(results.runs)
-        peers = name in self.chosen and name != "stall"
+        peers = name in self.chosen and name not in ("stall", *TIGHT)
         counts: dict[Entrant, int] = {}
         if SLOTWISE in self.contenders:
             counts[Entrant(SLOTWISE)] = self.repeats
-            if any(TIGHT.get(chosen) == name for chosen in self.chosen):
+            if name in TIGHT:
                 counts[Entrant(SLOTWISE, f"--kv-tokens {workload.tight_pool}")] = self.repeats
         if peers and LLAMA_SERVER in self.contenders:
             for entrant in self._unscouted(workload, results):

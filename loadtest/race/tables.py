@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Iterator
 from statistics import geometric_mean
 
 from loadtest.race.runs import LLAMA_SERVER, SLOTWISE, Results, Run, Standing
-from loadtest.race.workloads import MAIN, SWEEP
+from loadtest.race.workloads import MAIN, SWEEP, TIGHT
 
 Figure = Callable[[Run], float | None]
 
@@ -41,7 +41,7 @@ def report(results: Results) -> str:
             parts.append(f"Geometric mean of the first three: {mean:.2f}{TIMES}.")
     if bounds := list(_bounds(results)):
         parts += ["### Bounds", _table("Experiment|Result|Detail", bounds)]
-    for name in (*MAIN, "stall", "copy", "no-copy"):
+    for name in (*MAIN, *TIGHT, "stall", "copy", "no-copy"):
         if name in raced:
             rows = (_row(results, name, standing) for standing in results.standings(name))
             parts += [f"### {name}", _table(_COLUMNS, rows)]
@@ -106,7 +106,7 @@ def _row(results: Results, workload: str, standing: Standing) -> list[str]:
 
 
 def _bounds(results: Results) -> Iterator[list[str]]:
-    for name in MAIN:
+    for name in TIGHT:
         roomy = results.best(name, SLOTWISE)
         for tight in results.standings(name):
             if roomy and tight.whole and tight.entrant.setting.startswith("--kv-tokens"):
@@ -115,7 +115,7 @@ def _bounds(results: Results) -> Iterator[list[str]]:
                     _shown(s.median(lambda r: r.computed_tokens), ",.0f") for s in (tight, roomy)
                 ]
                 yield [
-                    f"tight, {name}",
+                    name,
                     f"{tight.speed / roomy.speed:.0%} of the roomy speed",
                     f"{tight.whole[0].pool:,} cells, {preemptions} preemptions, "
                     f"{work[0]} tokens computed against {work[1]}",

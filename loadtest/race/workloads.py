@@ -1,6 +1,6 @@
 """What the clients ask for. A workload depends on its name, size, scale and seed, and the text."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise, takewhile
 from operator import eq
 from pathlib import Path
@@ -11,6 +11,8 @@ from typing import ClassVar, NamedTuple
 from loadtest.race.corpus import Corpus, Text
 
 MAIN = ("unique", "fewshot", "docqa", "single")
+# Filed under their own names, so that they never replace the runs that alternated with a peer.
+TIGHT = {"tight": "unique", "tight-fewshot": "fewshot", "tight-docqa": "docqa"}
 SWEEP = {f"sweep-{2**power}": 2**power for power in range(9)}
 # So much of a passage is written out again, to set the model copying.
 _CUE_WORDS = 10
@@ -115,6 +117,8 @@ class Workload:
 
 
 def build(name: str, corpus: Corpus, size: str, scale: float, seed: int) -> Workload:
+    if name in TIGHT:
+        return replace(build(TIGHT[name], corpus, size, scale, seed), name=name)
     shape = SHAPES[size][name].scaled(scale)
     if name in SWEEP:
         shape = shape._replace(clients=SWEEP[name], requests=max(SWEEP[name], shape.requests))

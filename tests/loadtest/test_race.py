@@ -55,7 +55,8 @@ RUNS = [
     made_up("llama-server", "-np 4 -kvu", 0, verdict="failed", reason="no usage"),
     *(made_up("slotwise", "", s, prefilled_tokens=3000, outside_share=0.031) for s in (4, 5, 8)),
     made_up("slotwise", "", 0.1, verdict="failed", reason="HTTP 500"),
-    made_up("slotwise", "--kv-tokens 1472", 6.25, pool=1536, preemptions=7),
+    made_up("slotwise", "", 10, "tight", race="later"),
+    made_up("slotwise", "--kv-tokens 1472", 12.5, "tight", pool=1536, preemptions=7),
     made_up("ollama", "8 slots", 10, output_tokens=600),
     made_up("slotwise", "", 5, "stall", stall_steps=8.25),
     made_up("slotwise", "", 2, "copy", copied_share=0.97),
@@ -74,7 +75,7 @@ RUNS = [
         "| llama-server `-np 32` | 1 | slower than 87.0 |",
         "| llama-server `-np 4 -kvu` | 1 | disqualified: no usage |",
         "| ollama `8 slots` | 1 | 60.0 | 0.60x |",
-        "| tight, unique | 80% of the roomy speed | 1,536 cells, 7 preemptions",
+        "| tight | 80% of the roomy speed | 1,536 cells, 7 preemptions",
         "| stall | 8.2 ordinary steps |",
         "| copy | 1.50x the speed on ordinary text | at least 97% of each answer copied |",
         "| 16 | 500.0 | - | - | - | 300 |",
@@ -126,7 +127,7 @@ def test_settings_are_scouted_once_and_then_the_best_alternates_with_slotwise():
     assert order == [(name, None) for name in pair * 2]
 
     order.clear()
-    replace(schedule, chosen=["tight"], repeats=1).play(UNIQUE, results, run)
+    replace(schedule, chosen=["tight"], repeats=1).play(replace(UNIQUE, name="tight"), results, run)
     assert order == [("slotwise", None), ("--kv-tokens 48", None)]
 
 

@@ -78,6 +78,8 @@ def test_the_experiments(corpus):
     assert [r.cells for r in copy.requests] == [r.cells for r in plain.requests]
     assert all(r.temperature == 0 and r.original in r.prompt.text for r in copy.requests)
     assert len(stall.intruder.prompt.tokens) == 2000
+    tight = build("tight", corpus, "cpu", 1, 0)
+    assert (tight.name, tight.requests) == ("tight", unique.requests)
     assert unique.tight_pool == round(sum(r.cells for r in unique.requests) / 8)
 
 
