@@ -223,6 +223,28 @@ def test_a_long_prompt_holds_a_stream_up_for_under_ten_steps():
         gap_s *= stream not in plan.sequences
 
 
+@pytest.mark.parametrize("others", [0, 3])
+@pytest.mark.parametrize("priority", [-1, 0, 1])
+@pytest.mark.parametrize("period", [1, 5])
+def test_forced_tokens_neither_stall_their_stream_nor_starve_a_prompt(others, priority, period):
+    world = make_world(cells=8192, batch_tokens=512)
+    (stream,), *_ = (world.submit(text(seed, 4), max_tokens=900) for seed in range(1 + others))
+    for _ in range(5):
+        world.step()
+    ordinary_s = last_step_s(world)
+    (long,) = world.submit(text(9, 600), max_tokens=1, priority=priority)
+    gap_s = samples = 0
+    while not (long.finish_reason or stream.finish_reason):
+        plan = world.step()
+        gap_s += last_step_s(world)
+        assert gap_s < 12 * ordinary_s
+        if stream in plan.sampling:
+            gap_s, samples = 0, samples + 1
+            world.force(stream, 0 if samples % period else 3)
+    assert samples > 5
+    assert long.finish_reason
+
+
 @pytest.mark.parametrize(("costs", "together"), [(CPU, 1), (GPU, 3)])
 def test_deep_uneven_chunks_share_a_batch_only_where_that_is_cheaper(costs, together):
     world = make_world(cells=8192, batch_tokens=512, costs=costs)

@@ -45,7 +45,7 @@ def scored_alone(request):
 
 class World:
     def __init__(self, limits, random=None):
-        """With `random`, steps take random times, which the scheduler learns from."""
+        """With `random`, steps take random times, which are learnt from, and force tokens."""
         self.scheduler = Scheduler(limits)
         self.backend = Backend(limits)
         self.live = []
@@ -78,6 +78,11 @@ class World:
     def cancel(self, sequence):
         self.scheduler.remove(sequence)
         self.live.remove(sequence)
+
+    def force(self, sequence, count):
+        """As a grammar does, appends tokens that were not sampled. The last is left to sampling."""
+        for token in alone(sequence.request, sequence.choice)[0][len(sequence.output) : -1][:count]:
+            self.scheduler.advance(sequence, token, stops=False)
 
     def step(self, fault=None):
         first = min(self.live, key=lambda sequence: sequence.rank, default=None)
@@ -128,6 +133,8 @@ class World:
         self.computed_tokens += sum(len(run.tokens) for run in plan.runs)
         for sequence in plan.sampling:
             self._advance(sequence, values[sequence])
+            if self._random and self._random.random() < 0.1:
+                self.force(sequence, self._random.randint(1, 8))
             if (scores := self._scores.pop(sequence.request, None)) is not None:
                 assert scores == scored_alone(sequence.request), "not its prompt's scores alone"
             self._faults_since_token[sequence] = 0

@@ -26,6 +26,8 @@ SMALL_CHUNK_TOKENS = (4, 8, 12, 16, 32)
 # more are likely to come.
 MAX_WASTE = 3.0
 GATHER_STEPS, GATHER_SEQUENCES = 3, 8
+# A stream with a tail this short to compute, such as a grammar forces, is not held up either.
+MAX_TAIL_TOKENS = 256
 
 
 class Offer(NamedTuple):
@@ -51,6 +53,8 @@ class Shaper:
         self._holds_up = False
         self._held_up_s = 0.0
         self._gathered_steps = 0
+        # The streams that had a tail when a prompt last ran, and their lengths then.
+        self._passed_over: dict[Sequence, int] = {}
 
     def shape(self, order: list[Sequence]) -> Batch:
         if not order:
@@ -61,8 +65,7 @@ class Shaper:
         # Shapes change rounding, and a request that runs alone should give the same text each time.
         self._costs = self._measured if len(order) > 1 else self._limits.costs
         if len(decoding) < len(order):
-            prefilling = [s for s in order if len(s.tokens) - s.computed > 1]
-            prefilling.sort(key=lambda sequence: not sequence.favoured)
+            prefilling = self._prefilling(order)
             offer = self._best_offer(decoding, positions, prefilling)
             # The first in the order, such as an urgent request, never waits for company.
             if offer and (order[0] in prefilling or not self._gathers(offer, decoding)):
@@ -72,6 +75,8 @@ class Shaper:
                 for index, sequence in enumerate(prefilling[: offer.prompt_index + 1]):
                     count = offer.tokens if index == offer.prompt_index else _chunk_limit(sequence)
                     batch[sequence] = self._chunk(sequence, count)
+                if not all(map(_is_stream, batch)):
+                    self._passed_over = {s: len(s.tokens) for s in prefilling if _is_stream(s)}
                 return self._noted(batch, offer.shape)
         elif drafted := choose_drafts(self._limits, self._pool, decoding):
             batch, (drafts, shape) = self._single_tokens(decoding), drafted
@@ -87,20 +92,32 @@ class Shaper:
         if took_s and self._costs is self._measured:
             self._measured = self._measured.corrected(self._work, took_s)
 
+    def _prefilling(self, order: list[Sequence]) -> list[Sequence]:
+        """A tail waits behind one chunk of a prompt at most."""
+        prefilling = [s for s in order if len(s.tokens) - s.computed > 1]
+        prefilling.sort(key=lambda sequence: not sequence.favoured)
+        owed = [s for s in prefilling if self._passed_over.get(s) == len(s.tokens)]
+        return [s for s in owed if _is_stream(s)] or prefilling
+
     def _best_offer(
         self, decoding: list[Sequence], positions: list[int], prefilling: list[Sequence]
     ) -> Offer | None:
         """None if it is the turn of the decoding sequences alone."""
         offers = list(self._offers(prefilling, Shape(), set(), 0.0))
         if not decoding:
-            return min(offers)
+            tails = [s.computed for s in prefilling if _is_stream(s)]
+            if not 0 < len(tails) < len(prefilling):
+                return min(offers)
+            return _cheapest(
+                offers, PREFILL_SHARE * self._seconds(Shape.of_single_tokens(tails, 0))
+            )
         counted: set[Span] = set()
         held = self._pool.ledger.cells_of(map(self._pool.running.__getitem__, decoding), counted)
         riders = Shape.of_single_tokens(positions, held)
         decode_s = self._seconds(riders)
         offers += self._offers(prefilling, riders, counted, decode_s)
         allowed_s = PREFILL_SHARE * decode_s
-        best = min((offer for offer in offers if offer.extra_s <= allowed_s), default=offers[0])
+        best = _cheapest(offers, allowed_s)
         return None if self._held_up_s and self._held_up_s + best.extra_s > allowed_s else best
 
     def _gathers(self, offer: Offer, decoding: list[Sequence]) -> bool:
@@ -159,6 +176,14 @@ class Shaper:
 
     def _seconds(self, shape: Shape) -> float:
         return self._costs.seconds(self._costs.work(shape, self._pool.ledger.used))
+
+
+def _cheapest(offers: list[Offer], allowed_s: float) -> Offer:
+    return min((offer for offer in offers if offer.extra_s <= allowed_s), default=offers[0])
+
+
+def _is_stream(sequence: Sequence) -> bool:
+    return bool(sequence.output) and len(sequence.tokens) - sequence.computed <= MAX_TAIL_TOKENS
 
 
 def _chunk_limit(sequence: Sequence) -> int:
