@@ -40,13 +40,16 @@ def llama_settings(workload: Workload, size: str) -> list[str]:
     if workload.name == "copy":
         settings = ["-np 1", "-np 1 --spec-type ngram-simple"]
     elif workload.name in SWEEP:
-        settings = [f"-np {min(n, 8)}", f"-np {n} -kvu"]
+        widths = min(n, 32), min(n, 8), n
+        settings = [f"-np {width}{pool}" for width in widths for pool in (" -kvu", "")]
     else:
         few, many = ["-np 4 -kvu", "-np 8"], [f"-np {n}", f"-np {n} -kvu"]
         if n == 1 or size == "gpu":
             settings = many + [f"-np {n // 4}"] * (n > 32) + few
         else:
             settings = (few[::-1] if workload.name == "unique" else few) + many
+    if workload.name == "single":
+        settings.append("-np 1 --spec-type ngram-simple")
     endings = ("", " -bs") if size == "gpu" else ("",)
     return list(dict.fromkeys(setting + end for setting in settings for end in endings))
 
