@@ -39,6 +39,24 @@ def test_a_cold_burst_prefills_its_document_once(forks, question_tokens):
     assert world.computed_tokens == 300 + 20 * question_tokens
 
 
+@pytest.mark.parametrize("forks", ["anywhere", "at its end"])
+@pytest.mark.parametrize("seed", range(10))
+def test_bursts_on_several_documents_prefill_each_once(forks, seed):
+    """One document's prompt ends while the next is at any stage of its own."""
+    rng = random.Random(seed)
+    world = make_world(
+        forks=forks, cells=8192, slots=64, spare_slots=8, batch_tokens=256, shared_tokens=1
+    )
+    documents = [text(number, rng.randint(20, 200)) for number in range(8)]
+    prompts = [document + text(10 + question, 5) for document in documents for question in range(4)]
+    if seed % 2:
+        rng.shuffle(prompts)
+    for prompt in prompts:
+        world.submit(prompt, max_tokens=1)
+    world.drain()
+    assert world.computed_tokens == sum(map(len, documents)) + 5 * len(prompts)
+
+
 def test_a_prefix_that_came_twice_gets_a_checkpoint():
     world = make_world(forks="at its end", spare_slots=1)
     for question in range(20):

@@ -129,7 +129,8 @@ class Admission:
             if len(ranks) + len(skipped) >= self._width:
                 return
             match = self._pool.match(sequence)
-            if self._prefixes.may_overtake(sequence, match, skipped):
+            resident = self._prefixes.may_overtake(sequence, match, skipped)
+            if resident and not self._prefixes.worth_waiting(sequence, match):
                 if not self._room.fits(sequence, match, ranks, reserved):
                     return
                 self._start(len(skipped), match, ranks, skipped)
