@@ -107,7 +107,9 @@ def test_rows_that_share_a_prefix_stay_together(cluster, tiny_model, tmp_path):
     assert done.returncode == 0 and done.stderr.count("is ready") == 2, done.stderr
     usages = [row["response"]["body"]["usage"] for row in read_rows(output)]
     cold = sum(usage["prompt_tokens_details"]["cached_tokens"] < 500 for usage in usages)
-    assert len(usages) == 1200 and 150 <= cold <= 165
+    # One for each of the 150 prefixes, where dealing rows out blindly gives 300. A takeover adds
+    # one if it splits a group, and hides one if a row comes back to the node that had begun it.
+    assert len(usages) == 1200 and cold == pytest.approx(150, abs=15)
 
 
 def test_gpus_get_a_runner_each_and_a_stopped_job_resumes_anywhere(cluster, tiny_model, tmp_path):

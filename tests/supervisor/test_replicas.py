@@ -33,7 +33,8 @@ def loads(model):
 
 
 async def test_each_document_is_computed_once_and_both_replicas_work(tiny_model):
-    prompts = [letter * 400 + f" question {n}" for n in range(4) for letter in "xyz"]
+    # Too few for either replica to count as crowded, whichever ends first.
+    prompts = [letter * 400 + f" question {n}" for n in range(3) for letter in "xyz"]
     async with slotwise.open(tiny_model(context=1024), **TWO) as model:
         asked = (model.generate(Text(prompt), **LETTERS) for prompt in prompts)
         answers = await asyncio.gather(*asked)
