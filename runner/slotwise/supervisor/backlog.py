@@ -1,9 +1,9 @@
 """The bound on a model's live calls, and how fast they end."""
 
 import time
-from collections import deque
 
 from slotwise.supervisor.call import Call
+from slotwise.supervisor.recent import Recent
 from slotwise_protocol.errors import SlotwiseError
 
 MAX_QUEUE_BYTES = 128 << 20
@@ -20,10 +20,10 @@ class Backlog:
         self.size_bytes = 0
         self._max_choices = max_choices
         # The busy time between one answer and the next.
-        self._gaps_s: deque[float] = deque(maxlen=_RECENT_CALLS)
+        self._gaps_s = Recent(_RECENT_CALLS)
         self._last_answer_at = 0.0
         # How many calls were live at each of those answers.
-        self.recent_loads: deque[int] = deque(maxlen=_RECENT_CALLS)
+        self.recent_loads = Recent(_RECENT_CALLS)
 
     @property
     def answers_per_s(self) -> float | None:

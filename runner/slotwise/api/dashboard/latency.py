@@ -2,7 +2,8 @@
 
 import math
 import time
-from collections import deque
+
+from slotwise.supervisor.recent import Recent
 
 _MAX_SAMPLES = 1000
 _RECENT_S = 300.0
@@ -10,15 +11,16 @@ _RECENT_S = 300.0
 
 class Latency:
     def __init__(self) -> None:
-        # When each was noted, and how long it took.
-        self._samples: deque[tuple[float, float]] = deque(maxlen=_MAX_SAMPLES)
+        self._noted_at, self._took_s = Recent(_MAX_SAMPLES), Recent(_MAX_SAMPLES)
 
     def note(self, took_s: float) -> None:
-        self._samples.append((time.monotonic(), took_s))
+        self._noted_at.append(time.monotonic())
+        self._took_s.append(took_s)
 
     def summary(self) -> dict[str, float] | None:
         since = time.monotonic() - _RECENT_S
-        times_s = sorted(took_s for at, took_s in self._samples if at > since)
+        samples = zip(self._noted_at, self._took_s, strict=True)
+        times_s = sorted(took_s for at, took_s in samples if at > since)
         if not (count := len(times_s)):
             return None
         median_s, p99_s = (times_s[math.ceil(count * share) - 1] for share in (0.5, 0.99))

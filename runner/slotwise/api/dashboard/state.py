@@ -48,10 +48,7 @@ def _model(resident: Resident, service: Service, pace: Pace) -> Json:
         "running": stats.running,
         "waits": dict(waits_of(resident, service.fleet, list(waits.values())).most_common()),
         "longest_wait_s": longest_wait_s(resident),
-        "tokens_per_s": {
-            kind: pace.rates(resident, f"{kind}_tokens")
-            for kind in ("generated", "computed", "cached")
-        },
+        "tokens_per_s": pace.tokens_per_s(resident),
         "first_token": service.metrics.recent_first[name].summary(),
         "whole_request": service.metrics.recent_whole[name].summary(),
         "restarts": supervisor.restarts,
