@@ -1,3 +1,4 @@
+import signal
 from functools import cache
 
 import pytest
@@ -7,6 +8,8 @@ from tests.tiny_models import write_tiny_model
 
 settings.register_profile("repeatable", derandomize=True, deadline=None, database=None)
 settings.load_profile("repeatable")
+# A shell starts a background job with SIGINT ignored, which the commands under test would inherit.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session")

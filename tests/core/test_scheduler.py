@@ -255,7 +255,7 @@ def test_forced_tokens_neither_stall_their_stream_nor_starve_a_prompt(others, pr
     while not (long.finish_reason or stream.finish_reason):
         plan = world.step()
         gap_s += last_step_s(world)
-        assert gap_s < 12 * ordinary_s
+        assert gap_s < 10 * ordinary_s
         if stream in plan.sampling:
             gap_s, samples = 0, samples + 1
             world.force(stream, 0 if samples % period else 3)
