@@ -6,6 +6,7 @@ SLOTWISE_FAULT names one more fault:
 - crash-at=POSITION, crash-after-shifts=COUNT: one abort, when a sequence gets that far
 - no-cells: every fifth decode returns 1
 - no-reload: every load but the first aborts
+- gate=PATH: a load waits until that file exists
 """
 
 import itertools
@@ -48,6 +49,8 @@ def plant():
     fault, _, count = os.environ["SLOTWISE_FAULT"].partition("=")
     if fault == "no-reload" and not first_time():
         crash()
+    while fault == "gate" and not Path(count).exists():
+        time.sleep(0.02)
     announce, decode, encode = Generator._announce, Context._decode, Tokenizer.encode
     calls = itertools.count()
 

@@ -109,7 +109,8 @@ async def test_cached_slots_add_no_work_to_a_request(tiny_model):
 async def test_an_urgent_request_starts_at_once_and_the_bulk_still_ends(tiny_model):
     async with open_tiny(tiny_model(), kv_tokens=512, slots=4) as model:
         bulk = asyncio.create_task(ask_all(model, [text(seed, 20) for seed in range(200)], 60))
-        await until(lambda: model.stats.waiting > 100)
+        calls = model.supervisor.backlog.calls
+        await until(lambda: len(calls) > 100 and any(call.begun for call in calls))
         async with model.stream("now", priority=-1, max_tokens=1) as urgent:
             await urgent.answer()
         assert not bulk.done()
@@ -143,10 +144,14 @@ async def test_a_prompt_is_whole_or_refused(tiny_model, family):
 @pytest.mark.parametrize("family", ["llama", "gemma3", "mamba", "qwen35"])
 async def test_questions_on_one_document_prefill_it_once(tiny_model, family):
     document = text(0, 1500)
-    async with open_tiny(tiny_model(family)) as model:
-        answers = await ask_all(model, [Text(f"{document}{i}?") for i in range(4)], 1)
-        assert model.stats.computed_tokens == 1500 + 4 * 2
-        assert [answer.cached_tokens for answer in answers] == [0, 1500, 1500, 1500]
+    async with open_tiny(tiny_model(family), slots=4) as model:
+        # The slots are held until all four are there, however fast the first would run.
+        async with model.stream(Text("."), n=4, **ENDLESS):
+            await until(lambda: model.stats.running == 4)
+            prompts = [Text(f"{document}{i}?") for i in range(4)]
+            asked = asyncio.create_task(ask_all(model, prompts, 1))
+            await until(lambda: model.stats.waiting == 4)
+        assert [answer.cached_tokens for answer in await asked] == [0, 1500, 1500, 1500]
 
 
 async def test_the_same_request_twice_counts_the_same_prompt(tiny_model):

@@ -189,7 +189,7 @@ def test_the_server_holds_no_table_library(server):
 def test_a_batch_outlives_sigterm_and_kill_9(tiny_model, tmp_path):
     flags = (*SMALL, "--data-dir", tmp_path)
     with serving(tiny_model(), *flags) as first:
-        batch = submit(client_of(first), long_lines(120, 40))
+        batch = submit(client_of(first), long_lines(120, 120))
         output = tmp_path / f"v1/work/{batch.id}/output.jsonl"
         block_until(lambda: output.exists() and output.stat().st_size)
         first.process.send_signal(signal.SIGTERM)
@@ -209,7 +209,7 @@ def test_a_batch_outlives_sigterm_and_kill_9(tiny_model, tmp_path):
             assert client.files.content(batch.output_file_id).content.startswith(kept)
             rows = rows_of(client, batch.output_file_id)
     assert [(r["custom_id"], r["response"]["body"]["choices"][0]["text"]) for r in rows] == [
-        (str(i), "A" * 40) for i in range(120)
+        (str(i), "A" * 120) for i in range(120)
     ]
     assert batch.error_file_id is None
 

@@ -7,6 +7,7 @@ import shutil
 import signal
 import time
 from contextlib import ExitStack, contextmanager
+from types import SimpleNamespace
 
 import pytest
 from playwright.sync_api import expect, sync_playwright
@@ -206,15 +207,32 @@ def test_the_page_asks_for_the_key_and_keeps_it_for_the_tab(visit):
         assert KEY not in page.content() + server.log() and not page.context.cookies()
 
 
-def test_a_model_waits_for_room_and_polling_keeps_none_alive(tiny_model, tmp_path):
+@pytest.fixture
+def gate(tmp_path):
+    """A server with `env` runs the runner that has faults, which loads only if `path` exists."""
+    # Python imports this at its start.
+    (tmp_path / "sitecustomize.py").write_text(
+        "import sys\n"
+        "from slotwise.supervisor import process\n"
+        f"process.RUNNER_COMMAND = [sys.executable, {faulty_runner.__file__!r}]\n"
+    )
+    path = tmp_path / "gate"
+    return SimpleNamespace(
+        path=path, env={"PYTHONPATH": tmp_path, "SLOTWISE_FAULT": f"gate={path}"}
+    )
+
+
+def test_a_model_waits_for_room_and_polling_keeps_none_alive(tiny_model, tmp_path, gate):
     add_model(tmp_path, "one", tiny_model())
     add_model(tmp_path, "two", tiny_model(seed=1))
     flags = (*FLAGS, "--max-models", 1, "--keep-alive", 0.5)
-    with serving(None, *flags, env={"OLLAMA_MODELS": tmp_path}) as server, ExitStack() as first:
+    env = gate.env | {"OLLAMA_MODELS": tmp_path}
+    with serving(None, *flags, env=env) as server, ExitStack() as first:
         first.enter_context(load(server, "a", model="one"))
         block_until(lambda: waits_of(server) == {"load": 1})
         with load(server, "ab", model="two", num_ctx=200):
             block_until(lambda: waits_of(server, 1) == {"turn": 2})
+            gate.path.touch()
             block_until(lambda: waits_of(server, 1) == {"room": 2})
             assert state_of(server)["models"][0]["state"] == "unloading"
             first.close()
@@ -222,25 +240,22 @@ def test_a_model_waits_for_room_and_polling_keeps_none_alive(tiny_model, tmp_pat
         block_until(lambda: not state_of(server)["models"])
 
 
-def test_a_crash_shows_as_a_restart_and_a_trial_without_its_last_words(tiny_model, tmp_path):
+def test_a_crash_shows_as_a_restart_and_a_trial_without_its_last_words(tiny_model, gate):
     def is_begun():
         [model] = state_of(server)["models"]
         return model["queue"]["used"] and not model["waits"]
 
-    # Python imports this at its start, so the server runs the runner that has faults.
-    (tmp_path / "sitecustomize.py").write_text(
-        "import sys\n"
-        "from slotwise.supervisor import process\n"
-        f"process.RUNNER_COMMAND = [sys.executable, {faulty_runner.__file__!r}]\n"
-    )
-    env = {"PYTHONPATH": tmp_path, "SLOTWISE_FAULT": ""}
-    with serving(tiny_model(), *FLAGS, env=env) as server:
+    gate.path.touch()
+    with serving(tiny_model(), *FLAGS, env=gate.env) as server:
+        gate.path.unlink()
         with load(server, [faulty_runner.POISON]):
             block_until(lambda: waits_of(server) == {"restart": 1})
             assert "planted" in server.health()["models"][0]["last_error"]
             [replica] = (state := state_of(server))["models"][0]["replicas"]
             assert replica["last_exit"].startswith("died (Abort") and "planted" not in str(state)
             assert replica["pool"] == 0
+        block_until(lambda: not state_of(server)["models"][0]["queue"]["used"])
+        gate.path.touch()
         # This one hangs in its step, so it is in two crashes and then keeps its trial going.
         with load(server, [faulty_runner.TAR]):
             for restarts in (2, 3):

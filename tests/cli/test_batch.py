@@ -32,9 +32,9 @@ def many(tmp_path, tiny_model, output):
     return ("batch", tiny_model(), source, "-o", output, "--max-tokens", 3, *SAY_A)
 
 
-def assert_whole(output):
+def assert_whole(output, tokens=3):
     assert [(row["id"], row["response"]) for row in read_rows(output)] == [
-        (i, "AAA") for i in range(240)
+        (i, "A" * tokens) for i in range(240)
     ]
 
 
@@ -86,7 +86,9 @@ def test_standard_input_with_a_template_and_choices(tiny_model, output):
 
 
 def test_killed_half_way_then_run_again(many, output):
-    process = start(*many, "--slots", 1, "--ctx", 64)
+    # Long enough to outlast the kill on a fast machine.
+    many = (*many, "--max-tokens", 100)
+    process = start(*many, "--slots", 1, "--ctx", 128)
     wait_for_rows(process, output, 20)
     runners = child_pids(process)
     process.kill()
@@ -99,7 +101,7 @@ def test_killed_half_way_then_run_again(many, output):
     assert done.returncode == 0
     assert "Resuming" in done.stderr
     assert output.read_bytes().startswith(before)
-    assert_whole(output)
+    assert_whole(output, tokens=100)
 
     files = {path: (path.stat().st_mtime_ns, path.read_bytes()) for path in output.parent.iterdir()}
     again = slotwise(*many)

@@ -16,6 +16,8 @@ pytestmark = pytest.mark.ray
 
 LETTERS = [flag for letter in b"abcdef" for flag in ("--logit-bias", f"{letter}=100")]
 FLAGS = ("--raw", "--seed", 1, "--ignore-eos", "--kv-type", "f32", *LETTERS)
+# For tests that hold a runner still.
+PATIENT = ("--stall-timeout", 600)
 
 
 @pytest.fixture
@@ -63,7 +65,7 @@ def test_nodes_join_and_die_and_each_row_comes_once(cluster, tiny_model, tmp_pat
     doomed = cluster.add(env={"TEST_NODE": "doomed"})
     cluster.add(env={"TEST_NODE": "steady"})
     log = tmp_path / "log"
-    command, output = job(tmp_path, tiny_model(), rows, *shape, "--log", log)
+    command, output = job(tmp_path, tiny_model(), rows, *shape, "--log", log, *PATIENT)
     process = start(*command, "--ray", cluster.address)
     block_until(lambda: log.exists() and log.read_text().count("is ready") == 2)
     wait_for_rows(process, output, 50)
@@ -166,7 +168,7 @@ def test_a_node_that_joins_without_the_model_does_not_stop_the_job(cluster, tiny
     cluster.add(env=env | {"TEST_NODE": "good"})
     log = tmp_path / "log"
     rows = [{"prompt": f"row {n}"} for n in range(1000)]
-    command, output = job(tmp_path, "tiny", rows, "--max-tokens", 60, "--log", log)
+    command, output = job(tmp_path, "tiny", rows, "--max-tokens", 60, "--log", log, *PATIENT)
     process = start(*command, "--ray", cluster.address, env=env)
     wait_for_rows(process, output, 1)
     (good,) = runners("good")

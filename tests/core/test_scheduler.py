@@ -110,6 +110,17 @@ def test_questions_on_a_resident_document_overtake_but_only_so_often():
     assert world.finished.index(other) == 1 + 5
 
 
+@pytest.mark.parametrize("forks", ["anywhere", "at its end"])
+def test_every_choice_on_a_resident_document_overtakes(forks):
+    world = make_world(forks=forks, cells=4096, spare_slots=1)
+    world.submit(text(0, 200) + text(1, 10), max_tokens=1)
+    (other,) = world.submit(text(2, 2000), max_tokens=1)
+    world.submit(text(0, 200) + text(3, 10), n=4, max_tokens=1)
+    while len(world.finished) < 5:
+        world.step()
+    assert other.computed < 500
+
+
 def test_a_lone_short_tail_waits_for_others_to_fill_a_tile():
     world = make_world(cells=20_000, slots=40, batch_tokens=512)
     for seed in range(1, 17):

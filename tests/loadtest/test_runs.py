@@ -51,7 +51,7 @@ def test_plain_locust_waits_for_requests_in_flight_and_fails_on_a_loss(tmp_path)
     def answer_late(body):
         block_until(lambda: "--run-time limit reached" in log.read_text())
         # Lets locust tell its users to stop.
-        time.sleep(0.2)
+        time.sleep(1)
         return [data.replace(DONE, b"") for data in whole(body)]
 
     with mock_server(answer_late) as server:

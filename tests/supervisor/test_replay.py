@@ -121,7 +121,7 @@ async def test_a_request_that_kills_the_runner_fails_alone(
     faulty_runner.use(monkeypatch, tmp_path)
     monkeypatch.setattr(replica, "BACKOFF_S", (0,))
     prompts = [f"{number} {mark if number == 5 else 'a'}" for number in range(8)]
-    settings = SETTINGS | {"slots": 8, "stall_timeout_s": 0.9}
+    settings = SETTINGS | {"slots": 8, "stall_timeout_s": 0.9 if mark == TAR else None}
     async with slotwise.open(tiny_model(), **settings) as model:
         asked = (model.generate(Text(prompt), **LETTERS) for prompt in prompts)
         results = await asyncio.gather(*asked, return_exceptions=True)

@@ -3,7 +3,8 @@
 Invariants:
 - One order, by rank, decides admission and preemption.
   Only one whose prefix is resident may overtake, and each is overtaken a bounded number of times.
-- One who waits for a prefix holds nothing, and lends its rank to the sequence that computes it.
+- One who waits for a prefix holds nothing. Once its turn has come, it lends its rank to the
+  sequence that computes that prefix.
 - `holdup` is about the first in the queue, and is forgotten when another takes that place.
 """
 
@@ -35,7 +36,7 @@ class Admission:
         self.preemptions = 0
         # Nothing has come, gone or shrunk since the first who waits was found not to fit.
         self.blocked = False
-        # A prompt has just been computed, so others may have become resident.
+        # A prompt or a checkpoint has just been computed, so others may have become resident.
         self.prompt_came_in = False
         self._limits = limits
         self._pool = pool

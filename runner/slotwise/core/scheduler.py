@@ -92,13 +92,14 @@ class Scheduler:
         self._shaper.charge(took_s)
         for sequence, run in zip(plan.sequences, plan.runs, strict=True):
             self.pool.extend(sequence, run.tokens)
-            if len(run.tokens) > 1 and not sequence.favoured and not sequence.output:
+            if len(run.tokens) > 1 and not sequence.output:
                 self._admission.prompt_came_in |= sequence.computed == len(sequence.tokens)
             if sequence.request.scores_from is not None:
                 sequence.request.note_scored(sequence.computed)
             if sequence.checkpoints and sequence.checkpoints[0] == run.end:
                 del sequence.checkpoints[0]
                 self.pool.checkpoint(sequence)
+                self._admission.prompt_came_in = True
 
     def advance(self, sequence: Sequence, token: int, stops: bool) -> bool:
         """Appends a token. True if that was its draft, so that it must be advanced once more."""
