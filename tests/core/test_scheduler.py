@@ -237,8 +237,10 @@ def last_step_s(world):
     return costs.seconds(world.scheduler._shaper._work)
 
 
-def test_a_long_prompt_holds_a_stream_up_for_under_ten_steps():
-    world = make_world(cells=4096, batch_tokens=512)
+@pytest.mark.parametrize("lone_pass", [1.0, 0.3])
+def test_a_long_prompt_holds_a_stream_up_for_under_ten_steps(lone_pass):
+    costs = Costs(CPU.prices, CPU.tile_tokens, lone_pass)
+    world = make_world(cells=4096, batch_tokens=512, costs=costs)
     (stream,) = world.submit(text(0, 4), max_tokens=1000)
     world.step()
     world.step()

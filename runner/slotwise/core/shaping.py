@@ -21,7 +21,7 @@ Batch = dict[Sequence, Run]
 # Between two decode steps, prefill may take this many times as long as one of them.
 PREFILL_SHARE = 5
 # Sizes to try below a tile, for when a whole one would hold the streams up.
-SMALL_CHUNK_TOKENS = (4, 8, 12, 16, 32)
+SMALL_CHUNK_TOKENS = (1, 2, 4, 8, 12, 16, 32)
 # A chunk that costs this many times its tokens waits some steps, if so many are decoding that
 # more are likely to come.
 MAX_WASTE = 3.0
@@ -103,14 +103,13 @@ class Shaper:
         self, decoding: list[Sequence], positions: list[int], prefilling: list[Sequence]
     ) -> Offer | None:
         """None if it is the turn of the decoding sequences alone."""
-        offers = list(self._offers(prefilling, Shape(), set(), 0.0))
+        tails = [] if decoding else [s.computed for s in prefilling if _is_stream(s)]
+        if not decoding and not 0 < len(tails) < len(prefilling):
+            return min(self._offers(prefilling, Shape(), set(), 0.0))
+        offers = list(self._offers(prefilling, Shape(), set(), 0.0, SMALL_CHUNK_TOKENS))
         if not decoding:
-            tails = [s.computed for s in prefilling if _is_stream(s)]
-            if not 0 < len(tails) < len(prefilling):
-                return min(offers)
-            return _cheapest(
-                offers, PREFILL_SHARE * self._seconds(Shape.of_single_tokens(tails, 0))
-            )
+            step_s = self._seconds(Shape.of_single_tokens(tails, 0))
+            return _cheapest(offers, PREFILL_SHARE * step_s)
         counted: set[Span] = set()
         held = self._pool.ledger.cells_of(map(self._pool.running.__getitem__, decoding), counted)
         riders = Shape.of_single_tokens(positions, held)
@@ -129,15 +128,19 @@ class Shaper:
         return False
 
     def _offers(
-        self, prefilling: list[Sequence], base: Shape, counted: set[Span], base_s: float
+        self,
+        prefilling: list[Sequence],
+        base: Shape,
+        counted: set[Span],
+        base_s: float,
+        small_sizes: tuple[int, ...] = (),
     ) -> Iterator[Offer]:
         """Adds prompts to `base` in order, and prices each place where the batch might end."""
         limits, tile = self._limits, self._costs.tile_tokens
         riders, riders_pairs = base.tokens, base.pairs
         stride = max(tile, limits.batch_tokens // 4)
         first_tile = riders - riders % tile + tile
-        stops = {first_tile, *range(first_tile + tile, limits.batch_tokens, stride)}
-        stops.update(() if riders else SMALL_CHUNK_TOKENS)
+        stops = {*small_sizes, first_tile, *range(first_tile + tile, limits.batch_tokens, stride)}
         for index, sequence in enumerate(prefilling):
             position, whole = sequence.computed, _chunk_limit(sequence)
             silent = max(0, sequence.reusable - position)
