@@ -7,6 +7,7 @@ SLOTWISE_FAULT names one more fault:
 - no-cells: every fifth decode returns 1
 - no-reload: every load but the first aborts
 - gate=PATH: a load waits until that file exists
+- gather=COUNT: the first step waits for that many requests
 """
 
 import itertools
@@ -52,7 +53,13 @@ def plant():
     while fault == "gate" and not Path(count).exists():
         time.sleep(0.02)
     announce, decode, encode = Generator._announce, Context._decode, Tokenizer.encode
-    calls = itertools.count()
+    step, calls = Generator.step, itertools.count()
+
+    def gathering_step(self):
+        if len(self) < int(count):
+            time.sleep(0.001)
+        else:
+            Generator.step = step
 
     def faulty_announce(self, plan):
         announce(self, plan)
@@ -80,6 +87,8 @@ def plant():
             crash()
         return encode(self, text, *args, **kwargs)
 
+    if fault == "gather":
+        Generator.step = gathering_step
     Generator._announce = faulty_announce
     Context._decode, Tokenizer.encode = faulty_decode, faulty_encode
 

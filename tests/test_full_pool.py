@@ -9,6 +9,7 @@ import pytest
 import slotwise
 from slotwise import ErrorCode, SlotwiseError
 from slotwise_protocol.request import Text
+from tests import faulty_runner
 from tests.tiny_models import FAMILIES
 from tests.waiting import until
 
@@ -142,16 +143,14 @@ async def test_a_prompt_is_whole_or_refused(tiny_model, family):
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma3", "mamba", "qwen35"])
-async def test_questions_on_one_document_prefill_it_once(tiny_model, family):
+async def test_questions_on_one_document_prefill_it_once(tiny_model, monkeypatch, tmp_path, family):
+    # All four are there before the first runs, however fast the machine is.
+    faulty_runner.use(monkeypatch, tmp_path, "gather=4")
     document = text(0, 1500)
-    async with open_tiny(tiny_model(family), slots=4) as model:
-        # The slots are held until all four are there, however fast the first would run.
-        async with model.stream(Text("."), n=4, **ENDLESS):
-            await until(lambda: model.stats.running == 4)
-            prompts = [Text(f"{document}{i}?") for i in range(4)]
-            asked = asyncio.create_task(ask_all(model, prompts, 1))
-            await until(lambda: model.stats.waiting == 4)
-        assert [answer.cached_tokens for answer in await asked] == [0, 1500, 1500, 1500]
+    async with open_tiny(tiny_model(family)) as model:
+        answers = await ask_all(model, [Text(f"{document}{i}?") for i in range(4)], 1)
+        assert model.stats.computed_tokens == 1500 + 4 * 2
+        assert [answer.cached_tokens for answer in answers] == [0, 1500, 1500, 1500]
 
 
 async def test_the_same_request_twice_counts_the_same_prompt(tiny_model):
