@@ -103,13 +103,9 @@ class Shaper:
         self, decoding: list[Sequence], positions: list[int], prefilling: list[Sequence]
     ) -> Offer | None:
         """None if it is the turn of the decoding sequences alone."""
-        tails = [] if decoding else [s.computed for s in prefilling if _is_stream(s)]
-        if not decoding and not 0 < len(tails) < len(prefilling):
-            return min(self._offers(prefilling, Shape(), set(), 0.0))
-        offers = list(self._offers(prefilling, Shape(), set(), 0.0, SMALL_CHUNK_TOKENS))
         if not decoding:
-            step_s = self._seconds(Shape.of_single_tokens(tails, 0))
-            return _cheapest(offers, PREFILL_SHARE * step_s)
+            return self._best_without_decoding(prefilling)
+        offers = list(self._offers(prefilling, Shape(), set(), 0.0, SMALL_CHUNK_TOKENS))
         counted: set[Span] = set()
         held = self._pool.ledger.cells_of(map(self._pool.running.__getitem__, decoding), counted)
         riders = Shape.of_single_tokens(positions, held)
@@ -118,6 +114,14 @@ class Shaper:
         allowed_s = PREFILL_SHARE * decode_s
         best = _cheapest(offers, allowed_s)
         return None if self._held_up_s and self._held_up_s + best.extra_s > allowed_s else best
+
+    def _best_without_decoding(self, prefilling: list[Sequence]) -> Offer:
+        """Only a stream with a tail can then be held up, and only by a prompt."""
+        tails = [s.computed for s in prefilling if _is_stream(s)]
+        if not 0 < len(tails) < len(prefilling):
+            return min(self._offers(prefilling, Shape(), set(), 0.0))
+        offers = list(self._offers(prefilling, Shape(), set(), 0.0, SMALL_CHUNK_TOKENS))
+        return _cheapest(offers, PREFILL_SHARE * self._seconds(Shape.of_single_tokens(tails, 0)))
 
     def _gathers(self, offer: Offer, decoding: list[Sequence]) -> bool:
         """Whether a wasteful chunk should sit out a step, for later arrivals to join it."""

@@ -14,13 +14,13 @@ _EVERY_S = 1.0
 _READINGS = 120
 # A rate spans this many, as one step of prefill can take seconds.
 _SPAN = 5
-_KINDS = ("generated", "computed", "cached")
+_TOTALS = {kind: f"{kind}_tokens" for kind in ("generated", "computed", "cached")}
 
 
 class _Readings:
     def __init__(self) -> None:
         self.taken_at = Recent(_READINGS)
-        self.tokens = {kind: Recent(_READINGS) for kind in _KINDS}
+        self.tokens = {kind: Recent(_READINGS) for kind in _TOTALS}
 
 
 class Pace:
@@ -51,7 +51,7 @@ class Pace:
             own.taken_at.append(now)
             stats = resident.supervisor.stats
             for kind, totals in own.tokens.items():
-                totals.append(getattr(stats, f"{kind}_tokens"))
+                totals.append(getattr(stats, _TOTALS[kind]))
             for replica in resident.supervisor.replicas:
                 if (stats := replica.stats).running:
                     count, since = self._steps.get(replica, (stats.steps, now))
