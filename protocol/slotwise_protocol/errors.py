@@ -4,6 +4,9 @@ from enum import StrEnum
 
 import msgspec
 
+# The exit status of a runner that crashed in slotwise's own CPU kernels.
+KERNEL_FAULT_STATUS = 86
+
 
 class ErrorCode(StrEnum):
     INVALID_REQUEST = "invalid_request"
@@ -19,6 +22,7 @@ class ErrorCode(StrEnum):
     INTERNAL_ERROR = "internal_error"
     # Only a supervisor raises these.
     RUNNER_DIED = "runner_died"
+    KERNEL_FAULT = "kernel_fault"
     SLOW_READER = "slow_reader"
     UNAVAILABLE = "unavailable"
 

@@ -116,6 +116,10 @@ class Ready(_Message, frozen=True):
     # What was given up, for each death for want of memory that left something to give up.
     shrunk: list[str] = []
     warnings: list[str] = []
+    # Host memory that the pool takes only as it fills. Until then the system counts it as free.
+    reserved_bytes: int = 0
+    # Which of slotwise's own CPU kernels are in use, or why none is, in words.
+    kernels: str = ""
 
 
 class Accepted(_Message, frozen=True):

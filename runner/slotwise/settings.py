@@ -8,6 +8,7 @@ from msgspec import Meta
 from slotwise_protocol.errors import SlotwiseError
 
 KvType = Literal["f16", "bf16", "f32", "q8_0", "q4_0"]
+KernelChoice = Literal["auto", "ggml"]
 Share = Annotated[float, Meta(ge=0, le=1e9)]
 
 
@@ -19,6 +20,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
     gpu_layers: Annotated[int, Meta(ge=-1, le=10_000)] | None = None
     tensor_split: Annotated[tuple[Share, ...], Meta(max_length=16)] = ()
     kv_type: KvType = "f16"
+    kernels: KernelChoice = "auto"
     replicas: Annotated[int, Meta(ge=1, le=1024)] | None = None
     stall_timeout_s: Annotated[float, Meta(gt=0, le=86_400)] | None = None
     load_timeout_s: Annotated[float, Meta(gt=0)] | None = None
@@ -43,7 +45,7 @@ class Setback(msgspec.Struct, frozen=True):
 class RunnerSettings(Settings, frozen=True, kw_only=True):
     """The user's settings, and what a supervisor knows that a new runner cannot see."""
 
-    # Weights that other runners have mapped. They look like free memory.
+    # What other runners have mapped or reserved. It looks like free memory.
     others_bytes: int = 0
     # The window that live requests were accepted under.
     live_window: int = 0

@@ -10,7 +10,7 @@ from typing import Annotated, Any, TypeVar
 import msgspec
 import typer
 
-from slotwise.settings import KvType, Settings
+from slotwise.settings import KernelChoice, KvType, Settings
 from slotwise_protocol.errors import SlotwiseError
 from slotwise_protocol.request import Constraint, JsonSchema, OneOf, Options, Regex
 
@@ -51,6 +51,9 @@ class Loading:
         str | None, flag("--tensor-split", "A,B", "Each GPU's share of the layers.")
     ] = None
     kv_type: Annotated[KvType, flag("--kv-type", None, "Number format of the pool.")] = "f16"
+    kernels: Annotated[
+        KernelChoice, flag("--kernels", None, "ggml turns slotwise's own CPU kernels off.")
+    ] = "auto"
     stall_timeout_s: Annotated[
         float | None, flag("--stall-timeout", "SECONDS", "Replace a runner stuck for this long.")
     ] = None

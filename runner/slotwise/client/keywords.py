@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, TypedDict
 
-from slotwise.settings import KvType
+from slotwise.settings import KernelChoice, KvType
 from slotwise_protocol.request import Constraint, Tool
 
 ToolLike = type | Mapping[str, Any] | Tool
@@ -17,6 +17,7 @@ class SettingsKeywords(TypedDict, total=False):
     gpu_layers: int | None
     tensor_split: Sequence[float]
     kv_type: KvType
+    kernels: KernelChoice
     replicas: int | None
     stall_timeout_s: float | None
     load_timeout_s: float | None

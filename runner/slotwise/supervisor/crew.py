@@ -38,6 +38,8 @@ class Crew:
         self.several = False
         self.loaded = anyio.Event()
         self._calls = calls
+        # Whether the replicas take their memory from one machine.
+        self.shares_host = False
         self._others_bytes = others_bytes
         self._residues: dict[Replica, Residue] = {}
         self._loading: dict[Replica, Callable[[], None]] = {}
@@ -83,7 +85,9 @@ class Crew:
         self._send(chosen, call)
 
     def settings_for(self, replica: Replica) -> RunnerSettings:
-        settings = replace(self.settings, others_bytes=self._others_bytes())
+        siblings = [other.info for other in self.ready if other is not replica]
+        reserved_bytes = sum(info.reserved_bytes for info in siblings if info and self.shares_host)
+        settings = replace(self.settings, others_bytes=self._others_bytes() + reserved_bytes)
         if self.info and self.several:
             return replace(settings, ctx=self.info.window)
         return replace(
@@ -93,6 +97,7 @@ class Crew:
     def welcome(self, replica: Replica) -> None:
         assert replica.info
         self.info = info = replica.info
+        log.info("%s: kernels: %s", replica.name, info.kernels)
         for warning in info.warnings:
             if warning not in self._warned:
                 self._warned.add(warning)

@@ -175,14 +175,18 @@ class Fleet:
 
     def _others_bytes(self, resident: Resident) -> int:
         others = (r.supervisor.info for r in self.residents if r is not resident)
-        return sum(info.mapped_bytes for info in others if info)
+        return sum(_seemingly_free_bytes(info) for info in others if info)
+
+
+def _seemingly_free_bytes(info: Ready) -> int:
+    return info.mapped_bytes + info.reserved_bytes
 
 
 def _fits(size_bytes: int, loaded: list[Ready]) -> bool:
     """Whether a model of this size would run as well beside these as it would alone."""
     gpus = [gpu for info in loaded for gpu in info.devices[:-1] if not gpu.unified]
     # Mapped weights look like free memory.
-    host_bytes = free_memory_bytes() - sum(info.mapped_bytes for info in loaded)
+    host_bytes = free_memory_bytes() - sum(map(_seemingly_free_bytes, loaded))
     if not any(gpu.layers for gpu in gpus):
         return host_bytes - size_bytes >= RUNNER_BYTES
     # The most that any of them found free on a GPU is what that GPU has to give.

@@ -31,6 +31,7 @@ async def staff_locally(crew: Crew, path: Path) -> SlotwiseError:
     if len(hands) > 1:
         threads = crew.settings.threads or max(1, host.usable_cores() // len(hands))
         crew.settings, crew.several = replace(crew.settings, threads=threads), True
+        crew.shares_host = True
     loads = [anyio.Event() for _ in hands]
     # Runners that share memory load in turn, so that each sees what the others left.
     shared = len({tuple(hand) for hand in hands}) < len(hands)

@@ -17,7 +17,7 @@ from slotwise.placement.shortage import out_of_memory
 from slotwise.settings import Settings
 from slotwise.supervisor.memory_watch import MemoryWatch
 from slotwise_protocol import framing
-from slotwise_protocol.errors import ErrorCode, SlotwiseError
+from slotwise_protocol.errors import KERNEL_FAULT_STATUS, ErrorCode, SlotwiseError
 from slotwise_protocol.messages import VERSION, Command, Event, Fatal, Hello, Ready, Stats
 
 # -P keeps a user's own `random.py` or `slotwise/` in the working directory out of the runner.
@@ -156,6 +156,8 @@ class RunnerProcess:
 
     def _death(self, process: Process) -> SlotwiseError:
         status = process.returncode or 0
+        if status == KERNEL_FAULT_STATUS:
+            return SlotwiseError(ErrorCode.KERNEL_FAULT, "the runner died in slotwise's kernels")
         if cause := self._memory.cause(status):
             return out_of_memory(cause)
         how = f"exit status {status}" if status >= 0 else f"{signal.strsignal(-status)}"

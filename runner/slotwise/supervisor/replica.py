@@ -91,6 +91,7 @@ class Replica:
         self._setbacks: tuple[Setback, ...] = ()
         # A kind of setback that no longer makes the plan smaller.
         self._in_vain: Setback | None = None
+        self._kernels_crashed = False
         self._runner: Runner | None = None
         self._crashes = 0
         self._ready_at = 0.0
@@ -148,6 +149,8 @@ class Replica:
         failed_loads = 0
         while True:
             settings = replace(self._owner.settings_for(self), setbacks=self._setbacks)
+            if self._kernels_crashed:
+                settings = replace(settings, kernels="ggml")
             self._runner = runner = self._place.launch(settings, self._receive)
             self.last_error = error = await runner.run()
             self._runner = None
@@ -155,9 +158,9 @@ class Replica:
                 return error
             if self.state == "ready":
                 failed_loads = 0
-            if self._shrinks(error):
-                log.warning("%s: %s; starting again with a smaller plan", self.name, error)
-                # The plan was at fault, and no request.
+            if remedy := self._remedy(error):
+                log.warning("%s: %s; starting again with %s", self.name, error, remedy)
+                # The set-up was at fault, and no request.
                 if self.info:
                     self._note_crash()
                     self._owner.dispatch()
@@ -172,6 +175,13 @@ class Replica:
             self._bury(error, runner.ended_from_outside or bool(cause_of_shortage(error)))
             self._owner.dispatch()
             await anyio.sleep(BACKOFF_S[min(self._crashes, len(BACKOFF_S)) - 1])
+
+    def _remedy(self, error: SlotwiseError) -> str | None:
+        """Changes how the next runner is set up, if that is what killed this one, and says how."""
+        if error.code == ErrorCode.KERNEL_FAULT and not self._kernels_crashed:
+            self._kernels_crashed = True
+            return "ggml's kernels, which are slower"
+        return "a smaller plan" if self._shrinks(error) else None
 
     def _shrinks(self, error: SlotwiseError) -> bool:
         """Notes a death for want of memory, unless the last such one left nothing to give up."""
