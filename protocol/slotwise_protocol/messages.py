@@ -118,7 +118,7 @@ class Ready(_Message, frozen=True):
     warnings: list[str] = []
     # Host memory that the pool takes only as it fills. Until then the system counts it as free.
     reserved_bytes: int = 0
-    # Which of slotwise's own CPU kernels are in use, or why none is, in words.
+    # The CPU kernels in use, in words.
     kernels: str = ""
 
 

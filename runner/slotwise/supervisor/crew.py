@@ -97,7 +97,7 @@ class Crew:
     def welcome(self, replica: Replica) -> None:
         assert replica.info
         self.info = info = replica.info
-        log.info("%s: kernels: %s", replica.name, info.kernels)
+        log.info("%s runs on %s", replica.name, info.kernels)
         for warning in info.warnings:
             if warning not in self._warned:
                 self._warned.add(warning)
