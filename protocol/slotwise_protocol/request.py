@@ -95,6 +95,7 @@ class Options(Struct, frozen=True, kw_only=True, omit_defaults=True, forbid_unkn
     max_tokens: PositiveCount | None = None
     n: Annotated[int, Meta(ge=1, le=1024)] = 1
     stop: Annotated[tuple[StopString, ...], Meta(max_length=256)] = ()
+    stop_token_ids: Annotated[tuple[Count, ...], Meta(max_length=256)] = ()
     ignore_eos: bool = False
     constraint: Constraint | None = None
 

@@ -163,6 +163,7 @@ def test_a_huge_prompt_is_refused_without_an_exact_count(accept):
         (Text("é" * (MAX_PROMPT_BYTES // 2 + 1)), {"truncate": True}, "prompt"),
         (chat(*[("user", "a" * 2**20)] * 9), {"truncate": True}, "prompt"),
         (Tokens([1, VOCABULARY]), {}, "prompt"),
+        (Text("a"), {"stop_token_ids": [VOCABULARY]}, "stop_token_ids"),
         (Text("a"), {"logit_bias": {VOCABULARY: 1.0}}, "logit_bias"),
         (Text("a"), {"n": 2, "resume": [[], [VOCABULARY]]}, "resume"),
         (Text("a"), {"n": 2, "resume": [[1]]}, "resume"),

@@ -58,6 +58,7 @@ class Prompts:
             )
         for ids in submit.resume:
             self._tokenizer.check(ids, "resume")
+        self._tokenizer.check(submit.options.stop_token_ids, "stop_token_ids")
         self._tokenizer.check(list(submit.options.logit_bias), "logit_bias")
 
     def _prepared(self, prompt: Prompt) -> Prompt:

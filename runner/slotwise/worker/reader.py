@@ -32,16 +32,25 @@ class PlainReader:
     may_end = True
     calls = 0
 
-    def __init__(self, tokenizer: Tokenizer, stop: Sequence[str]) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, stop: Sequence[str], stop_token_ids: Sequence[int] = ()
+    ) -> None:
         self._tokenizer = tokenizer
         self._answer = Holdback(stop)
+        self._stop_token_ids = stop_token_ids
+        self._met_stop_token = False
 
     @property
     def stopped(self) -> bool:
-        return self._answer.stopped
+        return self._answer.stopped or self._met_stop_token
 
     def push(self, token: int) -> Words:
-        return Words(self._answer.push(self._tokenizer.piece(token)))
+        if token in self._stop_token_ids:
+            self._met_stop_token = True
+            return Words()
+        if piece := self._tokenizer.piece(token):
+            return Words(self._answer.push(piece))
+        return Words(self._answer.push_control(self._tokenizer.shown(token)))
 
     def flush(self, last: Words) -> Words:
         """Ends the answer, and adds what was held back to its last words."""
@@ -50,10 +59,17 @@ class PlainReader:
 
 class Reader(PlainReader):
     def __init__(
-        self, tokenizer: Tokenizer, stop: Sequence[str], rules: Rules, ids: Callable[[int], str]
+        self,
+        tokenizer: Tokenizer,
+        stop: Sequence[str],
+        rules: Rules,
+        ids: Callable[[int], str],
+        stop_token_ids: Sequence[int] = (),
     ) -> None:
-        # A stop string would cut a constrained answer short of being valid.
-        super().__init__(tokenizer, () if rules.answers else stop)
+        # A stop would cut a constrained answer short of being valid.
+        if rules.answers:
+            stop = stop_token_ids = ()
+        super().__init__(tokenizer, stop, stop_token_ids)
         self._rules = rules
         self._ids = ids
         self._scanner = Scanner()
@@ -67,13 +83,20 @@ class Reader(PlainReader):
 
     @property
     def stopped(self) -> bool:
-        return self._answer.stopped or (self.guide is not None and self.guide.done)
+        return super().stopped or (self.guide is not None and self.guide.done)
 
     def push(self, token: int) -> Words:
         """The guide must have taken the token already."""
         read = self._tokenizer.shown if token in self._rules.tag_tokens else self._tokenizer.piece
-        self._scanner.unread += read(token)
-        next(self._reading)
+        if token in self._stop_token_ids and not self.guide:
+            return super().push(token)
+        if piece := read(token):
+            self._scanner.unread += piece
+            next(self._reading)
+        elif self._answer.is_sought(control := self._tokenizer.shown(token)):
+            # What the scanner holds back came first, and may be the start of the stop string.
+            self._leftovers(self._scanner.take(len(self._scanner.unread)))
+            self._text += self._answer.push_control(control)
         words = Words(self._text, self._reasoning, self._calls)
         self._text, self._reasoning, self._calls = "", "", []
         return words
