@@ -42,6 +42,7 @@ class OptionKeywords(TypedDict, total=False):
     max_tokens: int | None
     n: int
     stop: str | Sequence[str] | None
+    stop_token_ids: Sequence[int]
     ignore_eos: bool
     constraint: Constraint | None
     seed: int | None
