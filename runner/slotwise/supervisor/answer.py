@@ -3,10 +3,12 @@
 from array import array
 from io import StringIO
 
-from msgspec import Struct
+from msgspec import Struct, msgpack
 
 from slotwise_protocol.messages import CallDelta, Delta, FinishReason, Score
 from slotwise_protocol.request import ToolCall
+
+_unpack_scores = msgpack.Decoder(list[Score]).decode
 
 
 class Choice(Struct, frozen=True):
@@ -43,10 +45,20 @@ class Draft:
         self.tokens = array("i")
         self._text, self._reasoning = StringIO(), StringIO()
         self._calls: list[tuple[CallDelta, StringIO]] = []
-        self._scores: list[Score] = []
+        # Packed, they take a seventh of the memory.
+        self._scores: list[bytes] = []
+        # Roughly, in memory.
+        self.size_bytes = 0
+        self.extended_at: float | None = None
         self._last: Delta | None = None
 
-    def extend(self, delta: Delta) -> None:
+    @property
+    def is_finished(self) -> bool:
+        return bool(self._last and self._last.finish_reason)
+
+    def extend(self, delta: Delta, now: float, keep_scores: bool) -> None:
+        self.extended_at = now
+        self.size_bytes += 4 * (len(delta.tokens) + len(delta.text) + len(delta.reasoning))
         self.tokens.extend(delta.tokens)
         self._text.write(delta.text)
         self._reasoning.write(delta.reasoning)
@@ -54,7 +66,9 @@ class Draft:
             if call.index == len(self._calls):
                 self._calls.append((call, StringIO()))
             self._calls[call.index][1].write(call.arguments)
-        self._scores += delta.scores
+        if delta.scores and keep_scores:
+            self._scores.append(msgpack.encode(delta.scores))
+            self.size_bytes += len(self._scores[-1])
         self._last = delta
 
     def finished(self) -> Choice:
@@ -64,7 +78,7 @@ class Draft:
             list(self.tokens),
             self._last.finish_reason,
             self._last.shifts,
-            self._scores,
+            [score for packed in self._scores for score in _unpack_scores(packed)],
             self._reasoning.getvalue(),
             [ToolCall(call.id, call.name, arguments.getvalue()) for call, arguments in self._calls],
         )

@@ -43,6 +43,11 @@ class Call:
         """Its prompt, for routing. Read before the first reply, after which the text is dropped."""
         return marks_of(self._question)
 
+    @property
+    def waiting_since(self) -> float:
+        """When it came, or when the choice that has gone longest without a token got its last."""
+        return self.submitted_at
+
     def __enter__(self) -> Self:
         return self
 

@@ -1,5 +1,6 @@
 """Several models, one runner each: loaded on demand, and unloaded when idle or in the way."""
 
+import logging
 import math
 import time
 from collections.abc import Callable
@@ -16,6 +17,8 @@ from slotwise.supervisor.planner import ask_plan
 from slotwise.supervisor.supervisor import Supervisor
 from slotwise_protocol.errors import ErrorCode, SlotwiseError
 from slotwise_protocol.messages import Ready
+
+log = logging.getLogger(__name__)
 
 # What a runner needs beside its weights to be worth starting: Python, buffers and a small pool.
 RUNNER_BYTES = 1 << 30
@@ -118,6 +121,11 @@ class Fleet:
             if failure and (supervisor.info or resident.pinned):
                 until = time.monotonic() + resident.keep_alive_s
                 self._failures[resident.model.name] = until, failure
+        except Exception:
+            # Such as a lack of file descriptors. It ends this model's calls, and not the server.
+            log.exception("%s is unloaded after an error", resident.model.name)
+            message = "the model was unloaded after an error, which the server's log has"
+            supervisor.stop(SlotwiseError(ErrorCode.UNAVAILABLE, message))
         finally:
             supervisor.stop(SlotwiseError(ErrorCode.UNAVAILABLE, "the server is shutting down"))
             self.residents.remove(resident)

@@ -1,6 +1,7 @@
 """Keeps a runner alive in one place, and takes its calls back when it is not."""
 
 import logging
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import count
@@ -81,6 +82,8 @@ class Replica:
         self.state: State = "loading"
         self.info: Ready | None = None
         self.restarts = 0
+        # When its runner's last heartbeat came.
+        self.heard_at = time.monotonic()
         # Why the last runner ended.
         self.last_error: SlotwiseError | None = None
         # The calls that the present runner has, in the order sent, and the sum of their choices.
@@ -217,7 +220,7 @@ class Replica:
 
     def _receive(self, event: Event) -> None:
         if isinstance(event, Stats):
-            self._stats = event
+            self._stats, self.heard_at = event, time.monotonic()
             if self.state == "ready" and not event.waiting:
                 self._owner.relieve(self)
         elif isinstance(event, Ready):

@@ -30,6 +30,12 @@ MAX_SCORES = 1_000_000
 _OBJECT_BYTES = 200
 
 
+class ScoreCount:
+    """Towards MAX_SCORES. The streams of a request with several prompts share one."""
+
+    total = 0
+
+
 class Stream(Call):
     """Iterate it for deltas if it is `streamed`. Either way, `answer` gives the whole."""
 
@@ -47,17 +53,41 @@ class Stream(Call):
         self.cached_tokens: int | None = None
         self.started_at: float | None = None
         self.first_token_at: float | None = None
+        # Whether `answer` has the scores. A reader that takes them from the deltas needs no copy.
+        self.keeps_scores = True
+        self.score_count = ScoreCount()
         self._streamed = streamed
         self._reading: Reading | None = None
         self._drafts = [Draft() for _ in range(options.n)]
         self._unread: deque[Delta] = deque()
-        self._unread_bytes = self._score_count = 0
+        self._unread_bytes = 0
         # What it ends with if it reaches a window that is smaller than the one it began with.
         self._narrowed: SlotwiseError | None = None
 
     @property
     def completion_tokens(self) -> int:
         return sum(len(draft.tokens) for draft in self._drafts)
+
+    @property
+    def held_bytes(self) -> int:
+        """Roughly the memory that its output takes, read or not."""
+        candidates = len(self.prompt_scores) * (1 + (self.options.prompt_logprobs or 0))
+        drafts_bytes = sum(draft.size_bytes for draft in self._drafts)
+        return self._unread_bytes + _OBJECT_BYTES * candidates + drafts_bytes
+
+    @property
+    def waiting_since(self) -> float:
+        unfinished = (draft for draft in self._drafts if not draft.is_finished)
+        times = (draft.extended_at or self.submitted_at for draft in unfinished)
+        return min(times, default=time.monotonic())
+
+    def abandon(self, error: SlotwiseError) -> None:
+        """Drops what is unread. The reader gets this error, even if the answer was complete."""
+        self._unread.clear()
+        self._unread_bytes = 0
+        if self.ended_at is None:
+            self.end(error)
+        self.error = self.error or error
 
     def __aiter__(self) -> AsyncIterator[Delta]:
         assert self._streamed
@@ -76,6 +106,7 @@ class Stream(Call):
         """Waits for the end. Deltas that were not read by now are dropped."""
         self._streamed = False
         self._unread.clear()
+        self._unread_bytes = 0
         await self.result()
         choices = [draft.finished() for draft in self._drafts]
         assert self.options.seed is not None
@@ -108,7 +139,6 @@ class Stream(Call):
             self._extend(reply)
         elif isinstance(reply, Scored):
             self.prompt_scores[reply.start : reply.start + len(reply.scores)] = reply.scores
-            self._count_scores(reply.scores)
         else:
             if isinstance(reply, Accepted):
                 self._accept(reply)
@@ -126,23 +156,27 @@ class Stream(Call):
             self.options = replace(
                 self.options, seed=accepted.seed, window=accepted.window, keep=accepted.keep
             )
+            if (alternatives := self.options.prompt_logprobs) is not None:
+                # Each choice echoes them, and so many are refused before any is computed.
+                self._count_scores(len(self.prompt) * (1 + alternatives) * self.options.n)
 
     def _extend(self, delta: Delta) -> None:
         self.gained_tokens += len(delta.tokens)
-        self.first_token_at = self.first_token_at or time.monotonic()
+        now = time.monotonic()
+        self.first_token_at = self.first_token_at or now
         draft = self._drafts[delta.choice]
-        draft.extend(delta)
+        draft.extend(delta, now, self.keeps_scores)
         cut_short = delta.finish_reason == "length" and len(draft.tokens) != self.options.max_tokens
         if cut_short and self._narrowed:
             self.end(self._narrowed)
         elif delta.scores:
-            self._count_scores(delta.scores)
+            self._count_scores(sum(1 + len(score.top) for score in delta.scores))
         if self._streamed and self.ended_at is None:
             self._queue(delta)
 
-    def _count_scores(self, scores: list[Score]) -> None:
-        self._score_count += sum(1 + len(score.top) for score in scores)
-        if self._score_count > MAX_SCORES:
+    def _count_scores(self, count: int) -> None:
+        self.score_count.total += count
+        if self.score_count.total > MAX_SCORES:
             cause = (
                 f"a request may have {MAX_SCORES:,} of them, alternatives included. Ask for fewer"
             )
@@ -153,9 +187,8 @@ class Stream(Call):
         self._unread_bytes += _size_bytes(delta)
         self._changed.set()
         if self._unread_bytes > MAX_UNREAD_BYTES:
-            self._unread.clear()
             message = f"the reader fell over {MAX_UNREAD_BYTES:,} bytes behind the answer"
-            self.end(SlotwiseError(ErrorCode.SLOW_READER, message))
+            self.abandon(SlotwiseError(ErrorCode.SLOW_READER, message))
 
 
 def _size_bytes(delta: Delta) -> int:
