@@ -158,7 +158,7 @@ def test_a_huge_prompt_is_refused_without_an_exact_count(accept):
     [
         (Text(""), {}, "prompt"),
         (Tokens([]), {}, "prompt"),
-        (chat(("user", "hi")), {"template": "{{ '' }}"}, "prompt"),
+        (chat(("user", "")), {"template": "{{ '' }}"}, "prompt"),
         (Text("\ud800"), {}, "prompt"),
         (Text("é" * (MAX_PROMPT_BYTES // 2 + 1)), {"truncate": True}, "prompt"),
         (chat(*[("user", "a" * 2**20)] * 9), {"truncate": True}, "prompt"),
@@ -225,10 +225,12 @@ def test_truncation_keeps_system_messages_from_dropped_turns(accept):
 
 def test_truncation_renders_a_long_chat_only_a_few_times(accept, monkeypatch):
     calls, render = [], ChatTemplate.render
-    monkeypatch.setattr(ChatTemplate, "render", lambda *args: calls.append(1) or render(*args))
+    monkeypatch.setattr(
+        ChatTemplate, "render", lambda *args: calls.append(args[1]) or render(*args)
+    )
     messages = dialogue(2000)
     assert accept(chat(*messages), truncate=True).prompt == rendered(*messages[-9:])
-    assert len(calls) <= 14
+    assert sum(len(rendering) > 9 for rendering in calls) <= 14
 
 
 def test_an_overlong_last_turn_loses_its_first_words_and_stays_well_formed(accept):

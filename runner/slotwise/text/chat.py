@@ -5,16 +5,16 @@ What a template can do is learnt by rendering small chats with it, never from a 
 
 import re
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any
 
 from msgspec.structs import replace
 
-from slotwise.text import tools
+from slotwise.text import tools, turns
 from slotwise.text.calls import HERMES, CallFormat, format_in
 from slotwise.text.template import ChatTemplate
 from slotwise.text.thinking import tags_in
-from slotwise_protocol.errors import SlotwiseError
+from slotwise_protocol.errors import ErrorCode, SlotwiseError
 from slotwise_protocol.messages import Reading, Thinking
 from slotwise_protocol.request import Chat, Message, Tool, ToolCall
 
@@ -26,6 +26,19 @@ _TOOL = Tool(
 )
 _CALL = ToolCall("123456789", _TOOL.name, '{"key":"value"}')
 _NAME = re.compile(r"[\w.:/-]{1,128}")
+_RESULT = Message("tool", "!", tool_call_id=_CALL.id, name=_CALL.name)
+# A sample chat is spelled with a letter for each message.
+_SAMPLES = {
+    "s": Message("system", "."),
+    "d": Message("developer", "."),
+    "u": _QUESTION,
+    "a": Message("assistant", "."),
+    "c": Message("assistant", tool_calls=[_CALL]),
+    "C": Message("assistant", ".", tool_calls=[_CALL]),
+    "2": Message("assistant", tool_calls=[_CALL] * 2),
+    "t": _RESULT,
+}
+_MARK = re.compile(r"slotwise\d+x\d+mark")
 
 
 class ChatFormat:
@@ -33,6 +46,8 @@ class ChatFormat:
         self._source = source or ""
         self._template = ChatTemplate(source, bos_token, eos_token)
         self.tags = tags_in(self._source)
+        self._shows = cache(self._shows_sample)
+        self._find_parts_roles()
 
     @property
     def calls(self) -> CallFormat:
@@ -61,6 +76,19 @@ class ChatFormat:
                 "Require a call or name a tool with tool_choice, and any model will do",
             )
 
+    def check_arrival(self, chat: Chat) -> None:
+        """Refuses a chat if the template would leave out a message's text, or a call."""
+        messages, variables = self._arranged(chat)
+        # Some formats have no place for words beside a call, and some take them for thinking.
+        for message in self._left_out(messages, variables, beside_calls=False):
+            quoted = message.content or ", ".join(call.name for call in message.tool_calls)
+            quoted = quoted[:60].encode(errors="ignore").decode()
+            cause = (
+                f"this model's chat template leaves out the {message.role} message {quoted!r}, "
+                "so the model would not see it. Remove it, or put its text in a user's message"
+            )
+            raise SlotwiseError(ErrorCode.TEMPLATE_ERROR, cause, "prompt")
+
     def render(self, chat: Chat) -> str:
         messages, variables = self._arranged(chat)
         text = self._template.render(messages, **variables)
@@ -88,31 +116,44 @@ class ChatFormat:
         )
 
     def _arranged(self, chat: Chat) -> tuple[Sequence[Message], dict[str, Any]]:
+        """The chat in a form that the template takes. One that it takes already is unchanged."""
         variables: dict[str, Any] = {}
         if chat.think is not None:
             variables["enable_thinking"] = variables["thinking"] = chat.think
         if chat.reasoning_effort:
             variables["reasoning_effort"] = chat.reasoning_effort
         messages, offered = chat.messages, _callable(chat)
-        if not offered and not any(each.tool_calls or each.role == "tool" for each in messages):
-            return messages, variables
-        messages = tools.with_valid_ids(messages)
-        if self._own_calls or (self._has_unknown_calls and not offered):
-            # All are shown even if one is forced, so that the turns of a chat share a prefix.
-            variables["tools"] = [tools.declared(tool) for tool in chat.tools if offered] or None
-            return messages if self._takes_several else tools.one_call_each(messages), variables
-        messages = tools.as_plain_turns(messages)
-        if offered:
-            messages = self._instructed(messages, tools.instructions(offered, _must_call(chat)))
-        return messages, variables
+        if offered or any(each.tool_calls or each.role == "tool" for each in messages):
+            messages = tools.with_valid_ids(messages)
+            if self._own_calls or (self._has_unknown_calls and not offered and self._shows("uct")):
+                # All are shown even if one is forced, so that the turns of a chat share a prefix.
+                variables["tools"] = [
+                    tools.declared(each) for each in chat.tools if offered
+                ] or None
+                messages = self._with_fitting_calls(messages)
+            else:
+                messages = tools.as_plain_turns(messages)
+                if offered:
+                    messages = _instructed(messages, tools.instructions(offered, _must_call(chat)))
+        return self._with_fitting_turns(messages), variables
 
-    def _instructed(self, messages: list[Message], words: str) -> list[Message]:
-        first, *rest = messages
-        if first.role == "system":
-            return [replace(first, content=f"{first.content}\n\n{words}"), *rest]
-        if self._takes_system:
-            return [Message("system", words), *messages]
-        return [replace(first, content=f"{words}\n\n{first.content}"), *rest]
+    def _with_fitting_calls(self, messages: list[Message]) -> list[Message]:
+        if not self._shows("u2tt"):
+            messages = tools.one_call_each(messages)
+        if not self._shows("uCt") and self._shows("uactau"):
+            messages = tools.text_before_calls(messages)
+        return messages
+
+    def _with_fitting_turns(self, messages: list[Message]) -> list[Message]:
+        if not self._shows("sdu"):
+            messages = turns.developers_as_system(messages)
+        if not self._shows("ssuasu"):
+            messages = turns.one_system_first(messages)
+        # Mistral Nemo's shows the system prompt only if the user spoke last.
+        ending = {"assistant": "a", "tool": "ct"}.get(messages[-1].role, "")
+        if self._shows(f"u{ending}") and not self._shows(f"su{ending}"):
+            messages = turns.system_in_user_turn(messages)
+        return messages if self._shows("uuaau") else turns.joined(messages)
 
     def _closing(self, chat: Chat, text: str) -> str:
         """Switches thinking off where the template has not."""
@@ -126,37 +167,68 @@ class ChatFormat:
     @cached_property
     def _own_calls(self) -> CallFormat | None:
         # Some templates put the id inside the call, where the model need not write it.
-        text = self._probe_calls(1).replace(f"[CALL_ID]{_CALL.id}", "")
+        text = self._probe_calls().replace(f"[CALL_ID]{_CALL.id}", "")
         return format_in(text, _TOOL.name, "key", "value") if _TOOL.description in text else None
 
     @cached_property
     def _has_unknown_calls(self) -> bool:
-        knows_tools = "tool_calls" in self._source or _TOOL.description in self._probe_calls(1)
+        knows_tools = "tool_calls" in self._source or _TOOL.description in self._probe_calls()
         return knows_tools and not self._own_calls
-
-    @cached_property
-    def _takes_several(self) -> bool:
-        return bool(self._probe_calls(2))
-
-    @cached_property
-    def _takes_system(self) -> bool:
-        return _TOOL.description in self._probe([Message("system", _TOOL.description), _QUESTION])
 
     @cached_property
     def _has_switch(self) -> bool:
         on, off = (self._probe([_QUESTION], enable_thinking=x, thinking=x) for x in (True, False))
         return on != off
 
-    def _probe_calls(self, count: int) -> str:
-        calls = Message("assistant", tool_calls=[_CALL] * count)
-        results = [Message("tool", "!", tool_call_id=_CALL.id, name=_CALL.name)] * count
-        return self._probe([_QUESTION, calls, *results], tools=[tools.declared(_TOOL)])
+    def _find_parts_roles(self) -> None:
+        """Templates made for images may read a content only as a list of parts."""
+        roles = self._template.parts_roles
+        samples = {"user": "u", "system": "su", "assistant": "uau", "tool": "uct"}
+        for role, letters in samples.items():
+            if not self._shows_sample(letters):
+                roles.add(role)
+                if not self._shows_sample(letters):
+                    roles.remove(role)
+
+    def _shows_sample(self, letters: str) -> bool:
+        try:
+            return not self._left_out([_SAMPLES[each] for each in letters], {}, beside_calls=True)
+        except SlotwiseError:
+            return False
+
+    def _left_out(
+        self, messages: Sequence[Message], variables: dict[str, Any], beside_calls: bool
+    ) -> list[Message]:
+        """Renders them with a mark after each text and in each call, and looks for the marks."""
+        marked, owners = [], {}
+        for at, message in enumerate(messages):
+            content, calls = message.content, []
+            if content.strip():
+                content += (mark := f"slotwise{at}x0mark")
+                if beside_calls or not message.tool_calls:
+                    owners[mark] = message
+            for index, call in enumerate(message.tool_calls, 1):
+                owners[mark := f"slotwise{at}x{index}mark"] = message
+                calls.append(replace(call, arguments=f'{{"key":"{mark}"}}'))
+            marked.append(replace(message, content=content, tool_calls=calls))
+        found = set(_MARK.findall(self._template.render(marked, **variables)))
+        return [message for mark, message in owners.items() if mark not in found]
+
+    def _probe_calls(self) -> str:
+        return self._probe([_SAMPLES[each] for each in "uct"], tools=[tools.declared(_TOOL)])
 
     def _probe(self, messages: list[Message], **variables: Any) -> str:
         try:
             return self._template.render(messages, **variables)
         except SlotwiseError:
             return ""
+
+
+def _instructed(messages: list[Message], words: str) -> list[Message]:
+    first, *rest = messages
+    if first.role == "system":
+        return [replace(first, content=f"{first.content}\n\n{words}"), *rest]
+    return [Message("system", words), *messages]
 
 
 def _must_call(chat: Chat) -> bool:

@@ -29,6 +29,8 @@ class ChatTemplate:
             "tools": None,
             "documents": None,
         }
+        # The roles whose content it reads only as a list of parts.
+        self.parts_roles: set[str] = set()
         self._template: Template | None = None
         self._defect = "this model has no chat template"
         if source:
@@ -64,7 +66,7 @@ class ChatTemplate:
         variables = {
             **self._variables,
             **variables,
-            "messages": list(map(_as_variable, messages)),
+            "messages": [_as_variable(each, each.role in self.parts_roles) for each in messages],
             "add_generation_prompt": not messages[-1].is_continued,
         }
         try:
@@ -84,7 +86,7 @@ class _Generation(Extension):
         return nodes.Scope(body, lineno=line)
 
 
-def _as_variable(message: Message) -> dict[str, object]:
+def _as_variable(message: Message, as_parts: bool) -> dict[str, object]:
     """Templates ask whether a key is there, so an unset one is left out."""
     calls = [
         {
@@ -101,7 +103,8 @@ def _as_variable(message: Message) -> dict[str, object]:
         "name": message.name,
     }
     given = {key: value for key, value in optional.items() if value}
-    return {"role": message.role, "content": message.content, **given}
+    content = [{"type": "text", "text": message.content}] if as_parts else message.content
+    return {"role": message.role, "content": content, **given}
 
 
 def _sandbox() -> Sandbox:

@@ -5,6 +5,7 @@ import re
 import string
 from collections.abc import Sequence
 from hashlib import blake2b
+from itertools import chain
 
 from msgspec.structs import replace
 
@@ -54,11 +55,29 @@ def with_valid_ids(messages: Sequence[Message]) -> list[Message]:
 
 
 def one_call_each(messages: Sequence[Message]) -> list[Message]:
-    """For templates that refuse several calls in one message."""
+    """For templates that take one call in a message. Each comes just before its result."""
+    result: list[Message] = []
+    later: dict[str | None, list[Message]] = {}
+    for message in messages:
+        if message.role == "tool":
+            result += later.pop(message.tool_call_id, ())
+        else:
+            result += chain.from_iterable(later.values())
+            later.clear()
+        for call in message.tool_calls[1:]:
+            later.setdefault(call.id, []).append(Message(message.role, tool_calls=[call]))
+        result.append(replace(message, tool_calls=message.tool_calls[:1]))
+    return [*result, *chain.from_iterable(later.values())]
+
+
+def text_before_calls(messages: Sequence[Message]) -> list[Message]:
+    """For templates that show a message's calls or its text, but not both."""
     result = []
     for message in messages:
-        calls = message.tool_calls
-        result += [replace(message, tool_calls=[call]) for call in calls] or [message]
+        if message.tool_calls and message.content.strip():
+            result += [Message(message.role, message.content), replace(message, content="")]
+        else:
+            result.append(message)
     return result
 
 

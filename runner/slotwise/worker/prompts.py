@@ -71,7 +71,9 @@ class Prompts:
             return prompt
         _check_size(_texts(prompt))
         self.format.check(prompt)
-        return escaped(prompt, self._tokenizer.escape)
+        prompt = escaped(prompt, self._tokenizer.escape)
+        self.format.check_arrival(prompt)
+        return prompt
 
     def _encode(self, prompt: Prompt, add_bos: bool = True, limit: int | None = None) -> list[int]:
         if isinstance(prompt, Tokens):
