@@ -4,6 +4,7 @@ from typing import Annotated, Any, Literal
 
 import msgspec
 from msgspec import Meta, Struct
+from msgspec.structs import replace
 
 from slotwise_protocol.errors import SlotwiseError
 
@@ -84,8 +85,10 @@ class Regex(Struct, frozen=True, tag="regex"):
     pattern: str
 
 
-class OneOf(Struct, frozen=True, tag="one_of"):
+class OneOf(Struct, frozen=True, omit_defaults=True, tag="one_of"):
     choices: tuple[str, ...]
+    # The likeliest is taken whatever the temperature, which then governs only the thinking.
+    likeliest: bool = False
 
 
 Constraint = JsonSchema | Regex | OneOf
@@ -128,6 +131,9 @@ class Options(Struct, frozen=True, kw_only=True, omit_defaults=True, forbid_unkn
     def checked(cls, **fields: Any) -> "Options":
         """Builds options from untrusted values. The plain constructor checks nothing."""
         try:
-            return msgspec.convert(fields, cls)
+            options = msgspec.convert(fields, cls)
         except msgspec.ValidationError as error:
             raise SlotwiseError.invalid(error) from None
+        if isinstance(options.constraint, OneOf) and "temperature" not in fields:
+            return replace(options, constraint=replace(options.constraint, likeliest=True))
+        return options
