@@ -53,6 +53,7 @@ def _parse() -> tuple[Namespace, list[str]]:
     add("--deadline", type=real, default=DEADLINE_S, metavar="SECONDS", help="until a loss (600)")
     add("--chaos", type=real, metavar="SECONDS", help="kill the runner this often")
     add("--freeze-every", type=int, default=4, metavar="N", help="a freeze for N kills (4), or 0")
+    add("--rest", type=real, default=2.0, metavar="SECONDS", help="until the last sample (2)")
     workloads.add_options(parser)
     add("--api-key", default=os.environ.get("SLOTWISE_API_KEY"), help="for server and users")
     add("--json", type=Path, metavar="FILE", help="also write the report as JSON")

@@ -23,8 +23,6 @@ BURST_SIZES = {"prompt_tokens": "3-5", "output_tokens": "2-4", "shared_tokens": 
 # Longer than a server on its defaults takes to replace a runner that was frozen at the very end.
 _SETTLE_S = 120.0
 _POLL_S = 0.1
-# The last sample of memory is of a server at rest.
-_REST_S = 2.0
 _SAMPLE_CHARS = 4000
 
 
@@ -40,7 +38,8 @@ def run(options: Namespace, serve_flags: Sequence[str], folder: Path) -> Report:
                     plan, server.endpoint, model, folder, lambda: server.alive
                 )
             aftermath = _settle(server, chaos.kills + chaos.freezes)
-            time.sleep(_REST_S)
+            # The last sample of memory is of a server at rest.
+            time.sleep(options.rest)
     began = min(outcome.opened_at for outcome in outcomes)
     ended = max(outcome.ended_at or began for outcome in outcomes)
     if plan.duration_s:

@@ -5,7 +5,6 @@ import os
 import signal
 import subprocess
 import sys
-import time
 from collections import Counter
 from contextlib import contextmanager
 from pathlib import Path
@@ -18,7 +17,7 @@ from tests.loadtest.mock_server import DONE, mock_server, whole
 from tests.server import environment
 from tests.waiting import block_until, is_gone
 
-SMALL = ("--threads", 1, "--kv-tokens", 1024, "--shared-tokens", 100)
+SMALL = ("--threads", 1, "--kv-tokens", 1024, "--shared-tokens", 100, "--rest", 0.1)
 
 
 @contextmanager
@@ -49,19 +48,20 @@ def test_plain_locust_waits_for_requests_in_flight_and_fails_on_a_loss(tmp_path)
     log, outcomes = tmp_path / "log", tmp_path / "outcomes"
 
     def answer_late(body):
-        block_until(lambda: "--run-time limit reached" in log.read_text())
-        # Lets locust tell its users to stop.
-        time.sleep(1)
+        # Locust logs each user that it tells to stop, once the time is up.
+        block_until(lambda: log.read_text().count("Stopping Greenlet") >= 9)
         return [data.replace(DONE, b"") for data in whole(body)]
 
     with mock_server(answer_late) as server:
         flags = ("-f", "loadtest/locustfile.py", "--headless", "-u", 9, "-r", 9, "-t", 1)
         flags += ("--host", server.url, "--logfile", log, "--outcomes", outcomes)
+        flags += ("--loglevel", "DEBUG", "--requests", 9)
         users = ("StreamingUser", "PlainUser", "SharedPrefixUser")
         with python(tmp_path, "locust", *flags, *users) as locust:
             output, _ = locust.communicate()
     assert locust.returncode == 1, output
     assert "first token" in output
+    assert "--run-time limit reached" in log.read_text()
     assert {(body["model"], body["ignore_eos"]) for body in server.bodies} == {("mock", True)}
     assert Counter((o.kind, o.verdict, o.reason) for o in read_outcomes(outcomes)) == {
         ("plain", "whole", ""): 2,
