@@ -1,6 +1,5 @@
-"""python -m loadtest.race MODEL [--llama-server PATH] [--ollama PATH] --out FOLDER"""
+"""python -m loadtest.race MODEL --out FOLDER, with a flag for each peer"""
 
-import os
 import shutil
 import sys
 import tempfile
@@ -8,10 +7,10 @@ from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from pathlib import Path
 
 from loadtest.program import CannotRun, interrupt_on_signals
-from loadtest.race.contenders import Contenders, slots_of
+from loadtest.race.contenders import Contenders, ignore_settings_in_environment, slots_of
 from loadtest.race.plots import draw
 from loadtest.race.race import Race
-from loadtest.race.runs import CONTENDERS, Journal
+from loadtest.race.runs import CONTENDERS, LLAMA_SERVER, OLLAMA, OPENVINO, SLOTWISE, Journal
 from loadtest.race.schedule import CHOICES, Schedule
 from loadtest.race.tables import report
 from loadtest.race.workloads import MAIN, SHAPES, SWEEP
@@ -49,15 +48,12 @@ def _race(options: Namespace, journal: Journal) -> None:
     for setting in options.llama_setting:
         slots_of(setting.replace("CLIENTS", "1"))
     model = resolve(options.model).absolute()
-    # The user's variables would change the contenders' settings unseen.
-    for name in [*os.environ]:
-        if name.startswith(("SLOTWISE_", "LLAMA_ARG_", "OLLAMA_")) and name != "SLOTWISE_CACHE":
-            del os.environ[name]
+    ignore_settings_in_environment()
     repeats = options.repeats, options.ollama_repeats
     chosen = options.workloads, options.contenders
     schedule = Schedule(*chosen, options.size, *repeats, options.llama_setting)
     with tempfile.TemporaryDirectory(prefix="race-") as scratch:
-        programs = options.llama_server, options.ollama
+        programs = options.llama_server, options.openvino, options.ollama
         contenders = Contenders(model, options.threads, *programs, Path(scratch))
         Race(options, contenders, journal).play(schedule)
 
@@ -78,11 +74,17 @@ def _parse() -> Namespace:
     add("model", metavar="MODEL")
     add("--out", type=Path, required=True, metavar="FOLDER", help="runs are added to those there")
     add("--llama-server", type=_program, metavar="PATH")
+    add("--openvino", type=_program, metavar="PATH", help="a Python that has openvino-genai")
     add("--ollama", type=_program, metavar="PATH")
     add("--size", choices=SHAPES, default="cpu")
     add("--workloads", nargs="+", choices=CHOICES, default=[], metavar="NAME", help="%(choices)s")
     add("--sweep", action="store_true", help="all of sweep-1 to sweep-256")
-    add("--contenders", nargs="+", choices=CONTENDERS, help="by default, all that are at hand")
+    add(
+        "--contenders",
+        nargs="+",
+        choices=CONTENDERS,
+        help="by default, slotwise and the given peers",
+    )
     add("--repeats", type=count, metavar="N", help="runs of each contender (3; with --sweep, 1)")
     add("--ollama-repeats", type=count, default=1, metavar="N", help="runs of Ollama (1)")
     scout = "scout this, such as '-np CLIENTS -ub 256', in place of the usual; repeatable"
@@ -96,10 +98,10 @@ def _parse() -> Namespace:
     options = parser.parse_args()
     options.workloads = [*options.workloads, *(SWEEP if options.sweep else ())] or MAIN
     options.repeats = options.repeats or (1 if options.sweep else 3)
-    programs = zip(CONTENDERS, (True, options.llama_server, options.ollama), strict=True)
-    at_hand = [name for name, program in programs if program]
-    options.contenders = options.contenders or at_hand
-    for name in set(options.contenders).difference(at_hand):
+    peers = {LLAMA_SERVER: options.llama_server, OPENVINO: options.openvino, OLLAMA: options.ollama}
+    given = [name for name, program in peers.items() if program]
+    options.contenders = options.contenders or [SLOTWISE, *given]
+    for name in set(peers).intersection(options.contenders).difference(given):
         parser.error(f"--contenders {name} needs --{name} PATH")
     return options
 

@@ -11,8 +11,12 @@ from loadtest.race.dialects import Dialect
 from loadtest.race.workloads import Request, Workload
 from loadtest.wholeness import NotWhole, Usage, excerpt
 
-# The intruder comes once this share of the stream has shown what an ordinary step takes.
+# The intruder comes once this share of the stream has passed, and its speed has settled.
 _CALM_SHARE = 1 / 8
+
+
+class Overtime(Exception):
+    """The answers were not all in at the limit."""
 
 
 @dataclass(frozen=True)
@@ -27,7 +31,7 @@ class Reply:
 
 
 async def drive(url: str, dialect: Dialect, workload: Workload, limit_s: float) -> list[Reply]:
-    """Raises NotWhole at the first bad answer, and TimeoutError at the limit."""
+    """Raises NotWhole at the first bad answer, and Overtime at the limit."""
     replies: list[Reply] = []
     intruders = [workload.intruder] if workload.intruder else []
 
@@ -51,6 +55,8 @@ async def drive(url: str, dialect: Dialect, workload: Workload, limit_s: float) 
                     group.create_task(client(queue))
         except* NotWhole as faults:
             raise faults.exceptions[0] from None
+        except* TimeoutError:
+            raise Overtime from None
     if intruders:
         raise NotWhole("the stream had too little text to interrupt")
     return replies

@@ -16,7 +16,7 @@ from loadtest import peers
 from loadtest.endpoint import Endpoint
 from loadtest.program import CannotRun, Program
 from loadtest.race.dialects import Dialect, Ollama, OpenAI
-from loadtest.race.runs import LLAMA_SERVER, OLLAMA, SLOTWISE, Entrant
+from loadtest.race.runs import LLAMA_SERVER, OLLAMA, OPENVINO, SLOTWISE, SLOTWISE_GGML, Entrant
 from loadtest.race.workloads import SWEEP, Workload
 from loadtest.server import serving
 from loadtest.wholeness import excerpt
@@ -26,12 +26,21 @@ _CELL_BLOCK = 256
 # llama-server ends an answer just short of a full window, and drafts need room too.
 _SPARE_CELLS = 64
 _DEFAULT_CACHE_MIB = 8192
+_OPENVINO_SERVER = Path(__file__).with_name("openvino_server.py")
+_OPENVINO_BLOCK = 32
 
 
 class Started(NamedTuple):
     program: Program
     url: str
     dialect: Dialect
+
+
+def ignore_settings_in_environment() -> None:
+    """The user's variables would change the contenders' settings unseen."""
+    for name in [*os.environ]:
+        if name.startswith(("SLOTWISE_", "LLAMA_ARG_", "OLLAMA_")) and name != "SLOTWISE_CACHE":
+            del os.environ[name]
 
 
 def llama_settings(workload: Workload, size: str) -> list[str]:
@@ -44,7 +53,7 @@ def llama_settings(workload: Workload, size: str) -> list[str]:
         settings = [f"-np {width}{pool}" for width in widths for pool in (" -kvu", "")]
     else:
         few, many = ["-np 4 -kvu", "-np 8"], [f"-np {n}", f"-np {n} -kvu"]
-        if n == 1 or size == "gpu":
+        if n == 1 or size == "gpu" or workload.name == "short":
             settings = many + [f"-np {n // 4}"] * (n > 32) + few
         else:
             settings = (few[::-1] if workload.name == "unique" else few) + many
@@ -66,18 +75,29 @@ class Contenders:
     model: Path
     threads: int
     llama_server: Path | None
+    # The Python of an environment that has OpenVINO GenAI.
+    openvino: Path | None
     ollama: Path | None
     scratch: Path
 
     def start(
         self, entrant: Entrant, workload: Workload, log: Path
     ) -> AbstractContextManager[Started]:
-        start = {SLOTWISE: self._slotwise, LLAMA_SERVER: self._llama_server, OLLAMA: self._ollama}
+        contender, setting = entrant
         window = -(-(workload.longest + _SPARE_CELLS) // _CELL_BLOCK) * _CELL_BLOCK
-        return start[entrant.contender](entrant.setting, window, log)
+        if contender == SLOTWISE:
+            return self._slotwise(setting, log)
+        if contender == SLOTWISE_GGML:
+            return self._slotwise("--kernels ggml", log)
+        if contender == LLAMA_SERVER:
+            return self._llama_server(setting, window, log)
+        if contender == OPENVINO:
+            return self._openvino(workload, log)
+        assert contender == OLLAMA
+        return self._ollama(window, log)
 
     @contextmanager
-    def _slotwise(self, setting: str, _window: int, log: Path) -> Iterator[Started]:
+    def _slotwise(self, setting: str, log: Path) -> Iterator[Started]:
         flags = ["--threads", str(self.threads), *setting.split()]
         with serving(str(self.model), flags, None, log) as server:
             yield Started(server, server.endpoint.url, OpenAI())
@@ -94,7 +114,16 @@ class Contenders:
             yield Started(program, endpoint.url, OpenAI())
 
     @contextmanager
-    def _ollama(self, _setting: str, window: int, log: Path) -> Iterator[Started]:
+    def _openvino(self, workload: Workload, log: Path) -> Iterator[Started]:
+        # Room for every request, so that it never grows its cache or evicts a prefix.
+        blocks = sum(r.cells // _OPENVINO_BLOCK + 1 for r in (workload.warm_up, *workload.sent))
+        # -I keeps our modules, and PYTHONPATH, out of OpenVINO's environment.
+        command = [self.openvino, "-I", _OPENVINO_SERVER, self.model, self.threads, blocks]
+        with Program.running([*map(str, command)], {}, log, peers.GRACE_S) as program:
+            yield Started(program, program.logged(r"listening on (http://\S+)\n"), OpenAI())
+
+    @contextmanager
+    def _ollama(self, window: int, log: Path) -> Iterator[Started]:
         """The warm-up request loads the model."""
         env = {
             "HOME": str(self.scratch),

@@ -5,17 +5,16 @@ from contextlib import suppress
 from dataclasses import replace
 from difflib import SequenceMatcher
 from itertools import pairwise
-from statistics import median
 
 import psutil
 
 from loadtest.background import Background
 from loadtest.figures import Spread
 from loadtest.program import Program
-from loadtest.race.clients import Reply, drive
+from loadtest.race.clients import Overtime, Reply, drive
 from loadtest.race.contenders import Started
 from loadtest.race.runs import Run
-from loadtest.race.workloads import Workload
+from loadtest.race.workloads import Request, Workload
 from loadtest.server import Metrics, Server
 from loadtest.wholeness import NotWhole
 
@@ -46,13 +45,9 @@ class _Memory(Background):
 
 
 def measure(started: Started, workload: Workload, limit_s: float, run: Run) -> None:
-    """Fills in the run's figures. Raises NotWhole, or TimeoutError at the limit."""
+    """Fills in the run's figures. Raises NotWhole, or Overtime at the limit."""
     program, url, dialect = started
-    warm_up = replace(workload, requests=[workload.warm_up], intruder=None)
-    try:
-        asyncio.run(drive(url, dialect, warm_up, _WARM_UP_S))
-    except TimeoutError:
-        raise NotWhole("the warm-up request was not answered") from None
+    _warm_up(started, workload)
     before = program.metrics() if isinstance(program, Server) else None
     with _Memory(program) as memory:
         replies = asyncio.run(drive(url, dialect, workload, limit_s))
@@ -60,6 +55,25 @@ def measure(started: Started, workload: Workload, limit_s: float, run: Run) -> N
     add_replies(run, workload, replies)
     if before and isinstance(program, Server):
         _add_metrics(run, before, program.metrics())
+
+
+def time_intruder_alone(started: Started, workload: Workload, limit_s: float) -> float:
+    assert workload.intruder
+    _warm_up(started, workload)
+    return _time_alone(started, workload, workload.intruder, limit_s)
+
+
+def _warm_up(started: Started, workload: Workload) -> None:
+    try:
+        _time_alone(started, workload, workload.warm_up, _WARM_UP_S)
+    except Overtime:
+        raise NotWhole("the warm-up request was not answered") from None
+
+
+def _time_alone(started: Started, workload: Workload, request: Request, limit_s: float) -> float:
+    alone = replace(workload, requests=[request], intruder=None)
+    (reply,) = asyncio.run(drive(started.url, started.dialect, alone, limit_s))
+    return reply.ended_at - reply.sent_at
 
 
 def add_replies(run: Run, workload: Workload, replies: list[Reply]) -> None:
@@ -73,11 +87,11 @@ def add_replies(run: Run, workload: Workload, replies: list[Reply]) -> None:
     run.gap_s = Spread.of(b - a for r in replies for a, b in pairwise(r.chunks_at))
     if workload.intruder:
         stream, intruder = sorted(replies, key=lambda reply: reply.sent_at)
-        calm = [b - a for a, b in pairwise(stream.chunks_at) if b <= intruder.sent_at]
-        later = [b - a for a, b in pairwise(stream.chunks_at) if b > intruder.sent_at]
-        if not (calm and later and median(calm)):
-            raise NotWhole("the stream was too short to show a stall")
-        run.stall_steps = max(later) / median(calm)
+        if stream.chunks_at[-1] < intruder.ended_at:
+            raise NotWhole("the stream ended before the long prompt did")
+        run.prompt_beside_s = intruder.ended_at - intruder.sent_at
+        gaps = pairwise(stream.chunks_at)
+        run.stall_s = max(b - a for a, b in gaps if b > intruder.sent_at and a < intruder.ended_at)
     if shares := [_copied_share(r) for r in replies if r.request.original]:
         run.copied_share = min(shares)
         if run.copied_share < _LEAST_COPIED:

@@ -8,13 +8,34 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import StrMethodFormatter
 
-from loadtest.race.runs import CONTENDERS, LLAMA_SERVER, OLLAMA, SLOTWISE, Results, Standing
-from loadtest.race.tables import FIGURES, TIMES
-from loadtest.race.workloads import MAIN, SWEEP
+from loadtest.race.runs import (
+    CONTENDERS,
+    LLAMA_SERVER,
+    OLLAMA,
+    OPENVINO,
+    SLOTWISE,
+    SLOTWISE_GGML,
+    Results,
+    Standing,
+)
+from loadtest.race.tables import FIGURES, RIVALS, TIMES
+from loadtest.race.workloads import SUMMARIZED, SWEEP
 
 _INK = "#7a828c"
-_COLOURS = {SLOTWISE: "#2f81f7", LLAMA_SERVER: "#d9822b", OLLAMA: "#3fa37a"}
-_LABELS = {SLOTWISE: "slotwise, defaults", LLAMA_SERVER: "llama-server, best", OLLAMA: "Ollama"}
+_COLOURS = {
+    SLOTWISE: "#2f81f7",
+    SLOTWISE_GGML: "#8fb8ed",
+    LLAMA_SERVER: "#d9822b",
+    OPENVINO: "#a371f7",
+    OLLAMA: "#3fa37a",
+}
+_LABELS = {
+    SLOTWISE: "slotwise, defaults",
+    SLOTWISE_GGML: "slotwise --kernels ggml",
+    LLAMA_SERVER: "llama-server, best",
+    OPENVINO: "OpenVINO GenAI",
+    OLLAMA: "Ollama",
+}
 _TITLES = {
     "first": "First token, s\nmedian and p99",
     "gap": "Gap between tokens, ms\nmedian and p99",
@@ -22,14 +43,15 @@ _TITLES = {
     "memory": "Peak memory, MiB",
 }
 _SPEED = "Output tokens a second"
-_BAR = 0.27
+# The share of its place on the axis that the bars of one workload fill.
+_GROUP = 0.81
 
 
 def draw(results: Results, folder: Path, suffix: str = "svg") -> None:
     raced = {run.workload for run in results.runs if run.verdict == "whole"}
     with matplotlib.rc_context():
         _set_style()
-        for stem, plot, names in (("race", _race, MAIN), ("sweep", _sweep, SWEEP)):
+        for stem, plot, names in (("race", _race, SUMMARIZED), ("sweep", _sweep, SWEEP)):
             if shown := [name for name in names if name in raced]:
                 # Without a date, equal runs give equal files.
                 path = folder / f"{stem}.{suffix}"
@@ -48,27 +70,25 @@ def _set_style() -> None:
 
 
 def _race(results: Results, names: list[str]) -> Figure:
-    figure = Figure((9, 6), layout="constrained")
+    figure = Figure((9, 6.5), layout="constrained")
     axes = figure.subplot_mosaic([["speed"] * 4, [*_TITLES]], height_ratios=(3, 2))
     top = axes["speed"]
-    for at, name, standing, colour in _bars(results, names):
+    for at, width, standing, colour in _bars(results, names):
         speeds = [run.speed for run in standing.whole]
-        top.bar(at, standing.speed, 0.9 * _BAR, color=colour, label=_label(standing))
+        top.bar(at, standing.speed, width, color=colour, label=_label(standing))
         top.plot([at, at], [min(speeds), max(speeds)], color=_INK)
-        ratio = results.ratio(name, standing)
-        text = f"{standing.speed:,.0f}" + (f"\n{ratio:.2f}{TIMES}" if ratio else "")
+        text = f"{standing.speed:,.0f}"
         top.annotate(text, (at, max(speeds)), (0, 3), textcoords="offset points", ha="center")
-    # One stream is nowhere near its limit, which would only flatten the bars.
-    labels = [f"{name}\nlimit {results.limit(name):,.0f}" for name in names]
+    labels = ["\n".join([name, *_ratios(results, name)]) for name in names]
     top.set_xticks(range(len(names)), labels, fontsize=10)
-    top.set_title(f"{_SPEED}, and the ratio to the best llama-server")
-    top.margins(y=0.18)
+    top.set_title(f"{_SPEED}, and slotwise's ratios")
+    top.margins(y=0.1)
     for key, title in _TITLES.items():
         panel = axes[key]
-        for at, _, standing, colour in _bars(results, names):
-            panel.barh(at, standing.median(FIGURES[key]) or 0, 0.9 * _BAR, color=colour)
+        for at, width, standing, colour in _bars(results, names):
+            panel.barh(at, standing.median(FIGURES[key]) or 0, width, color=colour)
             if (tail := FIGURES.get(f"{key} p99")) and (p99 := standing.median(tail)):
-                panel.barh(at, p99, 0.9 * _BAR, color=colour, alpha=0.35)
+                panel.barh(at, p99, width, color=colour, alpha=0.35)
         panel.set_yticks(range(len(names)), names if key == "first" else [""] * len(names))
         panel.set(title=title, ylim=(len(names) - 0.5, -0.5))
         panel.locator_params(axis="x", nbins=3)
@@ -77,13 +97,20 @@ def _race(results: Results, names: list[str]) -> Figure:
     return figure
 
 
-def _bars(results: Results, names: list[str]) -> Iterator[tuple[float, str, Standing, str]]:
+def _ratios(results: Results, name: str) -> Iterator[str]:
+    for rival, label in RIVALS.items():
+        if ratio := results.ratio(name, results.best(name, SLOTWISE), rival):
+            yield f"{ratio:.2f}{TIMES} {label}"
+
+
+def _bars(results: Results, names: list[str]) -> Iterator[tuple[float, float, Standing, str]]:
     present = [c for c in CONTENDERS if any(results.best(name, c) for name in names)]
+    pitch = _GROUP / len(present)
     for group, name in enumerate(names):
         for place, contender in enumerate(present):
             if standing := results.best(name, contender):
-                at = group + (place - (len(present) - 1) / 2) * _BAR
-                yield at, name, standing, _COLOURS[contender]
+                at = group + (place - (len(present) - 1) / 2) * pitch
+                yield at, 0.9 * pitch, standing, _COLOURS[contender]
 
 
 def _sweep(results: Results, names: list[str]) -> Figure:
@@ -117,4 +144,4 @@ def _label(standing: Standing) -> str:
 def _legend(figure: Figure, panel: Axes) -> None:
     handles, labels = panel.get_legend_handles_labels()
     unique = dict(zip(labels, handles, strict=True))
-    figure.legend(unique.values(), unique.keys(), loc="outside upper center", ncols=3)
+    figure.legend(unique.values(), unique.keys(), loc="outside upper center", ncols=len(unique))

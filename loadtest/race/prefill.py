@@ -1,4 +1,4 @@
-"""python -m loadtest.race.prefill MODEL THREADS SIZE: libllama's peak prefill rate.
+"""python -m loadtest.race.prefill MODEL THREADS SIZE: the peak prefill rate of ggml's kernels.
 
 It has a process of its own, so that its memory and threads are gone when the race begins.
 """
@@ -14,6 +14,8 @@ _BATCHES = {
     "gpu": [(512, 1), (512, 16), (2048, 4), (2048, 32)],
 }
 _ROUNDS = 3
+# On a large model, all the rounds would take minutes.
+_BUDGET_S = 5.0
 
 
 def peak_rate(path: str, threads: int, size: str) -> float:
@@ -31,19 +33,22 @@ def peak_rate(path: str, threads: int, size: str) -> float:
     if not (context := llama_cpp.llama_init_from_model(model, params)):
         raise SystemExit("libllama cannot make a context")
     batch, best = llama_cpp.llama_batch_init(most_tokens, 0, 1), 0.0
-    for tokens, sequences in batches:
+    deadline = time.perf_counter() + _BUDGET_S
+    for tokens, sequences in batches * _ROUNDS:
         batch.n_tokens = tokens
         for at in range(tokens):
             batch.seq_id[at][0], batch.pos[at] = divmod(at, tokens // sequences)
             batch.token[at], batch.n_seq_id[at], batch.logits[at] = at % 256, 1, at == tokens - 1
-        for _ in range(_ROUNDS):
-            if memory := llama_cpp.llama_get_memory(context):
-                llama_cpp.llama_memory_clear(memory, False)
-            began = time.perf_counter()
-            if code := llama_cpp.llama_decode(context, batch):
-                raise SystemExit(f"llama_decode returned {code}")
-            llama_cpp.llama_synchronize(context)
-            best = max(best, tokens / (time.perf_counter() - began))
+        if memory := llama_cpp.llama_get_memory(context):
+            llama_cpp.llama_memory_clear(memory, False)
+        began = time.perf_counter()
+        if code := llama_cpp.llama_decode(context, batch):
+            raise SystemExit(f"llama_decode returned {code}")
+        llama_cpp.llama_synchronize(context)
+        ended = time.perf_counter()
+        best = max(best, tokens / (ended - began))
+        if ended > deadline:
+            break
     return best
 
 

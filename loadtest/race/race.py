@@ -15,9 +15,10 @@ import pynvml  # type: ignore[import-untyped]
 
 from loadtest.endpoint import NETWORK_ERRORS
 from loadtest.program import CannotRun
+from loadtest.race.clients import Overtime
 from loadtest.race.contenders import Contenders
 from loadtest.race.corpus import Corpus, read_text
-from loadtest.race.heat import measure
+from loadtest.race.heat import measure, time_intruder_alone
 from loadtest.race.runs import Conditions, Entrant, Journal, Run
 from loadtest.race.schedule import Schedule
 from loadtest.race.tables import outcome
@@ -40,7 +41,7 @@ class Race:
         names = schedule.workloads()
         workloads = [build(n, corpus, options.size, options.scale, options.seed) for n in names]
         rate = self._prefill_rate()
-        print(f"libllama prefills at most {rate:,.0f} tokens a second", file=sys.stderr)
+        print(f"ggml prefills at most {rate:,.0f} tokens a second", file=sys.stderr)
         for workload in workloads:
             schedule.play(workload, self._journal, partial(self._run, workload, rate))
 
@@ -61,14 +62,19 @@ class Race:
         log = self._options.out / "logs" / name
         log.parent.mkdir(parents=True, exist_ok=True)
         limit_s = abandon_s or self._options.deadline
+        start = partial(self._contenders.start, entrant, workload, log)
         try:
-            with self._contenders.start(entrant, workload, log) as started:
-                try:
-                    measure(started, workload, limit_s, run)
-                except TimeoutError:
-                    if not abandon_s:
-                        raise NotWhole(f"no end within {limit_s:g} s") from None
-                    run.verdict, run.took_s = "abandoned", abandon_s
+            if workload.intruder:
+                # On a server of its own, so that the same prompt meets an empty cache both times.
+                with start() as started:
+                    run.prompt_alone_s = time_intruder_alone(started, workload, limit_s)
+            with start() as started:
+                measure(started, workload, limit_s, run)
+        except Overtime:
+            if abandon_s:
+                run.verdict, run.took_s = "abandoned", abandon_s
+            else:
+                run.verdict, run.reason = "failed", f"no end within {limit_s:g} s"
         except (NotWhole, CannotRun, *NETWORK_ERRORS) as fault:
             run.verdict, run.reason = "failed", str(fault).partition(":\n")[0]
         self._journal.add(run)

@@ -11,7 +11,8 @@ import msgspec
 from loadtest.figures import Spread
 from loadtest.program import CannotRun
 
-CONTENDERS = SLOTWISE, LLAMA_SERVER, OLLAMA = "slotwise", "llama-server", "ollama"
+CONTENDERS = ("slotwise", "slotwise-ggml", "llama-server", "openvino", "ollama")
+SLOTWISE, SLOTWISE_GGML, LLAMA_SERVER, OPENVINO, OLLAMA = CONTENDERS
 
 
 class Entrant(NamedTuple):
@@ -49,7 +50,11 @@ class Run(msgspec.Struct, kw_only=True, omit_defaults=True):
     first_token_s: Spread | None = None
     gap_s: Spread | None = None
     peak_bytes: int | None = None
-    stall_steps: float | None = None
+    # The long prompt's time with nothing else running, and beside the stream.
+    prompt_alone_s: float | None = None
+    prompt_beside_s: float | None = None
+    # The stream's longest gap meanwhile.
+    stall_s: float | None = None
     copied_share: float | None = None
     # From slotwise's /metrics.
     outside_share: float | None = None
@@ -107,8 +112,10 @@ class Results:
                 return standing
         return None
 
-    def ratio(self, workload: str, standing: Standing | None) -> float | None:
-        peer = self.best(workload, LLAMA_SERVER)
+    def ratio(
+        self, workload: str, standing: Standing | None, to: str = LLAMA_SERVER
+    ) -> float | None:
+        peer = self.best(workload, to)
         return standing.speed / peer.speed if peer and standing and standing.whole else None
 
     @property
@@ -116,7 +123,7 @@ class Results:
         return max(run.prefill_rate for run in self.runs)
 
     def limit(self, workload: str) -> float:
-        """Output tokens a second, if every distinct token cost what one does in the best batch."""
+        """Output tokens a second, if every distinct token cost what ggml takes at its best."""
         run = next(run for run in self.runs if run.workload == workload)
         return run.asked_tokens * self.prefill_rate / run.distinct_tokens
 

@@ -4,10 +4,18 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from loadtest.race.contenders import OLLAMA_SLOTS, llama_settings
-from loadtest.race.runs import LLAMA_SERVER, OLLAMA, SLOTWISE, Entrant, Results
-from loadtest.race.workloads import MAIN, SWEEP, TIGHT, Workload
+from loadtest.race.runs import (
+    LLAMA_SERVER,
+    OLLAMA,
+    OPENVINO,
+    SLOTWISE,
+    SLOTWISE_GGML,
+    Entrant,
+    Results,
+)
+from loadtest.race.workloads import SUMMARIZED, SWEEP, TIGHT, Workload
 
-CHOICES = (*MAIN, *TIGHT, "stall", "copy", *SWEEP)
+CHOICES = (*SUMMARIZED, *TIGHT, "stall", "copy", *SWEEP)
 ABANDON_AT = 1.15
 
 
@@ -48,8 +56,13 @@ class Schedule:
             if best := results.best(name, LLAMA_SERVER):
                 scouted = any(r.entrant == best.entrant for r in results.runs[first:])
                 counts[best.entrant] = self.repeats - scouted
-        if peers and name != "copy" and OLLAMA in self.contenders:
-            counts[Entrant(OLLAMA, f"{OLLAMA_SLOTS} slots")] = self.ollama_repeats
+        if peers and name != "copy":
+            others = {
+                Entrant(SLOTWISE_GGML): self.repeats,
+                Entrant(OPENVINO): self.repeats,
+                Entrant(OLLAMA, f"{OLLAMA_SLOTS} slots"): self.ollama_repeats,
+            }
+            counts |= {e: count for e, count in others.items() if e.contender in self.contenders}
         for turn in range(max(counts.values(), default=0)):
             for entrant, count in counts.items():
                 if turn < count:

@@ -1,10 +1,18 @@
 """The report, in Markdown."""
 
 from collections.abc import Callable, Iterable, Iterator
-from statistics import geometric_mean
+from statistics import geometric_mean, median
 
-from loadtest.race.runs import LLAMA_SERVER, SLOTWISE, Results, Run, Standing
-from loadtest.race.workloads import MAIN, SWEEP, TIGHT
+from loadtest.race.runs import (
+    LLAMA_SERVER,
+    OPENVINO,
+    SLOTWISE,
+    SLOTWISE_GGML,
+    Results,
+    Run,
+    Standing,
+)
+from loadtest.race.workloads import MAIN, SUMMARIZED, SWEEP, TIGHT
 
 Figure = Callable[[Run], float | None]
 
@@ -22,6 +30,10 @@ _COLUMNS = (
 )
 TIMES = "\N{MULTIPLICATION SIGN}"
 _DASH = "\N{EN DASH}"
+# Those whom slotwise is given a ratio to.
+RIVALS = {LLAMA_SERVER: "llama-server", OPENVINO: "OpenVINO", SLOTWISE_GGML: "--kernels ggml"}
+_MOST_SLOWDOWN = 1.6
+_MOST_STALL_S = 0.25
 
 
 def report(results: Results) -> str:
@@ -29,26 +41,28 @@ def report(results: Results) -> str:
     scaled = f", scaled by {c.scale:g}" if c.scale != 1 else ""
     parts = [
         f"{c.model} on {c.machine}; threads: {c.threads}. {c.size.upper()} size{scaled}, "
-        f"seed {c.seed}. libllama's peak prefill rate is {results.prefill_rate:,.0f} tokens a "
-        "second. Figures are medians over runs, and ratios are to the best llama-server."
+        f"seed {c.seed}. ggml's peak prefill rate is {results.prefill_rate:,.0f} tokens a "
+        "second. Figures are medians over runs, and llama-server is on its best setting. "
+        "A ratio with no other name is to llama-server."
     ]
     raced = {run.workload for run in results.runs}
-    if names := [name for name in MAIN if name in raced]:
+    if names := [name for name in SUMMARIZED if name in raced]:
         parts += ["### Summary", _summary(results, "Workload", {name: name for name in names})]
-        ours = [results.ratio(name, results.best(name, SLOTWISE)) for name in MAIN[:3]]
-        if all(ours):
-            mean = geometric_mean(filter(None, ours))
-            parts.append(f"Geometric mean of the first three: {mean:.2f}{TIMES}.")
+        for rival, label in RIVALS.items():
+            ours = [results.ratio(name, results.best(name, SLOTWISE), rival) for name in MAIN[:3]]
+            if all(ours):
+                mean = geometric_mean(filter(None, ours))
+                parts.append(f"Geometric mean of the first three: {mean:.2f}{TIMES} {label}.")
     if bounds := list(_bounds(results)):
-        parts += ["### Bounds", _table("Experiment|Result|Detail", bounds)]
-    for name in (*MAIN, *TIGHT, "stall", "copy", "no-copy"):
+        parts += ["### Bounds", table("Experiment|Result|Detail", bounds)]
+    for name in (*SUMMARIZED, *TIGHT, "stall", "copy", "no-copy"):
         if name in raced:
             rows = (_row(results, name, standing) for standing in results.standings(name))
-            parts += [f"### {name}", _table(_COLUMNS, rows)]
+            parts += [f"### {name}", table(_COLUMNS, rows)]
     if points := {name: str(clients) for name, clients in SWEEP.items() if name in raced}:
         rows = ([n, *_row(results, w, s)] for w, n in points.items() for s in results.standings(w))
         summary = _summary(results, "Clients", points)
-        parts += ["### Sweep", summary, _table(f"Clients|{_COLUMNS}", rows)]
+        parts += ["### Sweep", summary, table(f"Clients|{_COLUMNS}", rows)]
     return "\n\n".join(parts) + "\n"
 
 
@@ -61,21 +75,22 @@ def outcome(run: Run) -> str:
 
 
 def _summary(results: Results, title: str, labels: dict[str, str]) -> str:
-    def row(name: str) -> list[str]:
-        ours, peer = results.best(name, SLOTWISE), results.best(name, LLAMA_SERVER)
-        ratio = _shown(results.ratio(name, ours), ".2f", TIMES)
-        setting = f"`{peer.entrant.setting}`" if peer else _DASH
-        return [
-            labels[name],
-            _speed(ours),
-            _speed(peer),
-            setting,
-            ratio,
-            f"{results.limit(name):,.0f}",
-        ]
+    rivals = [rival for rival in RIVALS if any(results.best(name, rival) for name in labels)]
 
-    columns = f"{title}|slotwise, tokens/s|Best llama-server|Its setting|Ratio|Limit"
-    return _table(columns, map(row, labels))
+    def row(name: str) -> list[str]:
+        ours = results.best(name, SLOTWISE)
+        cells = [labels[name], _speed(ours)]
+        for rival in rivals:
+            best = results.best(name, rival)
+            setting = f", `{best.entrant.setting}`" if best and best.entrant.setting else ""
+            cells += [
+                _speed(best) + setting,
+                _shown(results.ratio(name, ours, rival), ".2f", TIMES),
+            ]
+        return [*cells, f"{results.limit(name):,.0f}"]
+
+    compared = "".join(f"{RIVALS[rival]}|Ratio to it|" for rival in rivals)
+    return table(f"{title}|slotwise, tokens/s|{compared}ggml's limit", map(row, labels))
 
 
 def _row(results: Results, workload: str, standing: Standing) -> list[str]:
@@ -121,12 +136,21 @@ def _bounds(results: Results) -> Iterator[list[str]]:
                     f"{work[0]} tokens computed against {work[1]}",
                 ]
     if stall := results.best("stall", SLOTWISE):
-        steps = [run.stall_steps or 0 for run in stall.whole]
-        yield [
-            "stall",
-            f"{_shown(stall.median(lambda run: run.stall_steps), '.1f')} ordinary steps",
-            f"the longest gap; {min(steps):.1f}{_DASH}{max(steps):.1f} over the runs",
-        ]
+        runs = stall.whole
+        times_s = [(r.prompt_beside_s, r.prompt_alone_s) for r in runs]
+        if slowdowns := [beside / alone for beside, alone in times_s if beside and alone]:
+            yield [
+                "stall: the long prompt",
+                f"{median_and_range(slowdowns, '.2f')} times as long as alone",
+                f"at most {_MOST_SLOWDOWN}; "
+                f"{_shown(stall.median(lambda run: run.prompt_alone_s), '.2f')} s alone",
+            ]
+        if gaps_s := [run.stall_s for run in runs if run.stall_s is not None]:
+            yield [
+                "stall: the stream",
+                f"a longest gap of {median_and_range(gaps_s, '.3f')} s",
+                f"at most {_MOST_STALL_S} s",
+            ]
     if (copy := results.best("copy", SLOTWISE)) and (plain := results.best("no-copy", SLOTWISE)):
         ratio = results.ratio("copy", copy)
         yield [
@@ -138,18 +162,19 @@ def _bounds(results: Results) -> Iterator[list[str]]:
 
 
 def _speed(standing: Standing | None) -> str:
-    if not standing:
-        return _DASH
-    speeds = [run.speed for run in standing.whole]
-    spread = f" ({min(speeds):,.1f}{_DASH}{max(speeds):,.1f})" if len(speeds) > 1 else ""
-    return f"{standing.speed:,.1f}{spread}"
+    return median_and_range([run.speed for run in standing.whole]) if standing else _DASH
+
+
+def median_and_range(values: list[float], form: str = ",.1f") -> str:
+    spread = f" ({min(values):{form}}{_DASH}{max(values):{form}})" if len(values) > 1 else ""
+    return f"{median(values):{form}}{spread}"
 
 
 def _shown(value: float | None, form: str, unit: str = "") -> str:
     return _DASH if value is None else f"{value:{form}}{unit}"
 
 
-def _table(columns: str, rows: Iterable[list[str]]) -> str:
+def table(columns: str, rows: Iterable[list[str]]) -> str:
     head = columns.split("|")
     padded = (row + [""] * (len(head) - len(row)) for row in rows)
     lines = [head, ["---"] * len(head), *padded]

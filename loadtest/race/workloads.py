@@ -11,6 +11,8 @@ from typing import ClassVar, NamedTuple
 from loadtest.race.corpus import Corpus, Text
 
 MAIN = ("unique", "fewshot", "docqa", "single")
+# `short` is for a larger model, so it runs only when it is named.
+SUMMARIZED = (*MAIN, "short")
 # Filed under their own names, so that they never replace the runs that alternated with a peer.
 TIGHT = {"tight": "unique", "tight-fewshot": "fewshot", "tight-docqa": "docqa"}
 SWEEP = {f"sweep-{2**power}": 2**power for power in range(9)}
@@ -37,7 +39,8 @@ class Shape(NamedTuple):
 
 _ANY_SIZE = {
     "single": Shape(1, 3, (100, 100), (256, 256)),
-    "stall": Shape(1, 1, (100, 100), (256, 256), prefix_tokens=2000),
+    "short": Shape(32, 32, (40, 100), (16, 40)),
+    "stall": Shape(1, 1, (100, 100), (512, 512), prefix_tokens=2000),
     "copy": Shape(1, 3, (0, 0), (256, 256)),
     "no-copy": Shape(1, 3, (0, 0), (256, 256)),
 } | {name: Shape(n, max(8, 2 * n), (20, 60), (16, 48)) for name, n in SWEEP.items()}
@@ -133,7 +136,7 @@ def build(name: str, corpus: Corpus, size: str, scale: float, seed: int) -> Work
             for r in _copies(corpus, shape, scale)
         ]
     else:
-        requests = _drawn(corpus, shape, rng, taken)
+        requests = drawn(corpus, shape, rng, taken)
     warm_up = Request(corpus.passage(rng, 4, taken), max_tokens=4, seed=0)
     intruder = None
     if name == "stall":
@@ -141,7 +144,7 @@ def build(name: str, corpus: Corpus, size: str, scale: float, seed: int) -> Work
     return Workload(name, shape.clients, requests, warm_up, intruder)
 
 
-def _drawn(corpus: Corpus, shape: Shape, rng: Random, taken: set[int]) -> list[Request]:
+def drawn(corpus: Corpus, shape: Shape, rng: Random, taken: set[int]) -> list[Request]:
     heads = [corpus.passage(rng, shape.prefix_tokens, taken) for _ in range(shape.prefixes)]
     requests = []
     for number in range(shape.requests):

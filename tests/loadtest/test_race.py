@@ -1,3 +1,4 @@
+import asyncio
 import json
 import subprocess
 import sys
@@ -9,7 +10,7 @@ import pytest
 
 from loadtest.figures import Spread
 from loadtest.program import CannotRun
-from loadtest.race.clients import Reply
+from loadtest.race.clients import Overtime, Reply, drive
 from loadtest.race.corpus import Text
 from loadtest.race.dialects import OllamaAnswer, OpenAI
 from loadtest.race.heat import add_replies
@@ -20,6 +21,7 @@ from loadtest.race.schedule import Schedule
 from loadtest.race.tables import TIMES, report
 from loadtest.race.workloads import Request, Workload
 from loadtest.wholeness import NotWhole, Usage
+from tests.loadtest.mock_server import HANG, mock_server
 from tests.server import environment
 
 CONDITIONS = Conditions("m.gguf", "cpu", 1.0, 0, 2, "digest", "a machine")
@@ -58,7 +60,11 @@ RUNS = [
     made_up("slotwise", "", 10, "tight", race="later"),
     made_up("slotwise", "--kv-tokens 1472", 12.5, "tight", pool=1536, preemptions=7),
     made_up("ollama", "8 slots", 10, output_tokens=600),
-    made_up("slotwise", "", 5, "stall", stall_steps=8.25),
+    made_up("openvino", "", 8),
+    made_up("slotwise-ggml", "", 20),
+    made_up("slotwise", "", 10, "short"),
+    made_up("openvino", "", 12.5, "short"),
+    made_up("slotwise", "", 5, "stall", prompt_alone_s=2, prompt_beside_s=3, stall_s=0.125),
     made_up("slotwise", "", 2, "copy", copied_share=0.97),
     made_up("slotwise", "", 3, "no-copy"),
     made_up("slotwise", "", 4, "sweep-1"),
@@ -69,16 +75,18 @@ RUNS = [
 @pytest.mark.parametrize(
     "row",
     [
-        "| unique | 200.0 (125.0-250.0) | 100.0 | `-np 8` | 2.00x | 300 |",
+        "| unique | 200.0 (125.0-250.0) | 100.0, `-np 8` | 2.00x | 125.0 | 1.60x | 50.0 | 4.00x |",
+        "| short | 100.0 | - | - | 80.0 | 1.25x | - | - | 300 |",
         "| slotwise | 3; 1 more disqualified: HTTP 500 | 200.0 (125.0-250.0) | 2.00x "
         "| 0.50 (2.00) | 20.0 (300.0) | 1.25 | 1,000 | 3,000 | 300 | 3.1% |",
         "| llama-server `-np 32` | 1 | slower than 87.0 |",
         "| llama-server `-np 4 -kvu` | 1 | disqualified: no usage |",
         "| ollama `8 slots` | 1 | 60.0 | 0.60x |",
         "| tight | 80% of the roomy speed | 1,536 cells, 7 preemptions",
-        "| stall | 8.2 ordinary steps |",
+        "| stall: the long prompt | 1.50 times as long as alone | at most 1.6; 2.00 s alone |",
+        "| stall: the stream | a longest gap of 0.125 s | at most 0.25 s |",
         "| copy | 1.50x the speed on ordinary text | at least 97% of each answer copied |",
-        "| 16 | 500.0 | - | - | - | 300 |",
+        "| 16 | 500.0 | 300 |",
     ],
 )
 def test_the_report(row):
@@ -88,7 +96,7 @@ def test_the_report(row):
 def test_plots_are_small_and_keep_their_text(tmp_path):
     draw(Results(RUNS), tmp_path)
     texts = {e.text for e in ElementTree.parse(tmp_path / "race.svg").iter() if e.text}
-    assert {f"2.00{TIMES}", "limit 300", "Ollama"} <= texts
+    assert {f"2.00{TIMES} llama-server", f"1.60{TIMES} OpenVINO", "short", "Ollama"} <= texts
     assert ">Clients<" in (tmp_path / "sweep.svg").read_text()
     assert all(path.stat().st_size < 80_000 for path in tmp_path.iterdir())
 
@@ -120,10 +128,12 @@ def test_settings_are_scouted_once_and_then_the_best_alternates_with_slotwise():
         ("-np 32 -kvu", 11.5),
     ]
     pair = ["slotwise", "-np 4 -kvu"]
-    assert [name for name, _ in order[4:]] == [*pair, "8 slots", *pair, "slotwise"]
+    others = ["slotwise-ggml", "openvino"]
+    rounds = [*pair, *others, "8 slots", *pair, *others, "slotwise", *others]
+    assert [name for name, _ in order[4:]] == rounds
 
     order.clear()
-    replace(schedule, contenders=CONTENDERS[:2], repeats=2).play(UNIQUE, results, run)
+    replace(schedule, contenders=["slotwise", "llama-server"], repeats=2).play(UNIQUE, results, run)
     assert order == [(name, None) for name in pair * 2]
 
     order.clear()
@@ -163,12 +173,20 @@ def test_ollama_may_stop_early_but_not_be_cut(last, fault):
         assert answer.finish().completion_tokens == 2
 
 
-def test_a_stall_is_the_longest_later_gap_in_the_steps_before_it():
+def test_a_stall_is_the_longest_gap_while_the_long_prompt_runs():
     run, usage = made_up("slotwise", "", 0), Usage(3, 3, 6)
-    intruder = Reply(REQUEST, 6.5, [25], 25, "", usage)
-    stream = Reply(REQUEST, 0, [0, 2, 4, 6, 13, 20, 29], 30, "", usage)
-    add_replies(run, replace(UNIQUE, intruder=REQUEST), [intruder, stream])
-    assert run.stall_steps == 4.5
+    stall = replace(UNIQUE, intruder=REQUEST)
+    intruder = Reply(REQUEST, 12.5, [25], 25, "", usage)
+    stream = Reply(REQUEST, 0, [0, 10, 12, 13, 20, 29, 40], 40, "", usage)
+    add_replies(run, stall, [intruder, stream])
+    assert (run.stall_s, run.prompt_beside_s) == (9, 12.5)
+    with pytest.raises(NotWhole, match="stream ended before the long prompt"):
+        add_replies(run, stall, [intruder, replace(stream, chunks_at=[0, 10, 13, 20])])
+
+
+def test_a_run_ends_at_its_limit():
+    with mock_server(lambda body: [HANG]) as server, pytest.raises(Overtime):
+        asyncio.run(drive(server.url, OpenAI(), UNIQUE, limit_s=0.05))
 
 
 def test_an_answer_that_loops_over_a_phrase_is_no_copy():
@@ -179,23 +197,43 @@ def test_an_answer_that_loops_over_a_phrase_is_no_copy():
         add_replies(run, UNIQUE, [Reply(request, 0, [1], 1, "a b c d a b c d", Usage(3, 3, 6))])
 
 
-def test_a_real_race_of_slotwise_alone(tmp_path):
-    model = tmp_path / "toy.gguf"
+def run_on_a_toy_model(folder, module, *flags):
+    model = folder / "toy.gguf"
     write_model(model, Shape(layers=2, width=64, ffn_width=96, heads=4, kv_heads=2, vocabulary=999))
-    flags = ["--workloads=fewshot", "--scale=0.1", "--repeats=1", "--threads=1"]
     done = subprocess.run(
-        [sys.executable, "-m", "loadtest.race", model, "--out", tmp_path / "out", *flags],
+        [sys.executable, "-m", module, model, "--scale=0.1", "--repeats=1", "--threads=1", *flags],
         cwd=Path(__file__).parents[2],
-        env=environment(tmp_path),
+        env=environment(folder),
         capture_output=True,
         text=True,
     )
     assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def test_every_interface_is_timed_on_both_kernels(tmp_path):
+    printed = run_on_a_toy_model(tmp_path, "loadtest.race.interfaces")
+    rows = [line.strip("| ").split(" | ") for line in printed.splitlines()[2:]]
+    assert [row[0] for row in rows] == [
+        "`slotwise batch`, with loading",
+        "`model.map`",
+        *(
+            f"`{way}`, {length} texts"
+            for way in ("model.embed", "/v1/embeddings")
+            for length in ("short", "long")
+        ),
+    ]
+    assert all(float(rate.replace(",", "")) > 0 for row in rows for rate in row[1:3])
+
+
+def test_a_real_race_of_slotwise_alone(tmp_path):
+    flags = ("--workloads=fewshot", "--out", tmp_path / "out")
+    printed = run_on_a_toy_model(tmp_path, "loadtest.race", *flags)
     (run,) = Journal(tmp_path / "out/runs.jsonl").runs
     assert (run.verdict, run.output_tokens) == ("whole", run.asked_tokens)
     # Six requests share 100 tokens.
     assert 100 < run.prefilled_tokens < 6 * 100
     assert run.prefilled_tokens <= run.computed_tokens
-    assert done.stdout == (tmp_path / "out/report.md").read_text()
-    assert f"| fewshot | {run.speed:,.1f} |" in done.stdout
+    assert printed == (tmp_path / "out/report.md").read_text()
+    assert f"| fewshot | {run.speed:,.1f} |" in printed
     assert (tmp_path / "out/race.svg").exists()
