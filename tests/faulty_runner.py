@@ -7,6 +7,7 @@ SLOTWISE_FAULT names one more fault:
 - no-cells: every fifth decode returns 1
 - no-reload: every load but the first aborts
 - gate=PATH: a load waits until that file exists
+- long-hangs: a hang has at once lasted an hour, so that no short stall timeout is needed
 - gather=COUNT: the first step waits for that many requests
 """
 
@@ -45,6 +46,7 @@ def plant():
     from slotwise.llama.context import Context
     from slotwise.llama.tokenizer import Tokenizer
     from slotwise.worker.generator import Generator
+    from slotwise.worker.stopwatch import Stopwatch
 
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     fault, _, count = os.environ["SLOTWISE_FAULT"].partition("=")
@@ -75,6 +77,8 @@ def plant():
             if ord(PANIC) in prompt:
                 raise BaseException("panicked")
             if ord(TAR) in prompt:
+                if fault == "long-hangs":
+                    Stopwatch.elapsed_s = 3600.0
                 time.sleep(3600)
 
     def faulty_decode(self, runs):

@@ -45,6 +45,8 @@ class Setback(msgspec.Struct, frozen=True):
 class RunnerSettings(Settings, frozen=True, kw_only=True):
     """The user's settings, and what a supervisor knows that a new runner cannot see."""
 
+    # Of the model that was asked for. A runner that finds another at its path refuses to load.
+    fingerprint: str | None = None
     # What other runners have mapped or reserved. It looks like free memory.
     others_bytes: int = 0
     # The window that live requests were accepted under.
@@ -52,5 +54,5 @@ class RunnerSettings(Settings, frozen=True, kw_only=True):
     setbacks: tuple[Setback, ...] = ()
 
     @classmethod
-    def of(cls, settings: Settings) -> "RunnerSettings":
-        return cls(**msgspec.structs.asdict(settings))
+    def of(cls, settings: Settings, **more: Any) -> "RunnerSettings":
+        return cls(**msgspec.structs.asdict(settings) | more)

@@ -2,13 +2,19 @@
 
 import json
 import resource
+import shutil
 import signal
 import stat
+from functools import partial
 from pathlib import Path
 
 import openai
 import pytest
+from msgspec.structs import replace
 
+from slotwise.api.batches.records import Batch, File
+from slotwise.api.batches.store import Store
+from slotwise.api.errors import HttpError
 from tests.ollama_store import add_model
 from tests.server import serving
 from tests.waiting import block_until
@@ -19,15 +25,17 @@ SMALL = ("--kv-tokens", 8192, "--max-queue", 16)
 
 
 def client_of(server):
-    return openai.OpenAI(base_url=f"{server.url}/v1", api_key="none", max_retries=0)
+    return openai.OpenAI(
+        base_url=f"{server.url}/v1", api_key=server.api_key or "none", max_retries=0
+    )
 
 
 def line(name, url=TEXT, **body):
     return json.dumps({"custom_id": name, "method": "POST", "url": url, "body": body})
 
 
-def long_lines(count, max_tokens=200):
-    return [line(str(i), prompt="a", max_tokens=max_tokens, **SAY_A) for i in range(count)]
+def long_lines(count, max_tokens=200, **body):
+    return [line(str(i), prompt="a", max_tokens=max_tokens, **SAY_A, **body) for i in range(count)]
 
 
 def upload(client, lines, name="in.jsonl"):
@@ -66,8 +74,10 @@ def data(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def server(tiny_model, data, tmp_path_factory):
-    add_model(store := tmp_path_factory.mktemp("ollama"), "other", tiny_model())
-    flags = (*SMALL, "--data-dir", data, "--max-models", 1)
+    store = tmp_path_factory.mktemp("ollama")
+    add_model(store, "other", tiny_model())
+    add_model(store, "third", tiny_model(seed=1))
+    flags = (*SMALL, "--data-dir", data, "--max-models", 2)
     with serving(tiny_model(), *flags, env={"OLLAMA_MODELS": store}) as server:
         assert client_of(server).files.list().data == []
         assert not data.exists()
@@ -146,30 +156,34 @@ def test_unusable_files_fail_the_batch_and_lists_are_paged(client):
         ([line("a"), line(None)], ("missing_required_parameter", 2)),
         (["a,b"], ("broken_row", 1)),
         ([], ("empty_file", None)),
+        ([line(str(i), model=str(i)) for i in range(65)], ("too_many_models", None)),
     ):
         made.append(batch := submit(client, lines))
         assert batch.status == "failed"
         assert [(error.code, error.line) for error in batch.errors.data] == [wanted]
-    assert client.batches.list(limit=3).data == made[:0:-1]
-    assert list(client.batches.list(limit=3))[:4] == made[::-1]
+    assert client.batches.list(limit=3).data == made[:1:-1]
+    assert list(client.batches.list(limit=3))[:5] == made[::-1]
 
 
 def test_a_newer_format_is_named(client, data):
     file = upload(client, ["{}"])
-    (data / f"v1/files/{file.id}.json").write_text('{"version": 2}')
+    (data / f"v1/files/{file.id}.json").write_text('{"version": 3}')
     with pytest.raises(openai.UnprocessableEntityError, match="a newer slotwise"):
         client.files.retrieve(file.id)
     assert file.id not in [each.id for each in client.files.list()]
 
 
-def test_others_pass_a_batch_and_cancelling_keeps_its_rows(client):
-    batch, behind = submit(client, long_lines(3000)), submit(client, long_lines(2))
+def test_others_pass_a_batch_and_cancelling_keeps_its_rows(server, client):
+    kept = server.runner_pid()
+    batch = submit(client, long_lines(3000, model="other"))
+    behind = submit(client, long_lines(2))
     client.files.delete(batch.input_file_id)
     under_way(client, batch)
-    # With one model at a time, the second has to push the batch's model out.
-    for model in ("tiny-llama", "other"):
+    # With room for one model beside MODEL, the second has to push the batch's model out.
+    for model in ("other", "third"):
         answer = client.completions.create(model=model, prompt="a", max_tokens=2, n=12, **SAY_A)
         assert [choice.text for choice in answer.choices] == ["AA"] * 12
+    assert server.runner_pid() == kept
     for each, total in ((behind, 2), (batch, 3000)):
         assert client.batches.cancel(each.id).status in ("cancelling", "cancelled")
         each = ended(client, each)
@@ -177,6 +191,72 @@ def test_others_pass_a_batch_and_cancelling_keeps_its_rows(client):
         assert (each.status, len(statuses)) == ("cancelled", total)
         assert statuses.count(200) == each.request_counts.completed
         assert statuses.count(499) == each.request_counts.failed > 0
+
+
+def test_a_batch_that_0_1_0_left_half_done_is_finished(client, data):
+    old = Path(__file__).parents[1] / "data/0.1.0/store/v1"
+    for folder in ("files", "work", "batches"):
+        shutil.copytree(old / folder, data / "v1" / folder, dirs_exist_ok=True)
+    (work,) = (old / "work").iterdir()
+    batch = ended(client, client.batches.retrieve(work.name))
+    assert client.files.content(batch.output_file_id).content.startswith(
+        (work / "output.jsonl").read_bytes()
+    )
+    assert [body["choices"][0]["text"] for body in bodies(client, batch)] == ["AA", "A" * 1500]
+    assert client.files.content(batch.input_file_id).content == (work / "input.jsonl").read_bytes()
+
+
+def test_a_key_sees_only_what_was_stored_under_it(tmp_path):
+    stores = [Store(tmp_path, key) for key in ("one", "two", None)]
+    for store in stores:
+        with store.draft() as draft:
+            file = store.add_file(draft, File.new_id(), "in.jsonl", "batch", store.owner)
+        fields = {"endpoint": TEXT, "input_file_id": file.id, "completion_window": "24h"}
+        store.open_work(batch := Batch(id=Batch.new_id(), owner=store.owner, **fields))
+        store.save(batch)
+        for other in set(stores) - {store}:
+            for use in (
+                partial(other.load, File, file.id),
+                partial(other.delete_file, file.id),
+                partial(other.open_work, replace(batch, id=Batch.new_id())),
+                partial(other.ask_to_cancel, batch.id),
+            ):
+                with pytest.raises(HttpError, match="has the id"):
+                    use()
+        assert [*store.records(File, None, True), *store.records(Batch, None, True)] == [
+            file,
+            batch,
+        ]
+
+
+def test_servers_that_share_a_folder_run_only_their_own_models_batches(tiny_model, tmp_path):
+    paths = [tmp_path / folder / "model.gguf" for folder in ("base", "tuned")]
+    for seed, path in enumerate(paths):
+        path.parent.mkdir()
+        shutil.copyfile(tiny_model(seed=seed), path)
+    add_model(tmp_path, "other", tiny_model())
+    flags = (*SMALL, "--data-dir", tmp_path / "data", "--api-key", "key")
+    with serving(paths[0], *flags) as base:
+        batch = submit(client_of(base), long_lines(3000, model="model"))
+    with serving(paths[1], *flags, "--max-models", 1, env={"OLLAMA_MODELS": tmp_path}) as tuned:
+        client = client_of(tuned)
+        before = client.batches.retrieve(batch.id)
+        assert "'model' is not the model that the batch was" in before.errors.data[0].message
+        # Batches run oldest first, so the first has been passed over once this one has ended.
+        lines = [line(name, model=name, prompt="a", max_tokens=1) for name in ("model", "other")]
+        answered, refused = bodies(client, submit(client, lines))
+        assert answered["usage"]["completion_tokens"] == 1
+        assert "--max-models is 1, and the server keeps model loaded" in refused["error"]["message"]
+        assert client.batches.retrieve(batch.id) == before
+    assert not list(Store(tmp_path / "data", "another key").records(File, None, True))
+
+
+def test_a_row_whose_model_cannot_load_fails_alone(tiny_model, tmp_path):
+    add_model(tmp_path, "small", tiny_model())
+    with serving(None, "--load-timeout", "1ms", env={"OLLAMA_MODELS": tmp_path}) as server:
+        client = client_of(server)
+        batch = submit(client, long_lines(600, model="small"))
+        assert [body["error"]["code"] for body in bodies(client, batch)] == ["load_failed"] * 600
 
 
 def test_the_server_holds_no_table_library(server):

@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from itertools import count, islice
 
 import pytest
+from anyio.from_thread import BlockingPortal
 
 import slotwise
 from slotwise import BlockingModel, ErrorCode, Model, SlotwiseError
@@ -32,6 +33,31 @@ async def test_it_works_where_a_loop_is_running(blocking):
         assert deltas.answer().choices == answer.choices
     assert blocking.detokenize(blocking.tokenize("hi", raw=True)) == "hi"
     assert blocking.embed(iter("abc")).shape == (3, 64)
+
+
+def test_a_whole_table_is_not_taken_for_its_column_names(blocking):
+    class Frame:
+        """As pandas has it."""
+
+        columns = ("question",)
+
+        def __iter__(self):
+            return iter(self.columns)
+
+    for table in ({"question": ["a", "b"]}, Frame()):
+        for method in (blocking.map, blocking.embed):
+            with pytest.raises(SlotwiseError, match=r"one column, as in data\['question'\]"):
+                method(table)
+
+
+def test_a_signal_while_the_loop_starts_is_not_held_up(tiny_model, monkeypatch):
+    async def interrupted_start(portal, start=BlockingPortal.__aenter__):
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+        return await start(portal)
+
+    monkeypatch.setattr(BlockingPortal, "__aenter__", interrupted_start)
+    with pytest.raises(KeyboardInterrupt):
+        slotwise.load(tiny_model(), **SMALL)
 
 
 def test_threads_call_at_once(blocking):

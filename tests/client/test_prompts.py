@@ -4,6 +4,7 @@ from dataclasses import dataclass
 import pytest
 
 from slotwise import SlotwiseError
+from slotwise.client import Choice
 from slotwise.client.prompts import Prompter
 from slotwise_protocol.request import Chat, Message, Text, Tokens, Tool, ToolCall
 
@@ -46,6 +47,15 @@ def test_messages_in_the_style_of_openai():
     ]
 
 
+def test_an_answers_message_can_be_saved_and_sent_again():
+    call = ToolCall("c1", "f", '{"x": 1}')
+    choice = Choice("text", [], "tool_calls", 0, [], "thought", [call])
+    saved = json.dumps([choice.message])
+    assert Prompter(True)(json.loads(saved)) == Chat(
+        [Message("assistant", "text", "thought", [call])]
+    )
+
+
 def test_tools_as_dicts_and_classes():
     @dataclass
     class Weather:
@@ -77,6 +87,8 @@ def test_tools_as_dicts_and_classes():
         ({}, ["hi"], "messages"),
         ({}, [-1], "ids[0]"),
         ({}, [{"role": "user", "content": [{"type": "image_url"}]}], "content[0].type"),
+        ({}, [{"role": "user", "content": "hi", "images": ["aGk="]}], "messages"),
+        ({}, [{"role": "user", "content": "hi", "audio": {"id": "a"}}], "messages"),
         ({"raw": True}, [USER], "raw"),
         ({"raw": True, "system": "s"}, "hi", "system"),
         ({"think": True}, Text("hi"), "think"),

@@ -6,7 +6,7 @@ import pytest
 from slotwise import SlotwiseError
 from slotwise.jobs.cluster import connection
 from slotwise.jobs.cluster.agent import Agent, Parcel
-from slotwise.jobs.fingerprint import fingerprint
+from slotwise.models.fingerprint import fingerprint
 from slotwise.settings import RunnerSettings
 from slotwise_protocol import framing
 from slotwise_protocol.messages import Delta, Finished, Ready, Submit

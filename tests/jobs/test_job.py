@@ -8,9 +8,9 @@ import pytest
 
 from slotwise import client
 from slotwise.jobs import flight
-from slotwise.jobs.fingerprint import fingerprint
 from slotwise.jobs.job import Job
 from slotwise.jobs.task import Demand, Result
+from slotwise.models.fingerprint import fingerprint
 from slotwise_protocol.errors import ErrorCode, SlotwiseError
 from slotwise_protocol.request import JsonSchema, OneOf, Regex
 from tests.jobs.bench import Bench, tell_the_seed
@@ -64,6 +64,9 @@ async def test_appended_rows_resume_in_another_place(bench, tmp_path):
 def test_a_model_is_known_by_its_content(tiny_model, tmp_path):
     moved = shutil.copy(tiny_model(), tmp_path / "moved.gguf")
     assert fingerprint(moved) == fingerprint(tiny_model()) != fingerprint(tiny_model(seed=1))
+    # What 0.1.0 made of this file, and so what its journals hold.
+    (large := tmp_path / "large.gguf").write_bytes(bytes(range(251)) * 160_000)
+    assert fingerprint(large) == "348076a5c50d4cc76b824f34cd0e31d0"
 
 
 async def test_a_lost_or_torn_output_comes_back_from_the_journal(bench):

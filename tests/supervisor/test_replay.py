@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -11,8 +12,10 @@ import pytest
 
 import slotwise
 from slotwise import ErrorCode, SlotwiseError
+from slotwise.settings import Settings
 from slotwise.supervisor import replica, stream
-from slotwise_protocol.request import Text
+from slotwise.supervisor.supervisor import Supervisor
+from slotwise_protocol.request import Options, Text
 from tests import faulty_runner
 from tests.faulty_runner import BAD_TEXT, PANIC, POISON, SLOW_POISON, TAR
 from tests.waiting import block_until, is_gone, until
@@ -28,6 +31,11 @@ async def streamed(model, prompt, **options):
     async with model.stream(Text(prompt), **options) as deltas:
         pieces = [(delta.choice, delta.text, delta.tokens) async for delta in deltas]
         return sorted(pieces, key=lambda piece: piece[0]), (await deltas.answer()).choices
+
+
+def lose_patience(model):
+    """A short stall timeout for the present runner alone: a busy machine can hold up the next."""
+    model.supervisor.replicas[0]._runner._settings = Settings(stall_timeout_s=0.1)
 
 
 def inside_a_character(tokens):
@@ -118,11 +126,10 @@ async def test_a_stream_that_advances_is_never_blamed(tiny_model):
 async def test_a_request_that_kills_the_runner_fails_alone(
     tiny_model, monkeypatch, tmp_path, mark, cause
 ):
-    faulty_runner.use(monkeypatch, tmp_path)
+    faulty_runner.use(monkeypatch, tmp_path, "long-hangs")
     monkeypatch.setattr(replica, "BACKOFF_S", (0,))
     prompts = [f"{number} {mark if number == 5 else 'a'}" for number in range(8)]
-    settings = SETTINGS | {"slots": 8, "stall_timeout_s": 0.9 if mark == TAR else None}
-    async with slotwise.open(tiny_model(), **settings) as model:
+    async with slotwise.open(tiny_model(), **SETTINGS | {"slots": 8}) as model:
         asked = (model.generate(Text(prompt), **LETTERS) for prompt in prompts)
         results = await asyncio.gather(*asked, return_exceptions=True)
         guilty = results.pop(5)
@@ -135,12 +142,13 @@ async def test_no_one_is_blamed_for_a_request_whose_client_has_left(
     tiny_model, monkeypatch, tmp_path
 ):
     faulty_runner.use(monkeypatch, tmp_path)
-    async with slotwise.open(tiny_model(), **SETTINGS, stall_timeout_s=0.9) as model:
+    async with slotwise.open(tiny_model(), **SETTINGS) as model:
         async with model.stream(Text(TAR)) as hanging:
             await until(lambda: hanging.started_at)
         async with model.stream(Text("innocent"), **LETTERS) as innocent:
             # As after a bisection that it had the bad luck to be part of.
             next(iter(model.supervisor.backlog.calls)).strikes = 5
+            lose_patience(model)
             assert (await innocent.answer()).completion_tokens == 80
         assert model.restarts == 1
 
@@ -165,11 +173,50 @@ async def test_a_decode_that_finds_no_cells_is_tried_again(tiny_model, monkeypat
 
 
 async def test_a_frozen_runner_is_replaced(tiny_model):
-    async with slotwise.open(tiny_model(), **SETTINGS, stall_timeout_s=1) as model:
+    async with slotwise.open(tiny_model(), **SETTINGS) as model:
         frozen = model.pid
         os.kill(frozen, signal.SIGSTOP)
+        lose_patience(model)
         assert (await model.generate("hi", **LETTERS)).completion_tokens == 80
         assert not psutil.pid_exists(frozen)
+
+
+@pytest.mark.parametrize("how", ["mv", "cp", "cp, keeping the time"])
+async def test_no_answer_goes_on_with_another_model(tiny_model, tmp_path, how):
+    path = shutil.copyfile(tiny_model(), tmp_path / "model.gguf")
+    other = shutil.copyfile(tiny_model(seed=1), tmp_path / "other.gguf")
+    options = {"temperature": 0, "max_tokens": 20, "ignore_eos": True}
+    async with slotwise.open(path, **SETTINGS) as model:
+        expected = (await model.generate("hi", **options)).choices[0].tokens
+        if how == "mv":
+            # The same model in a new file is no change.
+            shutil.copyfile(path, tmp_path / "same.gguf").replace(path)
+            os.kill(model.pid, signal.SIGKILL)
+            await model.generate("hi", **options)
+            other.replace(path)
+            assert (await model.generate("hi", **options)).choices[0].tokens == expected
+            assert model.restarts == 1
+            os.kill(model.pid, signal.SIGKILL)
+        else:
+            before = path.stat()
+            shutil.copyfile(other, path)
+            if how != "cp":
+                os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+        async with model.stream("hi", **options) as deltas:
+            with pytest.raises(SlotwiseError, match=r"model\.gguf was replaced") as failure:
+                await anext(deltas)
+        assert failure.value.code == ErrorCode.UNAVAILABLE
+
+
+async def test_a_runner_killed_in_its_first_load_is_started_again(tiny_model):
+    supervisor = Supervisor(tiny_model(), Settings(**SETTINGS))
+    running = asyncio.create_task(supervisor.run())
+    await until(lambda: supervisor.pid)
+    os.kill(supervisor.pid, signal.SIGKILL)
+    with supervisor.submit(Text("hi"), Options(**LETTERS)) as call:
+        assert (await call.answer()).completion_tokens == 80
+    running.cancel()
+    await asyncio.wait([running])
 
 
 async def test_a_model_that_will_not_reload_fails_its_requests(tiny_model, monkeypatch, tmp_path):
@@ -203,12 +250,27 @@ asyncio.run(main())
 
 async def test_a_slow_reader_loses_its_own_request_and_no_other(tiny_model, monkeypatch):
     monkeypatch.setattr(stream, "MAX_UNREAD_BYTES", 5000)
-    async with (
-        slotwise.open(tiny_model(), **SETTINGS) as model,
-        model.stream("hi", ignore_eos=True, shift=True, max_tokens=10**9) as unread,
-    ):
+    endless = Options(ignore_eos=True, shift=True)
+    async with slotwise.open(tiny_model(), **SETTINGS) as model:
+        # As the server streams.
+        unread = model.supervisor.submit(Text("hi"), endless, streamed=True)
         assert (await model.generate("other", **LETTERS)).completion_tokens == 80
         with pytest.raises(SlotwiseError) as failure:
             await anext(unread)
         assert failure.value.code == ErrorCode.SLOW_READER
         await until(lambda: model.stats.running == 0)
+
+        # A Python stream waits for its reader instead, and gives its slot back meanwhile.
+        options = LETTERS | {"seed": 5, "n": 2, "logprobs": 0}
+        whole = await model.generate("hi", **options)
+        async with model.stream("hi", **options) as deltas:
+            await until(lambda: deltas.paused)
+            assert deltas.completion_tokens < 160 and not model.supervisor.replicas[0].sent
+            texts = ["", ""]
+            async for delta in deltas:
+                texts[delta.choice] += delta.text
+            assert texts == [choice.text for choice in whole.choices]
+        async with model.stream("hi", **options) as deltas:
+            await until(lambda: deltas.paused)
+            scores = [len(choice.scores) for choice in (await deltas.answer()).choices]
+            assert scores == [80, 80]

@@ -3,12 +3,15 @@
 import asyncio
 from collections.abc import Callable, Hashable
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from typing import Any, TypeVar
 
 from slotwise.api.facts import Facts
 from slotwise.models import installed
 from slotwise.models.check import check_model
+from slotwise.models.fingerprint import Stamp, fingerprint, stamps
 from slotwise.models.installed import Installed
+from slotwise.models.shards import shard_paths
 from slotwise_protocol.errors import ErrorCode, Problem, SlotwiseError
 
 T = TypeVar("T")
@@ -23,10 +26,11 @@ class Catalog:
         self._thread = ThreadPoolExecutor(1)
         self._reads: dict[Hashable, tuple[asyncio.Future[Any], asyncio.Lock]] = {}
         self._facts: dict[Hashable, Facts] = {}
+        self._fingerprints: dict[tuple[Stamp, ...], str] = {}
 
     async def find(self, name: str) -> Installed | None:
         """Raises BAD_MODEL for a model that is there but cut off, or no model at all."""
-        if model := await self._read(name, lambda: installed.find(name)):
+        if model := await self._read(name, lambda: self._identified(name)):
             await self.facts(model)
         return model
 
@@ -39,6 +43,17 @@ class Catalog:
     def forget(self) -> None:
         """For when the disk is known to have changed."""
         self._reads.clear()
+
+    def _identified(self, name: str) -> Installed | None:
+        if (model := installed.find(name)) is None:
+            return None
+        try:
+            if (key := stamps(shard_paths(model.path))) not in self._fingerprints:
+                self._fingerprints[key] = fingerprint(model.path)
+        except (OSError, SlotwiseError):
+            _checked_facts(model)  # it says what is wrong with the files
+            raise
+        return replace(model, fingerprint=self._fingerprints[key])
 
     async def _read(self, key: Hashable, read: Callable[[], T]) -> T:
         if key not in self._reads:

@@ -13,14 +13,14 @@ from slotwise.client.host import Host
 from slotwise.jobs.answers import Answers
 from slotwise.jobs.batch_lines import Ids
 from slotwise.jobs.cluster.connection import connected
-from slotwise.jobs.fingerprint import fingerprint
 from slotwise.jobs.formats import read_rows
 from slotwise.jobs.job import Job
 from slotwise.jobs.lines_task import LinesTask
 from slotwise.jobs.recipe import Recipe
 from slotwise.jobs.recipe_task import RecipeTask
 from slotwise.jobs.rows import Row, refusal
-from slotwise.settings import Settings
+from slotwise.models.fingerprint import fingerprint
+from slotwise.settings import RunnerSettings, Settings
 from slotwise.supervisor.local import staff_locally
 from slotwise.supervisor.supervisor import Staff
 
@@ -65,6 +65,7 @@ def answer_rows(
     staff: Staff,
     report: Report,
 ) -> None:
+    settings = RunnerSettings.of(settings, fingerprint=job.model)
     with closing(Host(path, settings, staff, use_uvloop=True)) as host:
         model = host.model
         if isinstance(task, LinesTask):

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, Generic, cast
 from msgspec.structs import asdict
 
 from slotwise.supervisor import answer as plain
-from slotwise_protocol.request import Message, ToolCall
+from slotwise_protocol.request import ToolCall
 
 if TYPE_CHECKING:
     from typing_extensions import TypeVar
@@ -38,9 +38,16 @@ class Choice(plain.Choice, Generic[T], frozen=True, kw_only=True):
         return cast(T, self._value)
 
     @property
-    def message(self) -> Message:
-        """This choice as a turn to add to the chat."""
-        return Message("assistant", self.text, self.reasoning or None, self.tool_calls)
+    def message(self) -> dict[str, Any]:
+        """This choice as a turn to add to the chat, in OpenAI's form."""
+        turn: dict[str, Any] = {"role": "assistant", "content": self.text}
+        if self.reasoning:
+            turn["reasoning"] = self.reasoning
+        for call in self.tool_calls:
+            function = {"name": call.name, "arguments": call.arguments}
+            entry = {"id": call.id, "type": "function", "function": function}
+            turn.setdefault("tool_calls", []).append(entry)
+        return turn
 
 
 class Answer(plain.Answer, Generic[T], frozen=True):
@@ -65,7 +72,7 @@ class Answer(plain.Answer, Generic[T], frozen=True):
         return self.choices[0].tool_calls
 
     @property
-    def message(self) -> Message:
+    def message(self) -> dict[str, Any]:
         return self.choices[0].message
 
 

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from slotwise.client import schemas
 from slotwise.client.answer import Answer, Parser, T, parsed
-from slotwise.client.checks import builtin, checked, refusal
+from slotwise.client.checks import builtin, check_many, checked, refusal
 from slotwise.client.flight import Flight
 from slotwise.client.keywords import Keywords, PromptKeywords
 from slotwise.client.prompts import Prompter, PromptLike
@@ -74,14 +74,13 @@ class Asking(Generic[T]):
             return parsed(await call.answer(), self._parse, position or 0)
 
     async def stream(self, prompt: PromptLike) -> Stream[T]:
-        call = self._supervisor.submit(self._prompter(prompt), self._options, streamed=True)
+        call = self._supervisor.submit_paced(self._prompter(prompt), self._options)
         return Stream(call, self._parse)
 
     def map(
         self, prompts: Prompts, ordered: bool, return_exceptions: bool
     ) -> Flight[PromptLike, Answer[T]]:
-        if isinstance(prompts, str | Mapping) or not isinstance(prompts, Iterable | AsyncIterable):
-            raise refusal("prompts", f"give an iterable of prompts, not {type(prompts).__name__}")
+        check_many(prompts, "prompts")
         n = self._options.n
         # Twice the slots, so that a freed slot finds a request waiting.
         width = 2 * -(-max(self._slots, 1) // n)

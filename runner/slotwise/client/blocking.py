@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Generic, Literal, Self, Unpack, overload
 
 from slotwise.client.answer import Answer, T
 from slotwise.client.asking import Asking, Prompts, Schema, Stream
+from slotwise.client.checks import check_many
 from slotwise.client.flight import Flight, PromptError
 from slotwise.client.host import Host, result
 from slotwise.client.keywords import EmbedKeywords, Keywords, PromptKeywords
@@ -115,8 +116,10 @@ class BlockingModel(Status):
 
     def embed(self, texts: str | Iterable[str], **keywords: Unpack[EmbedKeywords]) -> "Vectors":
         """A row for each text, or one vector for one text."""
-        read = texts if isinstance(texts, str) else list(texts)
-        return self._host.call(lambda: self._model.embed(read, **keywords))
+        if not isinstance(texts, str):
+            check_many(texts, "texts")
+            texts = list(texts)
+        return self._host.call(lambda: self._model.embed(texts, **keywords))
 
     def tokenize(self, prompt: PromptLike, **keywords: Unpack[PromptKeywords]) -> list[int]:
         """The ids that `generate` would run, chat template included."""

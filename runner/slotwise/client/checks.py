@@ -1,5 +1,6 @@
 """Refuses a caller's bad values as the runner would, with the name of the field."""
 
+from collections.abc import AsyncIterable, Iterable, Mapping
 from typing import Any, TypeVar
 
 import msgspec
@@ -18,6 +19,16 @@ def builtin(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return [builtin(each) for each in value]
     return value.tolist() if hasattr(value, "tolist") else value
+
+
+def check_many(items: object, field: str) -> None:
+    """Iterating a dict or a data frame gives its column names, which would pass for prompts."""
+    kind = type(items)
+    if isinstance(items, Mapping) or hasattr(kind, "columns") or hasattr(kind, "column_names"):
+        cause = f"give one column, as in data['question'], not a whole {kind.__name__}"
+        raise refusal(field, cause)
+    if isinstance(items, str | bytes) or not isinstance(items, Iterable | AsyncIterable):
+        raise refusal(field, f"give an iterable of {field}, not {kind.__name__}")
 
 
 def _encodable(value: Any) -> Any:

@@ -9,7 +9,7 @@ import asyncio
 import os
 import threading
 from collections.abc import Awaitable, Callable
-from concurrent.futures import CancelledError, Future
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import TypeVar
@@ -37,7 +37,9 @@ class Host:
             loop = start_blocking_portal(
                 backend_options={"use_uvloop": use_uvloop}, name="slotwise"
             )
-            self._portal = portal = stack.enter_context(loop)
+            # Not on this thread: a signal's exception in there would wait for ever for the loop.
+            with ThreadPoolExecutor(1) as starter:
+                self._portal = portal = starter.submit(stack.enter_context, loop).result()
             stack.callback(portal.call, portal.stop, True)
             self._loop = portal.call(asyncio.get_running_loop)
             self._thread = portal.call(threading.current_thread)

@@ -14,6 +14,8 @@ from slotwise_protocol.request import Chat, Message, Prompt, Text, Tokens, Tool,
 
 PromptLike = str | Sequence[Mapping[str, Any] | Message] | Sequence[int] | Prompt
 
+MEDIA = ("images", "audio")
+
 
 class _Part(Struct):
     type: Literal["text"]
@@ -35,9 +37,14 @@ class _Turn(Struct):
     content: str | list[_Part] | UnsetType | None = UNSET
     reasoning: str | None = None
     reasoning_content: str | None = None
+    thinking: str | None = None
     tool_calls: list[_Call] | None = None
     tool_call_id: str | None = None
     name: str | None = None
+    # These are here to be refused.
+    function_call: Any = None
+    images: Any = None
+    audio: Any = None
 
 
 class _Tool(Struct):
@@ -95,7 +102,10 @@ def message(given: object) -> Message:
     if isinstance(given, Message):
         return given
     turn = checked(given, _Turn, "messages")
-    thought = turn.reasoning or turn.reasoning_content
+    for name in ("function_call", *MEDIA):
+        if getattr(turn, name):
+            raise refusal("messages", f'"{name}" is not supported, and would not reach the model')
+    thought = turn.reasoning or turn.reasoning_content or turn.thinking
     if turn.content is UNSET and not (turn.tool_calls or thought):
         raise refusal("messages", f'a message with the role "{turn.role}" has no "content"')
     content = turn.content or ""

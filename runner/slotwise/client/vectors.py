@@ -9,7 +9,7 @@ from msgspec import Struct
 from msgspec.structs import asdict
 from numpy.typing import NDArray
 
-from slotwise.client.checks import checked
+from slotwise.client.checks import check_many, checked
 from slotwise.client.flight import Flight
 from slotwise.supervisor.supervisor import Supervisor
 from slotwise_protocol.errors import SlotwiseError
@@ -29,6 +29,8 @@ class _Fields(Struct, forbid_unknown_fields=True):
 async def embed(
     supervisor: Supervisor, texts: str | Iterable[str], normalize: bool = True, **keywords: Any
 ) -> Vectors:
+    items = [texts] if isinstance(texts, str) else texts
+    check_many(items, "texts")
     fields = asdict(checked(keywords, _Fields, "embed"))
 
     async def one(text: str, _: int) -> bytes:
@@ -39,7 +41,7 @@ async def embed(
             raise
         return reply.vector
 
-    flight = Flight(one, [texts] if isinstance(texts, str) else texts, _IN_FLIGHT, _IN_FLIGHT)
+    flight = Flight(one, items, _IN_FLIGHT, _IN_FLIGHT)
     async with aclosing(flight.results()) as results:
         rows = [np.frombuffer(row, "<f4") async for row in results if isinstance(row, bytes)]
     vectors: Vectors = np.stack(rows) if rows else np.empty((0, 0), np.float32)

@@ -90,7 +90,7 @@ class Job:
             if journal:
                 edited = "the file was edited or replaced, or its journal is an older copy"
                 self._refuse_if(found.change, not output.follows(journal) and edited)
-            model = identify()
+            self.model = model = identify()
             if journal:
                 self._refuse_if(model != state.model and "the model is another one")
                 output.settle(journal)

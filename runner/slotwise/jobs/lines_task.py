@@ -58,7 +58,7 @@ class LinesTask:
             return not_run(row, error)
         if status == 429:
             raise SlotwiseError.queue_full()
-        if status == 503 or (status != 200 and body["error"]["code"] == ErrorCode.CANCELLED):
+        if status != 200 and body["error"]["code"] in (ErrorCode.UNAVAILABLE, ErrorCode.CANCELLED):
             raise SlotwiseError(ErrorCode.UNAVAILABLE, body["error"]["message"])
         return answered(row, status, body)
 

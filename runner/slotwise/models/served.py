@@ -2,9 +2,11 @@
 
 import hashlib
 from contextlib import suppress
+from dataclasses import replace
 from datetime import UTC, datetime
 from pathlib import Path
 
+from slotwise.models.fingerprint import fingerprint
 from slotwise.models.installed import Installed, find
 from slotwise.models.shards import shard_paths, unsplit_stem
 from slotwise_protocol.errors import SlotwiseError
@@ -12,9 +14,10 @@ from slotwise_protocol.errors import SlotwiseError
 
 def as_installed(name: str, path: Path) -> Installed:
     """`path` is what `name` resolved to. A file is known by its stem, a folder by its name."""
+    content = fingerprint(path)
     with suppress(SlotwiseError):
         if (model := find(name)) and model.path == path:
-            return model
+            return replace(model, fingerprint=content)
     typed = Path(name).expanduser()
     stats = [shard.stat() for shard in shard_paths(path)]
     size_bytes = sum(stat.st_size for stat in stats)
@@ -24,6 +27,7 @@ def as_installed(name: str, path: Path) -> Installed:
         path=path,
         size_bytes=size_bytes,
         modified=modified,
-        digest=hashlib.sha256(f"{path!a} {size_bytes} {modified}".encode()).hexdigest(),
+        digest=hashlib.sha256(content.encode()).hexdigest(),
         source="file",
+        fingerprint=content,
     )

@@ -17,3 +17,11 @@ class Installed:
     parameters: dict[str, Any] = field(default_factory=dict)
     system: str | None = None
     messages: list[dict[str, Any]] = field(default_factory=list)
+    # Of its files. A listing of models leaves it out, as it takes reading them.
+    fingerprint: str | None = None
+
+    @property
+    def identity(self) -> str:
+        """All that decides its answers: the weights and, in Ollama's store, the Modelfile."""
+        assert self.fingerprint
+        return f"{self.fingerprint}+{self.digest}" if self.source == "ollama" else self.fingerprint

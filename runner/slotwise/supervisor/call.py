@@ -28,6 +28,8 @@ class Call:
         self.ended_at: float | None = None
         # Crashes in a row that it was part of without getting much further, and those it met alone.
         self.strikes = self.trials = 0
+        # It is with no runner until its reader has caught up.
+        self.paused = False
         # These five are about the runner that has it.
         self.replica: Replica | None = None
         self.wire_id: int | None = None

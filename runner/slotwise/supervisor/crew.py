@@ -115,7 +115,7 @@ class Crew:
     def dispatch(self) -> None:
         if not (ready := self.ready):
             return
-        unsent = [call for call in self._calls if call.replica is None]
+        unsent = [call for call in self._calls if call.replica is None and not call.paused]
         if not any(replica.holds_trial for replica in ready):
             court = min(ready, key=lambda replica: replica.load)
             # A suspect can be convicted only alone, and a runner that restarts will be empty.

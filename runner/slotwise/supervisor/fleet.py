@@ -12,7 +12,7 @@ from anyio.abc import TaskGroup
 from slotwise.models.check import check_model
 from slotwise.models.installed import Installed
 from slotwise.placement.host import free_memory_bytes
-from slotwise.settings import Settings
+from slotwise.settings import RunnerSettings, Settings
 from slotwise.supervisor.planner import ask_plan
 from slotwise.supervisor.supervisor import Supervisor
 from slotwise_protocol.errors import ErrorCode, SlotwiseError
@@ -36,10 +36,11 @@ class Resident:
         others_bytes: Callable[["Resident"], int],
     ) -> None:
         self.model = model
+        settings = RunnerSettings.of(settings, fingerprint=model.fingerprint)
         self.supervisor = Supervisor(model.path, settings, self.touch, lambda: others_bytes(self))
         self.keep_alive_s = keep_alive_s
         self.used_at = time.monotonic()
-        # The server was started for it.
+        # The server was started for it, so it makes room for no other.
         self.pinned = False
         # It takes no new requests, and goes when those that it has are done.
         self.leaving = False
@@ -96,7 +97,9 @@ class Fleet:
     def use(self, model: Installed, keep_alive_s: float, pinned: bool = False) -> Supervisor:
         """The model's supervisor, which takes requests at once. Submit before the next await."""
         resident = self.resident(model.path)
-        if resident is None:
+        if resident and resident.model.fingerprint != model.fingerprint:
+            self.unload(resident)  # its file has been replaced since it was loaded
+        if resident is None or resident.leaving:
             resident = Resident(model, self._settings, keep_alive_s, self._others_bytes)
             self.residents.append(resident)
             self._tasks.start_soon(self._host, resident)
@@ -168,8 +171,13 @@ class Fleet:
         loaded = {r: info for r in self.residents if (info := r.supervisor.info)}
         twin = any(r.model.path == newcomer.model.path for r in loaded)
         crowded = twin or len(loaded) >= self._max_models
-        if loaded and (crowded or not _fits(newcomer.model.size_bytes, list(loaded.values()))):
-            return min(loaded, key=lambda r: (not r.leaving, r.busy, r.used_at))
+        movable = [r for r in loaded if r.leaving or not r.pinned]
+        if crowded and not movable:
+            kept = next(iter(loaded)).model.name
+            cause = f"--max-models is {self._max_models}, and the server keeps {kept} loaded"
+            raise SlotwiseError.refusal("model", cause)
+        if movable and (crowded or not _fits(newcomer.model.size_bytes, list(loaded.values()))):
+            return min(movable, key=lambda r: (not r.leaving, r.busy, r.used_at))
         return None
 
     async def _try_dry(self, newcomer: Resident) -> None:

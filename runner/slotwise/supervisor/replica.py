@@ -168,10 +168,12 @@ class Replica:
                     self._note_crash()
                     self._owner.dispatch()
                 continue
-            if self.info is None:
+            failed_loads += self.state != "ready"
+            # A first load that fails by itself would fail again. One that was killed need not.
+            hopeless = not runner.ended_from_outside or failed_loads == MAX_FAILED_LOADS
+            if self.info is None and hopeless:
                 code = ErrorCode.LOAD_FAILED if error.code == ErrorCode.RUNNER_DIED else error.code
                 return SlotwiseError(code, error.message)
-            failed_loads += self.state != "ready"
             if failed_loads == MAX_FAILED_LOADS:
                 return SlotwiseError(ErrorCode.UNAVAILABLE, f"the model will not reload: {error}")
             log.warning("%s: %s; starting another", self.name, error)

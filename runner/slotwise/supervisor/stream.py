@@ -56,6 +56,8 @@ class Stream(Call):
         # Whether `answer` has the scores. A reader that takes them from the deltas needs no copy.
         self.keeps_scores = True
         self.score_count = ScoreCount()
+        # If this is set, a reader that falls behind pauses the stream instead of losing it.
+        self.on_resume: Callable[[], None] | None = None
         self._streamed = streamed
         self._reading: Reading | None = None
         self._drafts = [Draft() for _ in range(options.n)]
@@ -97,6 +99,7 @@ class Stream(Call):
         while not self._unread:
             if self.ended_at is not None:
                 raise self.error or StopAsyncIteration
+            self._resume()
             await self._wait()
         delta = self._unread.popleft()
         self._unread_bytes -= _size_bytes(delta)
@@ -107,6 +110,7 @@ class Stream(Call):
         self._streamed = False
         self._unread.clear()
         self._unread_bytes = 0
+        self._resume()
         await self.result()
         choices = [draft.finished() for draft in self._drafts]
         assert self.options.seed is not None
@@ -186,9 +190,25 @@ class Stream(Call):
         self._unread.append(delta)
         self._unread_bytes += _size_bytes(delta)
         self._changed.set()
-        if self._unread_bytes > MAX_UNREAD_BYTES:
+        if self._unread_bytes <= MAX_UNREAD_BYTES:
+            return
+        if self.on_resume:
+            self._pause()
+        else:
             message = f"the reader fell over {MAX_UNREAD_BYTES:,} bytes behind the answer"
             self.abandon(SlotwiseError(ErrorCode.SLOW_READER, message))
+
+    def _pause(self) -> None:
+        """Frees its slot. It goes on later as it would after a crash."""
+        assert self.replica
+        self.paused = True
+        self.replica.withdraw(self)
+        self.take_back()
+
+    def _resume(self) -> None:
+        if self.paused and self.on_resume:
+            self.paused = False
+            self.on_resume()
 
 
 def _size_bytes(delta: Delta) -> int:

@@ -6,7 +6,9 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import anyio
+from msgspec.structs import replace
 
+from slotwise.models.fingerprint import fingerprint
 from slotwise.settings import Settings
 from slotwise.supervisor.backlog import Backlog
 from slotwise.supervisor.call import Call
@@ -96,7 +98,12 @@ class Supervisor:
     async def run(self) -> None:
         """Runs until it is cancelled, or until no runner can be kept up."""
         try:
+            if not self._crew.settings.fingerprint:
+                found = await anyio.to_thread.run_sync(fingerprint, self._path)
+                self._crew.settings = replace(self._crew.settings, fingerprint=found)
             self.failure = await self._staff(self._crew, self._path)
+        except SlotwiseError as error:
+            self.failure = error
         finally:
             self.stop(self.failure or SlotwiseError(ErrorCode.UNAVAILABLE, "the model was closed"))
 
@@ -121,6 +128,12 @@ class Supervisor:
     def submit(self, prompt: Prompt, options: Options, streamed: bool = False) -> Stream:
         """Queues a request, even before the model has loaded, or refuses it at once."""
         return self._add(Stream(prompt, options, streamed, self._ended))
+
+    def submit_paced(self, prompt: Prompt, options: Options) -> Stream:
+        """A stream that waits for its reader, however slow."""
+        stream = self.submit(prompt, options, streamed=True)
+        stream.on_resume = self._crew.dispatch
+        return stream
 
     async def embed(self, inputs: Iterable[Text | Tokens], **fields: Any) -> list[Embedded]:
         """Queues all the inputs or none, with these fields of `Embed`. An error names its input."""

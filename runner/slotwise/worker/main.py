@@ -5,17 +5,18 @@ import signal
 import sys
 import threading
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
 
 import anyio
 
-from slotwise.settings import Settings
+from slotwise.models.fingerprint import ModelFiles
+from slotwise.settings import RunnerSettings, Settings
 from slotwise.worker.wire import Wire
 from slotwise_protocol import framing
 from slotwise_protocol.errors import ErrorCode, SlotwiseError
-from slotwise_protocol.messages import VERSION, Cancel, Failed, Hello, Stats
+from slotwise_protocol.messages import VERSION, Cancel, Event, Failed, Hello, Stats
 
 if TYPE_CHECKING:
     from slotwise.worker.session import Session
@@ -89,15 +90,27 @@ class Runner:
                 self._session.intake.ask(command, len(body))
 
     def _load_and_step(self) -> None:
+        files = ModelFiles(self._path)
+        if wanted := RunnerSettings.of(self._settings).fingerprint:
+            files.check_same_as(wanted)
         # Native code prints, so it is loaded only now that the wire has left descriptor 1.
         from slotwise.worker.intake import STACK_BYTES
         from slotwise.worker.session import Session
 
-        self._session = Session(self._path, self._settings, self._wire.send)
+        def send(events: Sequence[Event]) -> None:
+            # Weights are mapped, so `cp` over the file changes them under a running step.
+            try:
+                files.check_unwritten()
+            except SlotwiseError as error:
+                self._wire.die(error)
+            self._wire.send(events)
+
+        self._session = Session(self._path, self._settings, send)
+        files.check_in_place()
         threading.stack_size(STACK_BYTES)
         self._start("intake", self._session.intake.run_forever)
         threading.stack_size(0)
-        self._wire.send([self._session.ready])
+        send([self._session.ready])
         self._session.engine.run_forever()
 
     def _start(self, name: str, work: Callable[[], None]) -> None:

@@ -12,7 +12,7 @@ from anyio.abc import TaskGroup
 from anyio.to_thread import run_sync
 
 from slotwise.api.batches.board import Board
-from slotwise.api.batches.lane import Lane
+from slotwise.api.batches.lane import Lane, other_model
 from slotwise.api.batches.records import Batch, Fault, Faults
 from slotwise.api.batches.run import Run
 from slotwise.api.batches.store import Store
@@ -29,7 +29,7 @@ _MAX_PAUSE_S = 120.0
 
 class Dispatcher:
     def __init__(self, service: Service) -> None:
-        self.store = Store(service.config.data_dir)
+        self.store = Store(service.config.data_dir, service.config.api_key)
         self.board = Board()
         self._service = service
         self._held: set[str] = set()
@@ -62,12 +62,21 @@ class Dispatcher:
         """Rows in flight are dropped, and run again at the next start."""
         self._running.cancel()
 
-    async def resolve(self, names: Iterable[str]) -> dict[str, str]:
-        found = {}
+    async def bind(self, batch: Batch, names: Iterable[str]) -> None:
+        """Ties the batch to the models that these names mean now."""
         for name in names:
             with suppress(SlotwiseError):
-                found[name] = (await self._service.find(name)).name
-        return found
+                batch.models[name] = (await self._service.find(name)).identity
+
+    async def lacks(self, batch: Batch) -> SlotwiseError | None:
+        """Why this server cannot run the batch, if one of its models is not here."""
+        for name, wanted in batch.models.items():
+            with suppress(SlotwiseError):
+                model = await self._service.find(name)
+                if wanted in (model.identity, model.name):
+                    continue
+            return other_model(name)
+        return None
 
     def resume(self, id: str) -> None:
         self._pauses.pop(id, None)
@@ -80,7 +89,7 @@ class Dispatcher:
         needs_model = batch.status == "in_progress"
         if needs_model and self._answering:
             self.board.note(batch, "queued")
-        elif needs_model and await self.resolve(batch.models) != batch.models:
+        elif needs_model and await self.lacks(batch):
             self.board.note(batch, "no_model")
         elif lock := await run_sync(self.store.claim, id):
             self._held.add(id)
@@ -95,7 +104,11 @@ class Dispatcher:
                 # Read again: the last holder may have ended it since.
                 if (batch := await run_sync(self.store.load, Batch, id)).live:
                     self.board.note(batch, "running")
-                    await Run(self.store, batch, Lane(self._service)).to_end()
+                    if batch.version == 1 and not await self.lacks(batch):
+                        # It knows its models by name. From here on they are these.
+                        await self.bind(batch, list(batch.models))
+                        await run_sync(self.store.save, batch)
+                    await Run(self.store, batch, Lane(self._service, batch)).to_end()
                     log.info("%s is %s", id, batch.status)
                 self.board.note(batch, "ended")
                 await run_sync(self.store.close_work, id)

@@ -1,10 +1,12 @@
 """A batch's way to the models, on which it gives way to every other request."""
 
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import anyio
 
+from slotwise.api.batches.records import Batch
 from slotwise.api.body import MAX_BODY_BYTES
 from slotwise.api.errors import error_body, error_status
 from slotwise.api.openai.endpoints import answer
@@ -13,7 +15,7 @@ from slotwise.jobs.batch_lines import Json, Line
 from slotwise.jobs.rows import RowError
 from slotwise.models.installed import Installed
 from slotwise.supervisor.fleet import Resident
-from slotwise_protocol.errors import SlotwiseError
+from slotwise_protocol.errors import ErrorCode, SlotwiseError
 
 _LAST_PRIORITY = 1000
 # A model that was used this lately is not pushed out for a batch.
@@ -22,11 +24,14 @@ _WAIT_S = 0.5
 
 
 class Lane:
-    def __init__(self, service: Service) -> None:
+    def __init__(self, service: Service, batch: Batch) -> None:
+        self._batch = batch
         self._service, self._fleet = service, service.fleet
         self.max_choices = max(1, service.config.settings.max_queue // 4)
         self._flying: dict[anyio.CancelScope, Resident] = {}
         self._pushed_out: set[Path] = set()
+        # By name, the response for a model that did not load, so that each row need not try it.
+        self._unloadable: dict[str, tuple[int, Json]] = {}
 
     async def send(self, line: Line, seed: int) -> tuple[int, Json]:
         body, choices = bytes(line.body), line.choices
@@ -35,10 +40,41 @@ class Lane:
         if choices > self.max_choices:
             cause = f"it asks for {choices:,} answers, and a batch may queue {self.max_choices:,}"
             raise RowError("invalid_request", f"{cause}, a quarter of --max-queue")
-        try:
-            model = await self._service.find(line.model)
-        except SlotwiseError as error:
+        name = line.model
+        if name not in self._batch.models:
+            error = await self._why_unbound(name)
             return error_status("/v1", error), error_body("/v1", error)
+        if name in self._unloadable:
+            return self._unloadable[name]
+        model = await self._bound(name)
+        status, reply = await self._ask(model, line.url, body, choices, seed)
+        if status == 200:
+            self._batch.answered.add(name)
+        elif reply["error"]["code"] in (ErrorCode.LOAD_FAILED, ErrorCode.BAD_MODEL):
+            # A model that has loaded before can load again, so the batch waits for it.
+            if name in self._batch.answered or model is self._service.config.served:
+                raise SlotwiseError(ErrorCode.UNAVAILABLE, reply["error"]["message"])
+            self._unloadable[name] = status, reply
+        return status, reply
+
+    async def _why_unbound(self, name: str) -> SlotwiseError:
+        try:
+            await self._service.find(name)
+        except SlotwiseError as error:
+            return error
+        message = f"model {name!r} was not there when the batch was created"
+        return SlotwiseError(ErrorCode.MODEL_NOT_FOUND, message, "model")
+
+    async def _bound(self, name: str) -> Installed:
+        """A pull or a removal can change what a name means, even while the batch runs."""
+        with suppress(SlotwiseError):
+            if (model := await self._service.find(name)).identity == self._batch.models[name]:
+                return model
+        raise other_model(name)
+
+    async def _ask(
+        self, model: Installed, url: str, body: bytes, choices: int, seed: int
+    ) -> tuple[int, Json]:
         while True:
             while not self._has_room(model, choices):
                 await anyio.sleep(_WAIT_S)
@@ -49,7 +85,7 @@ class Lane:
                 self._flying[scope] = resident
                 try:
                     return await answer(
-                        *(line.url, body, supervisor, model),
+                        *(url, body, supervisor, model),
                         priority=_LAST_PRIORITY,
                         seed=seed,
                         metrics=metrics,
@@ -72,5 +108,14 @@ class Lane:
             return resident.supervisor.backlog.choices + choices <= 2 * self.max_choices
         others = self._fleet.residents
         if model.path in self._pushed_out or len(others) >= self._service.config.max_models:
-            return not any(r.busy or time.monotonic() - r.used_at < _QUIET_S for r in others)
+            movable = (r for r in others if not r.pinned)
+            return not any(r.busy or time.monotonic() - r.used_at < _QUIET_S for r in movable)
         return True
+
+
+def other_model(name: str) -> SlotwiseError:
+    message = (
+        f"on this server, {name!r} is not the model that the batch was created for. "
+        "The batch runs only on a server that has that model"
+    )
+    return SlotwiseError(ErrorCode.MODEL_NOT_FOUND, message, "model")

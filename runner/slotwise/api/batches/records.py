@@ -1,4 +1,4 @@
-"""Files and batches, as they are stored and, but for `version` and `models`, as they are shown."""
+"""Files and batches, as they are stored and, but for our own fields, as they are shown."""
 
 import secrets
 import time
@@ -7,7 +7,9 @@ from typing import ClassVar
 from msgspec import Struct, field
 from msgspec.structs import asdict
 
-VERSION = 1
+# 2 added `owner`, which a release that knows only 1 would ignore.
+VERSION = 2
+_NOT_SHOWN = ("version", "owner", "models", "answered")
 
 
 def now() -> int:
@@ -23,6 +25,8 @@ class Record(Struct, kw_only=True):
 
     version: int = VERSION
     id: str
+    # Stands for the API key that it was stored under. Version 1 recorded none, and is open to all.
+    owner: str | None = None
     created_at: int = field(default_factory=now)
 
     @classmethod
@@ -31,7 +35,7 @@ class Record(Struct, kw_only=True):
         return f"{cls.prefix}{time.time_ns():016x}{secrets.token_hex(8)}"
 
     def shown(self) -> dict[str, object]:
-        fields = {k: v for k, v in asdict(self).items() if k not in ("version", "models")}
+        fields = {k: v for k, v in asdict(self).items() if k not in _NOT_SHOWN}
         return {"object": self.noun, **fields}
 
 
@@ -86,8 +90,11 @@ class Batch(Record, kw_only=True):
     cancelled_at: int | None = None
     expires_at: None = None
     expired_at: None = None
-    # What the rows' names meant to the server that took the batch. Only one that agrees runs it.
+    # The identity of the model that each name in the rows meant to the server that took the batch.
+    # Only one that agrees runs it. Version 1 recorded the model's name instead.
     models: dict[str, str] = {}
+    # The names whose models have answered a row, and so are known to load.
+    answered: set[str] = set()
 
     @property
     def live(self) -> bool:

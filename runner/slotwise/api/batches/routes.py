@@ -14,7 +14,7 @@ from anyio.to_thread import run_sync
 from msgspec import Meta, Struct
 
 from slotwise.api.batches.dispatcher import DISPATCHER
-from slotwise.api.batches.records import Batch, File, Record
+from slotwise.api.batches.records import Batch, Fault, Faults, File, Record
 from slotwise.api.batches.store import Store
 from slotwise.api.batches.upload import receive
 from slotwise.api.batches.validation import validate
@@ -75,11 +75,11 @@ async def add_batch(request: web.Request) -> web.Response:
     fields, store = await read_body(request, NewBatch), _store(request)
     if fields.endpoint not in (known := [f"/v1{path}" for path in ENDPOINTS]):
         raise refusal("endpoint", f"it must be one of {', '.join(known)}")
-    batch = Batch(id=Batch.new_id(), **msgspec.structs.asdict(fields))
+    batch = Batch(id=Batch.new_id(), owner=store.owner, **msgspec.structs.asdict(fields))
     dispatcher, runs = request.app[DISPATCHER], False
     try:
         names = await run_sync(lambda: validate(batch, store.open_work(batch)))
-        batch.models = await dispatcher.resolve(names)
+        await dispatcher.bind(batch, names)
         runs = batch.live
         await run_sync(store.save, batch)
     finally:
@@ -100,6 +100,8 @@ async def list_batches(request: web.Request) -> web.Response:
 
 async def show_batch(request: web.Request) -> web.Response:
     batch = await run_sync(_store(request).load, Batch, request.match_info["id"])
+    if batch.status == "in_progress" and (error := await request.app[DISPATCHER].lacks(batch)):
+        batch.errors = Faults([Fault(error.code, error.message, "model")])
     return json_response(batch.shown())
 
 

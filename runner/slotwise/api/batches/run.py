@@ -86,12 +86,13 @@ class Run:
         batch.finalizing_at = now()
         # The same ids each time, so that doing this again after a crash leaves no spare file.
         stem = File.prefix + batch.id.removeprefix(Batch.prefix)[:-1]
+        add_file = partial(store.add_file, purpose="batch_output", owner=batch.owner)
         with (self._work / "output.jsonl").open("rb") as output:
-            store.add_file(output, f"{stem}0", f"{batch.id}_output.jsonl", "batch_output")
+            add_file(output, f"{stem}0", f"{batch.id}_output.jsonl")
             if batch.request_counts.failed:
                 with store.draft() as errors:
                     errors.writelines(filter(has_failed, paced(output)))
-                    store.add_file(errors, f"{stem}1", f"{batch.id}_error.jsonl", "batch_output")
+                    add_file(errors, f"{stem}1", f"{batch.id}_error.jsonl")
                 batch.error_file_id = f"{stem}1"
         batch.output_file_id = f"{stem}0"
         if batch.cancelling_at:

@@ -1,6 +1,7 @@
 """The data folder. It is the only state, so several servers can share it. Every method blocks."""
 
 import fcntl
+import hashlib
 import os
 import re
 import shutil
@@ -28,7 +29,10 @@ class _Stamp(msgspec.Struct):
 
 
 class Store:
-    def __init__(self, data_dir: Path | None) -> None:
+    """Holds only what was stored under this API key, or under none if there is none."""
+
+    def __init__(self, data_dir: Path | None, api_key: str | None) -> None:
+        self.owner = _owner(api_key)
         default = Path(os.environ.get("XDG_DATA_HOME") or "~/.local/share", "slotwise")
         self.root = (data_dir or default).expanduser().absolute() / "v1"
 
@@ -44,6 +48,8 @@ class Store:
             raise _unknown(kind, id) from None
         except msgspec.DecodeError as error:
             raise HttpError(422, f"the record of {id} is damaged: {error}") from None
+        if record.owner not in (None, self.owner):
+            raise _unknown(kind, id)
         if isinstance(record, Batch) and record.live and (asked_at := self.cancel_asked_at(id)):
             record.status, record.cancelling_at = "cancelling", asked_at
         return record
@@ -75,10 +81,12 @@ class Store:
             (self.root / folder).mkdir(0o700, exist_ok=True)
         return tempfile.NamedTemporaryFile(dir=self.root / "drafts")
 
-    def add_file(self, source: IO[bytes], id: str, filename: str, purpose: str) -> File:
+    def add_file(
+        self, source: IO[bytes], id: str, filename: str, purpose: str, owner: str | None
+    ) -> File:
         _sync(source)
         size_bytes = os.fstat(source.fileno()).st_size
-        file = File(id=id, bytes=size_bytes, filename=filename, purpose=purpose)
+        file = File(id=id, owner=owner, bytes=size_bytes, filename=filename, purpose=purpose)
         try:
             _share(Path(source.name), self.content(id))
             self.save(file)
@@ -126,6 +134,7 @@ class Store:
 
     def ask_to_cancel(self, batch_id: str) -> None:
         """Leaves a mark, since only the holder of a batch's lock writes its record."""
+        self.load(Batch, batch_id)
         with suppress(FileNotFoundError, FileExistsError):
             (self.work(batch_id) / "cancel").touch(exist_ok=False)
             _sync_folder(self.work(batch_id))
@@ -150,6 +159,13 @@ class Store:
         if not re.fullmatch(kind.prefix + _KEY, id):
             raise _unknown(kind, id)
         return self.root / folder / (id + suffix)
+
+
+def _owner(api_key: str | None) -> str:
+    """A slow hash, so that a copy of the folder does not give the key away."""
+    if api_key is None:
+        return ""
+    return hashlib.pbkdf2_hmac("sha256", os.fsencode(api_key), b"slotwise", 100_000).hex()
 
 
 def _unknown(kind: type[Record], id: str) -> HttpError:

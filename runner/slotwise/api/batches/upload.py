@@ -37,7 +37,7 @@ async def receive(request: web.Request, store: Store) -> File:
     draft = await run_sync(store.draft)
     try:
         filename = await _read_form(request, draft)
-        return await run_sync(store.add_file, draft, File.new_id(), filename, "batch")
+        return await run_sync(store.add_file, draft, File.new_id(), filename, "batch", store.owner)
     except TimeoutError:
         raise HttpError(408, f"no more of the body came for {READ_TIMEOUT_S:.0f} s") from None
     except _MALFORMED:

@@ -33,12 +33,14 @@ def validate(batch: Batch, source: Path) -> set[str]:
                     if len(unfit) < _MAX_FAULTS:
                         unfit.append(Fault(error.cause, f"row {total}: {error}", None, total))
                 else:
-                    if len(names) < _MAX_NAMES:
+                    if len(names) <= _MAX_NAMES:
                         names.add(line.model)
     except SlotwiseError as error:
         faults.append(Fault("invalid_json_line", error.message.replace(str(source), "the file")))
     if total > MAX_LINES:
         faults.append(Fault("too_many_tasks", f"the file has over {MAX_LINES:,} rows"))
+    if len(names) > _MAX_NAMES:
+        faults.append(Fault("too_many_models", f"the rows name over {_MAX_NAMES} models", "model"))
     if faults or not names:
         batch.fail(*(faults or unfit or [Fault("empty_file", "the file has no rows")]))
     else:

@@ -11,7 +11,7 @@ from pathlib import Path
 import msgspec
 from msgspec.structs import replace
 
-from slotwise.jobs.fingerprint import fingerprint
+from slotwise.models.fingerprint import fingerprint
 from slotwise.models.resolve import resolve
 from slotwise.placement.host import usable_cores
 from slotwise.settings import RunnerSettings

@@ -17,7 +17,6 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from slotwise.jobs.cluster.agent import Agent
 from slotwise.jobs.cluster.remote import Lost, RemoteRunner, answer_of
-from slotwise.jobs.fingerprint import fingerprint
 from slotwise.models.shards import shard_paths
 from slotwise.supervisor.crew import Crew
 from slotwise.supervisor.replica import Place
@@ -65,9 +64,8 @@ async def staff_cluster(
     """Each node resolves `model` for itself, and must come to a copy of `path`."""
     typed = Path(model).expanduser()
     name = str(typed.absolute()) if typed.exists() else model
-    wanted = await anyio.to_thread.run_sync(fingerprint, path)
     size_bytes = sum(shard.stat().st_size for shard in shard_paths(path))
-    return await _Staff(crew, agent, name, wanted, _FETCH_S + size_bytes / _FETCH_BYTES_PER_S).run()
+    return await _Staff(crew, agent, name, _FETCH_S + size_bytes / _FETCH_BYTES_PER_S).run()
 
 
 class _Unfit(Exception):
@@ -75,12 +73,10 @@ class _Unfit(Exception):
 
 
 class _Staff:
-    def __init__(
-        self, crew: Crew, agent: type[Agent], model: str, fingerprint: str, fetch_s: float
-    ) -> None:
+    def __init__(self, crew: Crew, agent: type[Agent], model: str, fetch_s: float) -> None:
         self._crew = crew
         self._agent: Any = ray.remote(agent)
-        self._model = model, fingerprint
+        self._model = model, crew.settings.fingerprint
         self._fetch_s = fetch_s
         # A post is taken when its actor is asked for, and manned when Ray has found room for it.
         self._taken: set[Post] = set()
