@@ -59,7 +59,20 @@ async def test_a_model_that_may_think_need_not(thinker):
     if thinker.open:
         assert (await thinker.say(" <this>", ask())).text == " <this>"
         assert (await thinker.say("<thi", ask())).text == "<thi"
-        assert (await thinker.say("b", ask(), constraint=OneOf(("a", "b")))).text == "b"
+        choice = await thinker.say("b", ask(), constraint=OneOf(("b",)))
+        assert (choice.reasoning, choice.text) == ("", "b")
+
+
+async def test_a_label_follows_the_thinking_and_survives_a_crash_in_it(thinker):
+    # The repeats make drafts, so that the label's first logits are those of a drafted token.
+    thoughts = f"{thinker.close[:-3]} " * 9 + "so"
+    script, labels = f"{thinker.open}{thoughts}{thinker.close}", OneOf(("aa", "ab", "ba", "bb"))
+    choice = await thinker.say(script, ask(), constraint=labels, temperature=9)
+    assert choice.reasoning == thoughts.strip() and choice.text in labels.choices
+    assert thinker.deltas[-1].text == choice.text and choice.finish_reason == "stop"
+    if not thinker.open:
+        again = await thinker.say(script, ask(), [b"so"], constraint=labels, temperature=9)
+        assert again == choice
 
 
 async def test_a_continued_message_goes_on_thinking_only_if_it_was(thinker):

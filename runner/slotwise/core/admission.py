@@ -63,6 +63,8 @@ class Admission:
 
     def preempt(self, sequence: Sequence) -> None:
         self._pool.release(sequence)
+        if sequence.is_helper:
+            return
         sequence.checkpoints.clear()
         self.enqueue(sequence, "cells")
         self.preemptions += 1
@@ -90,7 +92,7 @@ class Admission:
         while passed < len(self.waiting):
             sequence = self.waiting[passed]
             ahead = [other for other, rank in ranks.items() if rank < sequence.rank]
-            if len(ahead) + passed >= self._width:
+            if self._pool.slots_needed(ahead) + passed >= self._width:
                 self._note(passed, "slot")
                 self.blocked = not passed
                 return
@@ -111,7 +113,7 @@ class Admission:
                 self.blocked = not passed and not _backlog(ahead)
                 return
             while len(ranks) > len(ahead) and (
-                len(ranks) + passed >= self._width
+                self._pool.slots_needed(ranks) + passed >= self._width
                 or not self._room.fits(sequence, match, ranks, reserved)
             ):
                 last = max(ranks, key=ranks.__getitem__)
@@ -127,7 +129,7 @@ class Admission:
         skipped: list[Sequence] = []
         reserved = 0
         for sequence in self.waiting[:LOOKAHEAD]:
-            if len(ranks) + len(skipped) >= self._width:
+            if self._pool.slots_needed(ranks) + len(skipped) >= self._width:
                 return
             match = self._pool.match(sequence)
             resident = self._prefixes.may_overtake(sequence, match, skipped)

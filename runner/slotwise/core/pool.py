@@ -3,7 +3,7 @@
 A cached slot keeps the cells of the sequence that left it, until someone needs them.
 """
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 from slotwise.core.ledger import NO_MATCH, Ledger, Match
 from slotwise.core.limits import Limits
@@ -21,6 +21,17 @@ class Pool:
     @property
     def free_cells(self) -> int:
         return self._limits.cells - self.ledger.used
+
+    def slots_needed(self, sequences: Collection[Sequence]) -> int:
+        """Memory that cannot be rewound takes a second slot to keep a stem in."""
+        if self._limits.forks != "at its end":
+            return len(sequences)
+        # Those that think first come to their stems at odd times, so the spare slots serve them.
+        stems = sum(s.request.probes and not (s.output or s.is_helper) for s in sequences)
+        return len(sequences) + stems
+
+    def idle_slots(self) -> int:
+        return self._limits.slots - self._limits.spare_slots - self.slots_needed(self.running)
 
     def token_at(self, sequence: Sequence, position: int) -> int | None:
         """The token in a cell that the sequence has just computed, if it got that far."""
@@ -48,18 +59,25 @@ class Pool:
         return self.ledger.cells_of(slots, set()) + max(0, match.length - shared)
 
     def acquire(self, sequence: Sequence, match: Match) -> None:
-        slot = self.running[sequence] = self._slot_for(match)
-        sequence.computed = match.length
-        if slot in match.slots:
-            self.ledger.trim(slot, match.length)
-        elif match.length:
-            self.ledger.fork(min(match.slots), slot, match.length)
-        else:
-            self.ledger.open(slot, sequence.request.salt)
+        self.running[sequence] = self._slot_for(match)
+        self._seat(sequence, match)
+
+    def mark_stem(self, sequence: Sequence) -> None:
+        """Makes its tokens, all computed, the point that its probes start from."""
+        sequence.stem = len(sequence.tokens)
+        if self._limits.forks == "at its end":
+            self.checkpoint(sequence)
+
+    def reseat(self, sequence: Sequence) -> None:
+        """Brings its slot into line with a new probe."""
+        slot, match = self.running[sequence], self.match(sequence)
+        if slot not in match.slots:
+            self.ledger.close(slot)
+        self._seat(sequence, match)
 
     def release(self, sequence: Sequence) -> None:
         slot = self.running.pop(sequence)
-        if self._limits.forks != "never" and self.ledger.length(slot):
+        if self._limits.forks != "never" and self.ledger.length(slot) and not sequence.is_helper:
             self.cached.append(slot)
         else:
             self.ledger.close(slot)
@@ -97,6 +115,17 @@ class Pool:
                 self.ledger.close(slot)
         return self.free_cells >= cells
 
+    def _seat(self, sequence: Sequence, match: Match) -> None:
+        slot, sequence.computed = self.running[sequence], match.length
+        if slot in match.slots:
+            self.ledger.trim(slot, match.length)
+        elif match.length:
+            self.ledger.fork(min(match.slots), slot, match.length)
+        else:
+            self.ledger.open(slot, sequence.request.salt)
+        if sequence.stem and self._limits.forks == "at its end":
+            sequence.checkpoints = [sequence.stem] if match.length < sequence.stem else []
+
     def _match(self, sequence: Sequence, whole: bool) -> Match:
         if self._limits.forks == "never":
             return NO_MATCH
@@ -116,7 +145,18 @@ class Pool:
         for slot in range(self._limits.slots):
             if slot not in self.ledger.tips:
                 return slot
-        slot = self.cached.pop(0)
+        slot = self._least_needed()
+        self.cached.remove(slot)
         if slot not in match.slots:
             self.ledger.close(slot)
         return slot
+
+    def _least_needed(self) -> int:
+        """The least recently used of the cached slots, sparing the checkpoints of stems."""
+        if self._limits.forks == "at its end":
+            stems = {(slot, sequence.stem) for sequence, slot in self.running.items()}
+            for slot in self.cached:
+                tip = self.ledger.tips[slot]
+                if stems.isdisjoint((owner, tip.end) for owner in tip.owners):
+                    return slot
+        return self.cached[0]

@@ -1,7 +1,8 @@
 """A request, and the sequence that generates each of its choices.
 
 A sequence's state follows from its request and the tokens appended to it, so appending the same
-tokens to a new sequence replays it, shifts included.
+tokens to a new sequence replays it, shifts included. Probes leave no trace in that state: they are
+tokens tried after its text, the stem, only for their logits.
 """
 
 from array import array
@@ -17,6 +18,7 @@ TokenArray: TypeAlias = "array[int]"
 Rank = tuple[int, int, int]
 
 UNBOUNDED_WINDOWS = 10
+_LAST: Rank = (1 << 62, 0, 0)
 
 
 @dataclass(slots=True, kw_only=True, eq=False)
@@ -31,6 +33,8 @@ class Request:
     salt: str = ""
     # The next position of the prompt whose logits are wanted, while there is one.
     scores_from: int | None = None
+    # Whether its sequences may come to probe.
+    probes: bool = False
 
     def __post_init__(self) -> None:
         assert 0 < len(self.prompt) < self.window
@@ -60,12 +64,39 @@ class Sequence:
         self.drafter = Drafter()
         # Where others will want to fork from it, in memory that forks only at its end.
         self.checkpoints: list[int] = []
+        # While it probes: the length of its own text, and the first position to yield logits.
+        self.stem = self._probed_from = 0
+        # A helper probes for another sequence. It goes last, and never waits or leaves a cache.
+        self.is_helper = False
 
     @property
     def reusable(self) -> int:
         """How many of its tokens may come from other slots. Cells hold no logits."""
-        scores_from = self.request.scores_from
+        scores_from = self._probed_from or self.request.scores_from
         return len(self.tokens) - 1 if scores_from is None else scores_from
+
+    def probe(self, tokens: TokenArray, known: int) -> None:
+        """Puts `tokens` after the stem. The logits after `known` of them and more are wanted."""
+        assert self.stem and 0 < known <= len(tokens) <= self.request.window - self.stem
+        self.tokens = self.tokens[: self.stem] + tokens
+        self._probed_from = self.stem + known - 1
+        self.failures = self.growth_left = 0
+
+    def helper(self) -> "Sequence":
+        helper = Sequence(self.request, self.choice)
+        helper.tokens, helper.stem = self.tokens, self.stem
+        helper.rank, helper.is_helper = _LAST, True
+        return helper
+
+    def conclude(self, tokens: list[int]) -> int:
+        """Ends its probes, and its answer with as many of `tokens` as fit. Returns how many."""
+        self.tokens = self.tokens[: self.stem]
+        self.stem = self._probed_from = 0
+        fitting = array("i", tokens[: self._growth_left() + 1])
+        self.tokens += fitting
+        self.output += fitting
+        self.finish_reason = "stop" if len(fitting) == len(tokens) else "length"
+        return len(fitting)
 
     def append(self, token: int, stops: bool) -> None:
         assert self.finish_reason is None

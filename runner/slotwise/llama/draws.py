@@ -6,7 +6,7 @@ A score is a logit less its row's best: it is at most 0, so its exponential cann
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
-from hashlib import blake2b
+from hashlib import blake2b, shake_128
 from itertools import accumulate
 from math import exp, isfinite, isnan, isqrt
 from typing import NamedTuple
@@ -111,6 +111,12 @@ def draw_from_all(logits: Logits, row: Row) -> int | None:
     else:
         return _draw(scores, row)
     return int(tokens[_draw(scores[tokens], row)])
+
+
+def gumbel_noise(seed: int, choice: int, count: int) -> NDArray[np.float32]:
+    """Add it to log-weights, and the largest is a draw by those weights."""
+    bits = np.frombuffer(shake_128(b"%d %d" % (seed, choice)).digest(4 * count), "<u4")
+    return np.asarray(-np.log(-np.log((bits + 0.5) * 2.0**-32)), np.float32)
 
 
 def _draw(scores: Logits, row: Row) -> int:

@@ -7,16 +7,21 @@ from slotwise.llama.tokenizer import Tokenizer
 from slotwise_protocol.messages import Candidate, Score
 
 # JSON has no infinity.
-_FLOOR = -9999.0
+FLOOR = -9999.0
+
+
+def log_total(logits: NDArray[np.float32]) -> float:
+    """What to take from a logit to make it a log-probability."""
+    best = logits.max()
+    return float(best + np.log(np.exp(logits - best).sum()))
 
 
 @np.errstate(all="ignore")
 def score(tokenizer: Tokenizer, logits: NDArray[np.float32], token: int, top: int) -> Score:
-    best = logits.max()
-    offset = float(best + np.log(np.exp(logits - best).sum()))
+    offset = log_total(logits)
 
     def candidate(token: int) -> Candidate:
-        return Candidate(token, tokenizer.shown(token), max(_FLOOR, float(logits[token]) - offset))
+        return Candidate(token, tokenizer.shown(token), max(FLOOR, float(logits[token]) - offset))
 
     top = min(top, len(logits))
     likeliest = np.argpartition(logits, -top)[-top:].tolist() if top else []

@@ -14,6 +14,7 @@ from slotwise.llama.sampling import Sampler
 from slotwise.llama.tokenizer import Tokenizer
 from slotwise.worker.generation import Generation
 from slotwise.worker.outbox import CANCELLED, Outbox
+from slotwise.worker.prober import Prober
 from slotwise_protocol.errors import ErrorCode, Problem, SlotwiseError
 from slotwise_protocol.messages import Failed, Finished, Score, Started, Stats
 
@@ -33,6 +34,8 @@ class Generator:
         self._context = context
         self._scheduler = Scheduler(limits)
         self._sampler = Sampler(tokenizer.size, sorted(tokenizer.end_tokens), tokenizer.suppressed)
+        self._prober = Prober(self._scheduler.pool)
+        self._last_step_failed = False
         self._outbox = outbox
         self._generations: dict[int, Generation] = {}
         self._steps = self._computed_tokens = self._cached_tokens = self._generated_tokens = 0
@@ -54,20 +57,27 @@ class Generator:
         self._fail(request_id, CANCELLED)
 
     def step(self) -> None:
+        # After a failure, a sequence must get to run alone, or it could never be blamed.
+        if self._prober and not self._scheduler.waiting and not self._last_step_failed:
+            self._prober.start_helpers()
         plan = self._scheduler.plan()
         self._announce(plan)
         before_s = self._context.decode_s
         try:
             logits = self._context.execute(plan.operations, plan.runs)
         except DecodeError as error:
+            self._last_step_failed = True
             if hopeless := self._scheduler.recover(plan, error.damaged):
                 self._fail(hopeless.request.id, Problem(ErrorCode.DECODE_FAILED, str(error)))
         else:
-            rows = self._score_prompts(plan, logits)
+            self._last_step_failed = False
+            rows = self._score(plan, logits)
             self._scheduler.commit(plan, self._context.decode_s - before_s)
             self._steps += 1
             self._computed_tokens += sum(len(run.tokens) for run in plan.runs)
             self._sample(rows, logits)
+            self._advance_searches()
+        self._prober.end_helpers()
 
     def stats(self) -> Stats:
         pool = self._scheduler.pool
@@ -100,15 +110,18 @@ class Generator:
                 self._outbox.extend(generation.opening())
         self._outbox.flush()
 
-    def _score_prompts(self, plan: Plan, logits: NDArray[np.float32]) -> dict[Sequence, int]:
-        """Reports the rows that score a prompt. Returns each sequence's first row to sample."""
-        if len(logits) == len(plan.sampling):
+    def _score(self, plan: Plan, logits: NDArray[np.float32]) -> dict[Sequence, int]:
+        """Takes the rows of prompts and probes. Returns each sequence's first row to sample."""
+        if len(logits) == len(plan.sampling) and not self._prober:
             return {sequence: row for row, sequence in enumerate(plan.sampling)}
         start, rows = 0, {}
         for sequence, run in zip(plan.sequences, plan.runs, strict=True):
             first = run.end - run.outputs
             count = min(run.outputs, len(sequence.tokens) - 1 - first)
-            if count:
+            if sequence.stem:
+                count = run.outputs
+                self._prober.learn(sequence, first, logits[start : start + count])
+            elif count:
                 generation = self._generations[sequence.request.id]
                 self._outbox.append(generation.scored(first, logits[start : start + count]))
                 self._outbox.flush()
@@ -120,7 +133,11 @@ class Generator:
     def _sample(self, rows: dict[Sequence, int], logits: NDArray[np.float32]) -> None:
         """A sequence whose token is the one drafted for it goes on to its next row."""
         broken = {}
-        while rows:
+        while rows := {
+            sequence: row
+            for sequence, row in rows.items()
+            if not (sequence.request.probes and self._begins_search(sequence, logits[row]))
+        }:
             chosen = logits if len(rows) == len(logits) else logits[list(rows.values())]
             following = {}
             for owner, sequence, token, score in self._draw(tuple(rows), chosen):
@@ -136,6 +153,24 @@ class Generator:
             rows = following
         for request_id, problem in broken.items():
             self._fail(request_id, problem)
+
+    def _begins_search(self, sequence: Sequence, logits: NDArray[np.float32]) -> bool:
+        search = self._generations[sequence.request.id].search(sequence, logits, self._sampler)
+        if search:
+            self._prober.begin(sequence, search, logits)
+        return search is not None
+
+    def _advance_searches(self) -> None:
+        for sequence, label in self._prober.advance():
+            owner = self._generations[sequence.request.id]
+            if label is None:
+                self._fail(owner.id, _NO_LOGITS)
+                continue
+            delta = owner.conclude(sequence, label)
+            self._scheduler.remove(sequence)
+            self._outbox.append(delta)
+            self._generated_tokens += len(delta.tokens)
+            self._finish_if_done(owner)
 
     def _take(self, owner: Generation, sequence: Sequence, token: int, score: Score | None) -> bool:
         words, stops = owner.read(sequence, token)
@@ -180,4 +215,5 @@ class Generator:
         if generation := self._generations.pop(request_id, None):
             for sequence in generation.unfinished:
                 self._scheduler.remove(sequence)
+                self._prober.forget(sequence)
             self._outbox.append(Failed(request_id, problem))

@@ -30,6 +30,8 @@ class PlainReader:
     guide: Guide | None = None
     # False while the model thinks, if the answer is bound to a grammar.
     may_end = True
+    # True where a label would begin. The guide then holds only what may come instead.
+    choosing = False
     calls = 0
 
     def __init__(
@@ -67,7 +69,7 @@ class Reader(PlainReader):
         stop_token_ids: Sequence[int] = (),
     ) -> None:
         # A stop would cut a constrained answer short of being valid.
-        if rules.answers:
+        if rules.bound:
             stop = stop_token_ids = ()
         super().__init__(tokenizer, stop, stop_token_ids)
         self._rules = rules
@@ -87,6 +89,7 @@ class Reader(PlainReader):
 
     def push(self, token: int) -> Words:
         """The guide must have taken the token already."""
+        self.choosing = False
         read = self._tokenizer.shown if token in self._rules.tag_tokens else self._tokenizer.piece
         if token in self._stop_token_ids and not self.guide:
             return super().push(token)
@@ -114,30 +117,30 @@ class Reader(PlainReader):
         if rules.tags and rules.thinking != "none":
             yield from self._read_thinking(rules.tags)
         else:
-            self._follow(*rules.answers)
+            self._begin_answer()
         if rules.calls:
             yield from self._read_calls(rules.calls)
         yield from scanner.rest(self._say)
 
     def _read_thinking(self, tags: Tags) -> Scan[None]:
-        answers, scanner = self._rules.answers, self._scanner
+        bound, scanner = self._rules.bound, self._scanner
         if self._rules.thinking == "possible":
-            if answers:
-                self._follow(*answers, _exactly(tags.open))
+            if bound:
+                self._begin_answer(_exactly(tags.open))
             if not (yield from scanner.opening([tags.open.encode()])):
                 return
         self._follow()
-        self._leftovers, self.may_end = self._think, not answers
+        self._leftovers, self.may_end = self._think, not bound
         yield from scanner.skip_space()
         yield from scanner.until(tags.close.encode(), sink=self._think, trim=True)
         self._leftovers, self.may_end = len, True
-        if not answers:
+        if not bound:
             yield from scanner.skip_space()
         elif tags.gap:
             # Exactly this much is skipped, as the answer itself may start with white space.
             self._follow(_exactly(tags.gap))
             yield from scanner.until(tags.gap.encode())
-        self._follow(*answers)
+        self._begin_answer()
         self._leftovers = self._say
 
     def _read_calls(self, calls: Calls) -> Scan[None]:
@@ -155,6 +158,11 @@ class Reader(PlainReader):
         self._leftovers = len
         self._follow(calls.grammar, sure=calls.openings.get(opening or b"", b""))
         yield from calls.format.read(scanner, calls.text_keys, self._begin_call)
+
+    def _begin_answer(self, *instead: str) -> None:
+        self._follow(*self._rules.answers, *instead)
+        if self._rules.labels and not (self.guide and self._scanner.unread):
+            self.choosing, self._scanner.unread = True, b""
 
     def _follow(self, *sources: str, sure: bytes = b"") -> None:
         """From the unread bytes on, output follows one of these grammars, or is free."""

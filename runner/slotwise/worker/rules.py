@@ -13,9 +13,10 @@ from slotwise.text.calls import CallFormat
 from slotwise.text.chat import ChatFormat
 from slotwise.text.schema import Unenforceable
 from slotwise.text.thinking import Tags
+from slotwise.worker.labels import Labels
 from slotwise_protocol.errors import SlotwiseError
 from slotwise_protocol.messages import Reading, Thinking
-from slotwise_protocol.request import Constraint, JsonSchema, Regex, Tool
+from slotwise_protocol.request import Constraint, JsonSchema, OneOf, Regex, Tool
 
 MAX_REGEX_BYTES = 16 << 10
 MAX_CHOICES = 10_000
@@ -42,9 +43,14 @@ class Rules:
     tags: Tags | None
     thinking: Thinking
     calls: Calls | None
-    # The grammars that the answer may follow from its start. With none, it is free.
+    # The grammars that the answer may follow from its start, and the labels that it may be.
     answers: tuple[str, ...]
+    labels: Labels | None
     grammars: Grammars | None
+
+    @property
+    def bound(self) -> bool:
+        return bool(self.answers or self.labels)
 
 
 class Rulebook:
@@ -58,18 +64,24 @@ class Rulebook:
         if constraint is None and reading is None:
             return None
         reading = reading or Reading()
-        answers, calls = [], None
-        if constraint is not None:
-            with _refusing("constraint"):
+        answers, calls, labels = [], None, None
+        with _refusing("constraint"):
+            if isinstance(constraint, OneOf):
+                labels = Labels(self._tokenizer, _within_limits(constraint.choices))
+            elif constraint is not None:
                 answers.append(self._checked(lark.grammar(_rule(constraint))))
         if reading.tools:
             with _refusing("tools"):
                 calls = self._calls(reading.tools, reading.parallel)
             opening = lark.grammar(lark.any_of(each.decode() for each in calls.openings))
-            answers = [opening] if reading.required else [*answers, opening] if answers else []
-        grammars = self._grammars if answers or calls else None
-        tags = self._format.tags
-        return Rules(self._tag_tokens, tags, reading.thinking, calls, tuple(answers), grammars)
+            if reading.required:
+                answers, labels = [opening], None
+            elif constraint is not None:
+                answers.append(opening)
+        tags, thinking = self._format.tags, reading.thinking
+        guided = answers or calls or (labels and thinking != "none")
+        grammars = self._grammars if guided else None
+        return Rules(self._tag_tokens, tags, thinking, calls, tuple(answers), labels, grammars)
 
     def _offered(self, tools: tuple[Tool, ...], parallel: bool) -> Calls:
         if len(tools) > MAX_TOOLS:
@@ -120,23 +132,25 @@ class Rulebook:
         return Grammars(self._tokenizer, self._tag_tokens)
 
 
-def _rule(constraint: Constraint) -> str:
+def _rule(constraint: JsonSchema | Regex) -> str:
     if isinstance(constraint, JsonSchema):
         parsed = schema.parsed(constraint.schema)
         schema.narrow(parsed, schema.has_few_numbers([constraint.schema]))
         return lark.json_value(parsed)
-    if isinstance(constraint, Regex):
-        pattern = constraint.pattern
-        if len(pattern.encode()) > MAX_REGEX_BYTES:
-            raise Unenforceable(f"the regex is over the limit of {MAX_REGEX_BYTES:,} bytes")
-        if (len(pattern) - len(pattern.rstrip("\\"))) % 2:
-            raise Unenforceable("the regex ends in a lone backslash")
-        return regex_rule(pattern)
-    if not 0 < len(constraint.choices) <= MAX_CHOICES:
+    pattern = constraint.pattern
+    if len(pattern.encode()) > MAX_REGEX_BYTES:
+        raise Unenforceable(f"the regex is over the limit of {MAX_REGEX_BYTES:,} bytes")
+    if (len(pattern) - len(pattern.rstrip("\\"))) % 2:
+        raise Unenforceable("the regex ends in a lone backslash")
+    return regex_rule(pattern)
+
+
+def _within_limits(choices: tuple[str, ...]) -> tuple[str, ...]:
+    if not 0 < len(choices) <= MAX_CHOICES:
         raise Unenforceable(f"there must be 1 to {MAX_CHOICES:,} choices")
-    if sum(len(choice.encode()) for choice in constraint.choices) > schema.MAX_BYTES:
+    if sum(len(choice.encode()) for choice in choices) > schema.MAX_BYTES:
         raise Unenforceable(f"the choices are over the limit of {schema.MAX_BYTES:,} bytes")
-    return lark.any_of(constraint.choices)
+    return choices
 
 
 def _plainly(fault: str, in_schema: bool) -> str:
