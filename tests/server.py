@@ -83,11 +83,15 @@ def environment(folder, env=None):
 
 
 @contextmanager
-def serving(model, *flags, env=None, ready=True):
-    """`model` may be None. With `ready` off, it does not wait for the model to load."""
+def serving(model, *flags, env=None, ready=True, prelude=None):
+    """`model` may be None. With `ready` off, it does not wait for the model to load.
+
+    `prelude` is Python that the server's process runs first.
+    """
     flags = [str(flag) for flag in flags]
     key = dict(pairwise(flags)).get("--api-key")
-    command = [sys.executable, "-m", "slotwise", "serve", *([str(model)] if model else [])]
+    start = ["-c", f"{prelude}\nimport slotwise.__main__"] if prelude else ["-m", "slotwise"]
+    command = [sys.executable, *start, "serve", *([str(model)] if model else [])]
     with tempfile.TemporaryDirectory() as folder:
         log_path = Path(folder, "log")
         with log_path.open("wb") as log:

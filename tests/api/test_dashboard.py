@@ -109,6 +109,23 @@ def read_pool(replica):
         }))""")
 
 
+def contrast(page, selector):
+    """WCAG's ratio between this text and the page behind it."""
+    text, behind, opacity = page.locator(selector).evaluate("""node => [
+        getComputedStyle(node).color,
+        getComputedStyle(document.body).backgroundColor,
+        getComputedStyle(node.closest("main")).opacity,
+    ]""")
+    assert opacity == "1"
+
+    def luminance(colour):
+        linear = [((int(part) / 255 + 0.055) / 1.055) ** 2.4 for part in re.findall(r"\d+", colour)]
+        return 0.2126 * linear[0] + 0.7152 * linear[1] + 0.0722 * linear[2]
+
+    dark, light = sorted(map(luminance, (text, behind)))
+    return (light + 0.05) / (dark + 0.05)
+
+
 def test_the_map_adds_up_to_the_pool_while_requests_wait_for_slots(server, visit):
     server.request("POST", "/v1/completions", {"prompt": "to be cached", "max_tokens": 2})
     page = visit(server)
@@ -138,6 +155,49 @@ def test_it_says_when_requests_wait_for_cells(server, visit):
         page = visit(server)
         expect(page.locator(".wait strong")).to_have_text(["2 wait for cells."])
         expect(page.locator(".longest")).to_contain_text("longest wait")
+
+
+def test_a_paused_request_has_a_wait_time(server):
+    def paused():
+        [model] = state_of(server)["models"]
+        return model["preemptions"] > before and model["waits"] == {"cells": 1} and model
+
+    before = state_of(server)["models"][0]["preemptions"]
+    with load(server, ["p" * 600]):
+        block_until(lambda: state_of(server)["models"][0]["running"] == 1)
+        with load(server, ["q" * 600], priority=-1):
+            assert block_until(paused)["longest_wait_s"] > 0
+
+
+def test_a_frozen_idle_runner_is_not_shown_as_ready(server, visit):
+    page, runner = visit(server), server.runner_pid()
+    os.kill(runner, signal.SIGSTOP)
+    try:
+        expect(page.locator(".model > header .state")).to_have_text("unresponsive")
+        expect(page.locator("#alarms")).to_contain_text("is unresponsive")
+        expect(page).to_have_title("slotwise: unresponsive")
+        assert server.health()["models"][0]["state"] == "unresponsive"
+    finally:
+        os.kill(runner, signal.SIGCONT)
+    assert server.runner_pid() == runner
+
+
+def test_a_full_queue_and_a_crash_loop_raise_an_alarm(tiny_model, visit):
+    with serving(tiny_model(), *FLAGS, "--max-queue", 3) as server:
+        with load(server, "ab"):
+            block_until(lambda: server.metric("queue_requests") == 2)
+            assert server.request("POST", "/v1/completions", ENDLESS | {"n": 2}).status == 429
+            page = visit(server)
+            expect(page.locator("#alarms")).to_contain_text("refused for want of room")
+            with load(server, "c"):
+                expect(page.locator("#alarms")).to_contain_text("is full")
+                expect(page).to_have_title("slotwise: queue full")
+        block_until(lambda: not server.metric("queue_requests"))
+        for restarts in (1, 2, 3):
+            os.kill(server.runner_pid(), signal.SIGKILL)
+            block_until(lambda n=restarts: server.metric("restarts") == n)
+        expect(page.locator("#alarms")).to_contain_text("its runner keeps crashing")
+        expect(page).to_have_title("slotwise: failing")
 
 
 def test_a_name_is_shown_as_text_in_any_window(server, visit):
@@ -189,6 +249,9 @@ def test_each_replica_has_a_map_and_a_lost_server_is_not_shown_as_live(tiny_mode
         expect(page.locator("#link")).to_have_text("unreachable")
         expect(page.locator("#notice")).to_contain_text("The figures below are from")
         expect(page.locator("main")).to_have_class("stale")
+        for scheme in ("light", "dark"):
+            page.emulate_media(color_scheme=scheme)
+            assert contrast(page, ".running-count") >= 4.5
 
 
 def test_the_page_asks_for_the_key_and_keeps_it_for_the_tab(visit):
@@ -197,7 +260,8 @@ def test_the_page_asks_for_the_key_and_keeps_it_for_the_tab(visit):
         page = visit(server)
         expect(page.locator("#link")).to_have_text("locked")
         expect(page.locator("main")).to_be_hidden()
-        for key, notice in (("wrong ключ", "The server refused that key."), (KEY, "")):
+        refused = "The server refused that key."
+        for key, notice in (("a\0\x01b", refused), ("wrong ключ", refused), (KEY, "")):
             page.fill("#key", key)
             page.press("#key", "Enter")
             expect(page.locator("#notice")).to_have_text(notice)
@@ -206,20 +270,22 @@ def test_the_page_asks_for_the_key_and_keeps_it_for_the_tab(visit):
         expect(page.locator("#no-models")).to_be_visible()
         assert KEY not in page.content() + server.log() and not page.context.cookies()
 
+        page.evaluate("sessionStorage.clear()")
+        page.reload()
+        expect(page.locator("#link")).to_have_text("locked")
+    expect(page.locator("#link")).to_have_text("unreachable")
+
 
 @pytest.fixture
 def gate(tmp_path):
-    """A server with `env` runs the runner that has faults, which loads only if `path` exists."""
-    # Python imports this at its start.
-    (tmp_path / "sitecustomize.py").write_text(
+    """These start a server on the runner that has faults, which loads only if `path` exists."""
+    prelude = (
         "import sys\n"
         "from slotwise.supervisor import process\n"
         f"process.RUNNER_COMMAND = [sys.executable, {faulty_runner.__file__!r}]\n"
     )
     path = tmp_path / "gate"
-    return SimpleNamespace(
-        path=path, env={"PYTHONPATH": tmp_path, "SLOTWISE_FAULT": f"gate={path}"}
-    )
+    return SimpleNamespace(path=path, env={"SLOTWISE_FAULT": f"gate={path}"}, prelude=prelude)
 
 
 def test_a_model_waits_for_room_and_polling_keeps_none_alive(tiny_model, tmp_path, gate):
@@ -227,7 +293,7 @@ def test_a_model_waits_for_room_and_polling_keeps_none_alive(tiny_model, tmp_pat
     add_model(tmp_path, "two", tiny_model(seed=1))
     flags = (*FLAGS, "--max-models", 1, "--keep-alive", 0.5)
     env = gate.env | {"OLLAMA_MODELS": tmp_path}
-    with serving(None, *flags, env=env) as server, ExitStack() as first:
+    with serving(None, *flags, env=env, prelude=gate.prelude) as server, ExitStack() as first:
         first.enter_context(load(server, "a", model="one"))
         block_until(lambda: waits_of(server) == {"load": 1})
         with load(server, "ab", model="two", num_ctx=200):
@@ -246,7 +312,7 @@ def test_a_crash_shows_as_a_restart_and_a_trial_without_its_last_words(tiny_mode
         return model["queue"]["used"] and not model["waits"]
 
     gate.path.touch()
-    with serving(tiny_model(), *FLAGS, env=gate.env) as server:
+    with serving(tiny_model(), *FLAGS, env=gate.env, prelude=gate.prelude) as server:
         gate.path.unlink()
         with load(server, [faulty_runner.POISON]):
             block_until(lambda: waits_of(server) == {"restart": 1})
@@ -260,6 +326,9 @@ def test_a_crash_shows_as_a_restart_and_a_trial_without_its_last_words(tiny_mode
         with load(server, [faulty_runner.TAR]):
             for restarts in (2, 3):
                 block_until(is_begun)
+                # Its first step has not ended.
+                [model] = state_of(server)["models"]
+                assert model["running"] == model["replicas"][0]["slots"]["running"] == 1
                 os.kill(server.runner_pid(), signal.SIGKILL)
                 block_until(lambda n=restarts: state_of(server)["models"][0]["restarts"] == n)
             with load(server, "ab"):

@@ -91,13 +91,20 @@ def client(server):
 
 def test_every_form_of_input_gives_the_model_s_unit_vectors(embed):
     tokens = [ids_of(text) for text in TEXTS]
-    for reply in embed(TEXTS), embed(tokens), embed(TEXTS, encoding_format="float"):
+    own = {"extra_body": {"own_token_ids": True}}
+    for reply in embed(TEXTS), embed(tokens, **own), embed(TEXTS, encoding_format="float"):
         assert [each.index for each in reply.data] == [0, 1, 2]
         assert [each.embedding for each in reply.data] == [expected(text) for text in TEXTS]
         assert reply.usage.to_dict() == {"prompt_tokens": 37, "total_tokens": 37}
     for one in TEXTS[0], tokens[0]:
-        assert [each.embedding for each in embed(one).data] == [expected(TEXTS[0])]
+        assert [each.embedding for each in embed(one, **own).data] == [expected(TEXTS[0])]
     assert embed(TEXTS[1], dimensions=8).data[0].embedding == expected(TEXTS[1], 8)
+
+
+@pytest.mark.parametrize("given", [[1, 2], [[1, 2]], ["a", [1, 2]], [[9906, 1917]]])
+def test_token_ids_are_refused_unless_they_are_said_to_be_the_model_s_own(embed, given):
+    with pytest.raises(openai.BadRequestError, match="check_embedding_ctx_length=False"):
+        embed(given)
 
 
 def test_cls_pooling_gets_its_token_whatever_the_file_says(embed):
@@ -161,8 +168,8 @@ def test_embeddings_are_logged_and_counted(server, embed):
         ("/v1/embeddings", {"input": []}, "input"),
         ("/v1/embeddings", {"input": ["a"] * 2049}, "input"),
         ("/v1/embeddings", {"input": ["a"] * 201}, "input"),
-        ("/v1/embeddings", {"input": [len(TOKENS)]}, "input"),
-        ("/v1/embeddings", {"input": [[1], []]}, "input[1]"),
+        ("/v1/embeddings", {"input": [len(TOKENS)], "own_token_ids": True}, "input"),
+        ("/v1/embeddings", {"input": [[1], []], "own_token_ids": True}, "input[1]"),
         ("/v1/embeddings", {"dimensions": 0}, "dimensions"),
         ("/v1/embeddings", {"dimensions": WIDTH + 1}, "dimensions"),
         ("/v1/embeddings", {"encoding_format": "int8"}, "encoding_format"),

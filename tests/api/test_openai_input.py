@@ -30,7 +30,6 @@ LACKING = {
     "dry_multiplier": (0.8, 0.0),
     "xtc_probability": (0.5, 0),
     "min_tokens": (5, 0),
-    "stop_token_ids": ([1], []),
     "modalities": (["text", "audio"], ["text"]),
     "skip_special_tokens": (False, True),
 }
@@ -76,6 +75,7 @@ def user(content, **more):
         "repetition_penalty": [0],
         "presence_penalty": [3],
         "stop": [5, "x" * 1025, ["x"] * 257, "\udc00"],
+        "stop_token_ids": [5, [-1], [259], [1] * 257],
         "logit_bias": [{"word": 1}, {"1": 101}, {"-1": 1}, {"259": 1}],
         "num_ctx": [1],
         "priority": [1001],

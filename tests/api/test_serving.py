@@ -250,10 +250,11 @@ def test_the_log_has_one_line_a_request_and_no_prompt(server):
     before = len(server.log())
     server.request("POST", "/v1/completions", {"prompt": "secret", "max_tokens": 1})
     server.request("POST", "/v1/chat/completions", {"messages": [{"role": "secret"}]})
-    server.request("GET", "/secret?secret")
+    server.request("GET", "/v1/no%0Awhere?secret")
     lines = server.log()[before:].splitlines()
     assert len(lines) == 3 and "secret" not in server.log()
     assert "POST /v1/completions 200" in lines[0] and "prompt_tokens=6 output_tokens=1" in lines[0]
+    assert "GET '/v1/no%0Awhere' 404" in lines[2]
     assert server.metric("first_token_seconds_count") >= server.metric("requests", outcome="ok") > 0
 
 

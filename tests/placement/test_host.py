@@ -1,3 +1,5 @@
+import resource
+
 import pytest
 
 from slotwise.placement import host
@@ -32,3 +34,11 @@ def test_container_limits_count(tmp_path, files):
     assert host.free_memory_bytes(tmp_path) == 4000
     assert host.usable_cores(tmp_path) == 1
     assert host.oom_kills(tmp_path) == 3
+
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (0, limits[1]))
+    try:
+        kills_with_no_file_to_spare = host.oom_kills(tmp_path)
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+    assert kills_with_no_file_to_spare == 3

@@ -10,7 +10,8 @@ from aiohttp.typedefs import Handler
 from slotwise.api import ollama, openai, status, tokenizer
 from slotwise.api.batches import routes as batches
 from slotwise.api.batches.dispatcher import DISPATCHER, Dispatcher
-from slotwise.api.body import UPLOADS, Uploads
+from slotwise.api.body import BODIES, Bodies
+from slotwise.api.connection import CONNECTION, Connection
 from slotwise.api.dashboard import routes as dashboard
 from slotwise.api.dashboard.pace import PACE, Pace
 from slotwise.api.errors import HttpError, error_response
@@ -23,6 +24,7 @@ log = logging.getLogger(__name__)
 
 # nginx's number for a client that left, which Ollama uses too.
 _CLIENT_LEFT = 499
+_MAX_LOGGED_PATH = 100
 _POLLED_PATHS = ("/health", "/metrics", dashboard.STATE_PATH)
 
 
@@ -30,10 +32,10 @@ def create_app(service: Service) -> web.Application:
     app = web.Application(middlewares=[_around])
     app[SERVICE] = service
     app[GUARD] = Guard(service.config)
-    app[UPLOADS] = Uploads()
+    app[BODIES] = Bodies()
     app[DISPATCHER] = Dispatcher(service)
     app[PACE] = Pace(service.fleet)
-    app.on_response_prepare.append(_allow_origin)
+    app.on_response_prepare.extend([_allow_origin, _take_turns])
     app.add_routes([*status.routes, *tokenizer.routes, *batches.routes, *dashboard.routes])
     openai.install(app)
     ollama.install(app)
@@ -44,7 +46,8 @@ def create_app(service: Service) -> web.Application:
 async def _around(request: web.Request, handler: Handler) -> web.StreamResponse:
     began, code, outcome = time.monotonic(), _CLIENT_LEFT, None
     try:
-        response = await _respond(request, handler)
+        with _connection(request).answering():
+            response = await _respond(request, handler)
         code, outcome = response.status, request.get(LATE_ERROR)
     except SlotwiseError as error:
         response = error_response(request.path, error)
@@ -52,8 +55,17 @@ async def _around(request: web.Request, handler: Handler) -> web.StreamResponse:
     except ConnectionError:
         raise asyncio.CancelledError from None
     finally:
+        request.app[BODIES].release(request)
         _record(request, code, outcome, time.monotonic() - began)
     return response
+
+
+def _connection(request: web.Request) -> Connection:
+    connection = request.transport and request.transport.get_protocol()
+    if not isinstance(connection, Connection):
+        raise ConnectionResetError
+    request[CONNECTION] = connection
+    return connection
 
 
 async def _respond(request: web.Request, handler: Handler) -> web.StreamResponse:
@@ -82,16 +94,27 @@ async def _respond(request: web.Request, handler: Handler) -> web.StreamResponse
 
 
 def _record(request: web.Request, code: int, error: SlotwiseError | None, took_s: float) -> None:
-    """Logs no path but a route's and no message but an error's code: both can hold a prompt."""
+    """Logs no query, and no message but an error's code: both can hold a prompt."""
     resource = request.match_info.route.resource
     route = resource.canonical if resource else "-"
-    request.app[SERVICE].metrics.responses.labels(route, code).inc()
+    metrics = request.app[SERVICE].metrics
+    metrics.responses.labels(route, code).inc()
+    if error and error.code == ErrorCode.QUEUE_FULL:
+        metrics.refused_at = time.monotonic()
     if route in _POLLED_PATHS:
         return
-    line = f"{request.remote} {request.method} {route} {code} {took_s:.3f}s"
+    path = route if resource else ascii(request.rel_url.raw_path[:_MAX_LOGGED_PATH])
+    line = f"{request.remote} {request.method} {path} {code} {took_s:.3f}s"
     if USAGE in request:
         line += " model={} prompt_tokens={} output_tokens={}".format(*request[USAGE])
     log.info("%s", f"{line} error={error.code}" if error else line)
+
+
+async def _take_turns(request: web.Request, response: web.StreamResponse) -> None:
+    """Clients that kept their connections busy would otherwise shut out those that have none."""
+    if CONNECTION in request and request[CONNECTION].doorway.crowded:
+        response.force_close()
+        response.headers["Connection"] = "close"
 
 
 async def _allow_origin(request: web.Request, response: web.StreamResponse) -> None:

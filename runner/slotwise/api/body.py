@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from typing import Any, TypeVar
 
 import anyio
@@ -14,18 +15,40 @@ from slotwise_protocol.errors import SlotwiseError
 T = TypeVar("T")
 
 MAX_BODY_BYTES = 16 << 20
-# Over all bodies that are on their way in.
-MAX_UPLOAD_BYTES = 256 << 20
+# For all bodies together, from their first byte until they are answered.
+MAX_BODIES_BYTES = 256 << 20
+# Small ones have more, so that large ones cannot shut them out.
+SMALL_BODY_BYTES = 256 << 10
+SMALL_BODIES_EXTRA_BYTES = 64 << 20
+# What a JSON value takes once it is parsed, though its text may be a single digit.
+VALUE_BYTES = 48
+MAX_VALUES = 5_000_000
 READ_TIMEOUT_S = 60.0
 # Looking for the field at fault means parsing again, slowly.
 _MAX_EXPLAINED_BYTES = 1 << 20
+_STRING = re.compile(rb'"[^"\\]*+(?:\\.[^"\\]*+)*+"?')
+# Bounds the time of a count. Punctuation in any further strings is taken for values.
+_MAX_SKIPPED_STRINGS = 200_000
+_CHARGED = web.RequestKey("charged_bytes", int)
 
 
-class Uploads:
+class Bodies:
+    """The memory that request bodies take."""
+
     size_bytes = 0
 
+    def charge(self, request: web.Request, size_bytes: int) -> None:
+        request[_CHARGED] = own_bytes = request.get(_CHARGED, 0) + size_bytes
+        self.size_bytes += size_bytes
+        extra_bytes = SMALL_BODIES_EXTRA_BYTES if own_bytes <= SMALL_BODY_BYTES else 0
+        if self.size_bytes > MAX_BODIES_BYTES + extra_bytes:
+            raise SlotwiseError.queue_full()
 
-UPLOADS = web.AppKey("uploads", Uploads)
+    def release(self, request: web.Request) -> None:
+        self.size_bytes -= request.pop(_CHARGED, 0)
+
+
+BODIES = web.AppKey("bodies", Bodies)
 
 
 async def read_body(request: web.Request, shape: type[T]) -> T:
@@ -44,24 +67,30 @@ def parse_body(data: bytearray, shape: type[T]) -> T:
 
 
 async def read_bytes(request: web.Request) -> bytearray:
-    uploads, data = request.app[UPLOADS], bytearray()
+    bodies, data = request.app[BODIES], bytearray()
     try:
         while max(len(data), request.content_length or 0) <= MAX_BODY_BYTES:
-            if uploads.size_bytes > MAX_UPLOAD_BYTES:
-                raise SlotwiseError.queue_full()
             with anyio.fail_after(READ_TIMEOUT_S):
                 chunk = await request.content.readany()
             if not chunk:
+                bodies.charge(request, VALUE_BYTES * _count_values(data))
                 return data
+            bodies.charge(request, len(chunk))
             data += chunk
-            uploads.size_bytes += len(chunk)
     except TimeoutError:
         raise HttpError(408, f"no more of the body came for {READ_TIMEOUT_S:.0f} s") from None
     except web.RequestPayloadError:
         raise HttpError(400, "the body does not match its stated encoding") from None
-    finally:
-        uploads.size_bytes -= len(data)
     raise HttpError(413, f"the body is over the limit of {MAX_BODY_BYTES:,} bytes")
+
+
+def _count_values(data: bytearray) -> int:
+    """Before they are parsed, which is what takes the memory."""
+    skeleton = _STRING.sub(b"", data, _MAX_SKIPPED_STRINGS)
+    count = sum(map(skeleton.count, (b",", b"[", b"{")))
+    if count > MAX_VALUES:
+        raise HttpError(413, f"the body is over the limit of {MAX_VALUES:,} JSON values")
+    return count
 
 
 def _explain(data: bytearray) -> SlotwiseError | None:

@@ -6,18 +6,22 @@ would wait for seconds behind a burst of thousands.
 
 import asyncio
 import socket
+import time
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
-from typing import NoReturn, cast
+from typing import NoReturn
 
 import anyio
+
+from slotwise.api.connection import Connection
 
 LISTEN_BACKLOG = 8192
 # In one turn of the event loop.
 _ACCEPTS, _STARTS = 128, 8
 _OUT_OF_FILES_S = 0.1
+# A connection with no request for this long gives way to one that waits.
+IDLE_S = 5.0
 
 
 def listen(host: str, port: int) -> list[socket.socket]:
@@ -42,25 +46,33 @@ def listen(host: str, port: int) -> list[socket.socket]:
 
 
 class Doorway:
-    def __init__(self, http: Callable[[], asyncio.Protocol]) -> None:
+    def __init__(self, http: Callable[[], asyncio.Protocol], max_connections: int) -> None:
         self.http = http
-        # The limit on open files bounds this.
+        self.connections: set[Connection] = set()
+        # Whether clients wait for a connection to close.
+        self.crowded = False
+        self._max_connections = max_connections
+        # The limit on connections bounds this.
         self._waiting: deque[Callable[[], None]] = deque()
 
     async def admit(self, listener: socket.socket) -> NoReturn:
         """The event loop's own server takes one connection a turn, which is too few."""
-        with listener:
-            while True:
-                await anyio.wait_readable(listener)
-                connections: list[socket.socket] = []
-                try:
-                    while len(connections) < _ACCEPTS:
-                        connections.append(listener.accept()[0])
-                except (BlockingIOError, ConnectionError):
-                    pass
-                except OSError:
-                    await anyio.sleep(_OUT_OF_FILES_S)
-                await asyncio.gather(*map(self._connect, connections))
+        while True:
+            await anyio.wait_readable(listener)
+            room = self._max_connections - len(self.connections)
+            accepted: list[socket.socket] = []
+            try:
+                while len(accepted) < min(room, _ACCEPTS):
+                    accepted.append(listener.accept()[0])
+            except (BlockingIOError, ConnectionError):
+                self.crowded = False
+            except OSError:
+                room = 0
+            await asyncio.gather(*map(self._connect, accepted))
+            if room <= 0:
+                self.crowded = True
+                self._close_idle()
+                await anyio.sleep(_OUT_OF_FILES_S)
 
     def queue(self, start: Callable[[], None]) -> None:
         if not self._waiting:
@@ -70,7 +82,12 @@ class Doorway:
     async def _connect(self, connection: socket.socket) -> None:
         with suppress(OSError):
             loop = asyncio.get_running_loop()
-            await loop.connect_accepted_socket(lambda: _Paced(self), connection)
+            await loop.connect_accepted_socket(lambda: Connection(self), connection)
+
+    def _close_idle(self) -> None:
+        now = time.monotonic()
+        for connection in [each for each in self.connections if each.idle_s(now) > IDLE_S]:
+            connection.transport.close()
 
     def _start_some(self) -> None:
         turn = [self._waiting.popleft() for _ in range(min(_STARTS, len(self._waiting)))]
@@ -78,44 +95,3 @@ class Doorway:
             asyncio.get_running_loop().call_soon(self._start_some)
         for start in turn:
             start()
-
-
-class _Paced(asyncio.Protocol):
-    """Stands in front of the HTTP protocol, which it makes when the first bytes come."""
-
-    def __init__(self, doorway: Doorway) -> None:
-        self._doorway = doorway
-        self._http: asyncio.Protocol | None = None
-
-    def connection_made(self, transport: asyncio.BaseTransport) -> None:
-        self._transport = cast(asyncio.Transport, transport)
-
-    def data_received(self, data: bytes) -> None:
-        if data.startswith(b"POST "):
-            self._transport.pause_reading()
-            self._doorway.queue(partial(self._resume, data))
-        else:
-            self._pass_on(data)
-
-    def connection_lost(self, error: Exception | None) -> None:
-        if self._http:
-            self._http.connection_lost(error)
-
-    def pause_writing(self) -> None:
-        if self._http:
-            self._http.pause_writing()
-
-    def resume_writing(self) -> None:
-        if self._http:
-            self._http.resume_writing()
-
-    def _resume(self, data: bytes) -> None:
-        if not self._transport.is_closing():
-            self._transport.resume_reading()
-            self._pass_on(data)
-
-    def _pass_on(self, data: bytes) -> None:
-        if self._http is None:
-            self._http = self._doorway.http()
-            self._http.connection_made(self._transport)
-        self._http.data_received(data)

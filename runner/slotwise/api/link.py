@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from slotwise.api.metrics import Metrics, Timeline
@@ -40,12 +40,17 @@ class Link:
     metrics: Metrics | None = None
     # Takes prompt tokens and output tokens.
     on_usage: Callable[[int, int], None] = lambda *_: None
+    # One for each prompt so far.
+    streams: list[Stream] = field(default_factory=list)
 
     @contextmanager
     def generate(self, prompt: Prompt, options: Options, streamed: bool) -> Iterator[Stream]:
         """Submits a request. Leaving the block cancels it, as when the client has gone."""
         with self._asking() as supervisor:
             stream = supervisor.submit(prompt, options, streamed)
+            stream.keeps_scores = not streamed
+            self.streams.append(stream)
+            stream.score_count = self.streams[0].score_count
             try:
                 with stream:
                     yield stream

@@ -1,5 +1,6 @@
 """Prometheus metrics. Reading them never counts as using a model."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator
 from typing import Protocol
@@ -55,6 +56,8 @@ class Metrics(Collector):
         self._queued = self._histogram("queue_seconds", "From arrival to the first step.")
         self._first = self._histogram("first_token_seconds", "From arrival to the first token.")
         self._whole = self._histogram("request_seconds", "From arrival to a whole answer.")
+        # When a request was last turned away for want of room.
+        self.refused_at = -math.inf
         # By model.
         self.recent_first = defaultdict[str, Latency](Latency)
         self.recent_whole = defaultdict[str, Latency](Latency)

@@ -2,6 +2,8 @@
 
 from collections.abc import Iterable
 
+from msgspec import Raw, json
+
 from slotwise.api.refusals import refusal
 from slotwise_protocol.messages import Candidate, Score
 
@@ -20,9 +22,10 @@ def alternatives(logprobs: bool | int | None, top_logprobs: int | None) -> int |
     return top_logprobs or (0 if logprobs is True else logprobs)
 
 
-def token_scores(scores: Iterable[Score]) -> list[dict[str, object]]:
+def token_scores(scores: Iterable[Score]) -> list[Raw]:
+    """Each is encoded at once, as its JSON is a fifth of the size of its objects."""
     return [
-        _shown(score.chosen) | {"top_logprobs": [_shown(each) for each in score.top]}
+        Raw(json.encode(_shown(score.chosen) | {"top_logprobs": list(map(_shown, score.top))}))
         for score in scores
     ]
 

@@ -3,8 +3,9 @@
 import logging
 import resource
 import signal
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from functools import partial
+from socket import socket
 
 import anyio
 from aiohttp import web
@@ -18,6 +19,7 @@ from slotwise.api.doorway import Doorway, listen
 from slotwise.api.guard import is_loopback
 from slotwise.api.heap import tend_heap
 from slotwise.api.link import Link
+from slotwise.api.output_limits import limit_output
 from slotwise.api.service import Service
 from slotwise.supervisor.fleet import Fleet
 from slotwise_protocol.errors import ErrorCode, SlotwiseError
@@ -25,6 +27,9 @@ from slotwise_protocol.errors import ErrorCode, SlotwiseError
 log = logging.getLogger(__name__)
 
 MAX_OPEN_FILES = 65_536
+# Of those, for runners' pipes, models and batches: clients never get them.
+RESERVED_FILES = 128
+_RETRY_S = 1.0
 # For the last responses to go out, once no request is left.
 _FLUSH_S = 5.0
 _DRAIN_POLL_S = 0.05
@@ -54,13 +59,17 @@ async def serve(config: ServerConfig) -> None:
             )
             await http.setup()
             assert http.server
-            doorway = Doorway(http.server)
+            doorway = Doorway(http.server, max(most - RESERVED_FILES, most // 2))
             for listener in listeners:
-                tasks.start_soon(doorway.admit, listener)
+                tasks.start_soon(_admit, doorway, listener)
             batches = http.app[DISPATCHER]
-            tasks.start_soon(batches.run)
-            tasks.start_soon(http.app[PACE].run)
-            tasks.start_soon(tend_heap, partial(_is_busy, service))
+            for chore in (
+                batches.run,
+                http.app[PACE].run,
+                partial(tend_heap, partial(_is_busy, service)),
+                partial(limit_output, doorway.connections),
+            ):
+                tasks.start_soon(keep_up, chore)
             _log_addresses(*listeners[0].getsockname()[:2])
             failure = await _until_stopped(service, batches, signals)
             service.draining = True
@@ -69,6 +78,22 @@ async def serve(config: ServerConfig) -> None:
         await http.cleanup()
     if failure:
         raise failure
+
+
+async def keep_up(chore: Callable[[], Awaitable[object]]) -> None:
+    """Starts it again after an error, which would otherwise end the server."""
+    while True:
+        try:
+            await chore()
+            return
+        except Exception:
+            log.exception("a background task failed, and starts again")
+            await anyio.sleep(_RETRY_S)
+
+
+async def _admit(doorway: Doorway, listener: socket) -> None:
+    with listener:
+        await keep_up(partial(doorway.admit, listener))
 
 
 def _log_addresses(host: str, port: int) -> None:

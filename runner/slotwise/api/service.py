@@ -1,12 +1,14 @@
 """What every handler works with: names become models, and models take requests."""
 
 import math
+from functools import partial
 
 import anyio
 from aiohttp import web
 
 from slotwise.api.catalog import Catalog
 from slotwise.api.config import ServerConfig
+from slotwise.api.connection import CONNECTION
 from slotwise.api.link import Link
 from slotwise.api.metrics import Metrics
 from slotwise.api.refusals import refusal
@@ -71,7 +73,8 @@ class Service:
                 output_before + output_tokens,
             )
 
-        return Link(model, lambda: self.supervisor(model, keep_alive_s), self.metrics, count)
+        supervisor = partial(self.supervisor, model, keep_alive_s)
+        return Link(model, supervisor, self.metrics, count, request[CONNECTION].streams)
 
 
 def check_name(name: str) -> None:

@@ -1,5 +1,7 @@
 """/health and /metrics."""
 
+import time
+
 from aiohttp import web
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
@@ -7,11 +9,15 @@ from slotwise.api.guard import GUARD
 from slotwise.api.responses import json_response
 from slotwise.api.service import SERVICE, Service
 from slotwise.supervisor.fleet import Resident
+from slotwise.supervisor.replica import Replica
+from slotwise.supervisor.supervisor import Supervisor
 
 routes = web.RouteTableDef()
 
 # One restart is hidden from clients, so only a crash loop makes the server unhealthy.
 CRASH_LOOP = 3
+# Several heartbeats. A silent runner is replaced only much later.
+UNRESPONSIVE_S = 3.0
 
 
 @routes.get("/health")
@@ -34,6 +40,16 @@ async def metrics(request: web.Request) -> web.Response:
     return web.Response(body=text, headers={"Content-Type": CONTENT_TYPE_LATEST})
 
 
+def replica_state(replica: Replica) -> str:
+    silent = replica.state == "ready" and time.monotonic() - replica.heard_at > UNRESPONSIVE_S
+    return "unresponsive" if silent else replica.state
+
+
+def model_state(supervisor: Supervisor) -> str:
+    answers = any(replica_state(replica) == "ready" for replica in supervisor.replicas)
+    return "unresponsive" if supervisor.state == "ready" and not answers else supervisor.state
+
+
 def _status(service: Service) -> str:
     fleet, served = service.fleet, service.config.served
     if service.draining:
@@ -48,13 +64,13 @@ def _describe(resident: Resident) -> dict[str, object]:
     supervisor = resident.supervisor
     return {
         "name": resident.model.name,
-        "state": supervisor.state,
+        "state": model_state(supervisor),
         "pid": supervisor.pid,
         "requests": len(supervisor.backlog.calls),
         "restarts": supervisor.restarts,
         "last_error": supervisor.last_error and supervisor.last_error.message,
         "replicas": [
-            {"state": each.state, "pid": each.pid, "requests": len(each.sent)}
+            {"state": replica_state(each), "pid": each.pid, "requests": len(each.sent)}
             for each in supervisor.replicas
         ],
     }

@@ -3,14 +3,13 @@
 from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
 
-import anyio
 from aiohttp import web
 
 from slotwise.api.errors import error_body
 from slotwise_protocol.errors import SlotwiseError
 
-# A client that takes nothing for this long has gone, whatever its socket says.
-WRITE_TIMEOUT_S = 60.0
+# JSON lets these stand raw in a string, but clients that use str.splitlines cut the line there.
+_LINE_BREAKS = {char.encode(): b"\\u%04x" % ord(char) for char in "\x85\u2028\u2029"}
 # For the log: how a stream ended after its status had been sent.
 LATE_ERROR = web.RequestKey("late_error", SlotwiseError)
 
@@ -32,24 +31,18 @@ async def stream_response(
             }
         )
         await response.prepare(request)
-        await _write(request, response, first)
+        await _write(response, first)
         try:
             async for chunk in chunks:
-                await _write(request, response, chunk)
+                await _write(response, chunk)
         except SlotwiseError as error:
             request[LATE_ERROR] = error
-            await _write(request, response, frame(error_body(request.path, error)))
+            await _write(response, frame(error_body(request.path, error)))
         return response
 
 
-async def _write(request: web.Request, response: web.StreamResponse, chunk: bytes) -> None:
-    transport = request.transport
-    # Only a write behind other unsent bytes can wait, and a timer for each token is costly.
-    if transport is None or not transport.get_write_buffer_size():
-        await response.write(chunk)
-        return
-    with anyio.move_on_after(WRITE_TIMEOUT_S):
-        await response.write(chunk)
-        return
-    transport.abort()
-    raise ConnectionResetError("the client stopped reading")
+async def _write(response: web.StreamResponse, chunk: bytes) -> None:
+    if not chunk.isascii():
+        for raw, escaped in _LINE_BREAKS.items():
+            chunk = chunk.replace(raw, escaped)
+    await response.write(chunk)

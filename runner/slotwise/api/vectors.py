@@ -5,6 +5,7 @@ from array import array
 from collections.abc import Sequence
 
 import anyio.lowlevel
+from msgspec import Raw, json
 
 from slotwise.api.refusals import refusal
 from slotwise_protocol.errors import ErrorCode, SlotwiseError
@@ -28,6 +29,11 @@ async def unit_vectors(replies: Sequence[Embedded], dimensions: int | None) -> "
         if count % _VECTORS_A_TURN == 0:
             await anyio.lowlevel.checkpoint()
     return vectors
+
+
+def as_json(vector: "array[float]") -> Raw:
+    """Encoded at once, so that a request's millions of numbers are never all objects."""
+    return Raw(json.encode(vector.tolist()))
 
 
 def raw_vector(reply: Embedded) -> "array[float]":

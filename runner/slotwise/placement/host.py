@@ -3,11 +3,14 @@
 import math
 import os
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
 
 _ROOT = Path("/")
+# The last count of `oom_kills` that could be read.
+_known_kills: dict[Path, int] = {}
 
 
 def usable_cores(root: Path = _ROOT) -> int:
@@ -38,6 +41,13 @@ def free_memory_bytes(root: Path = _ROOT) -> int:
 
 def oom_kills(root: Path = _ROOT) -> int:
     """Processes that the kernel has killed for memory: in this cgroup, or else on the machine."""
+    # Heartbeats call this, and must outlive a moment with no file descriptor to spare.
+    with suppress(OSError):
+        _known_kills[root] = _read_oom_kills(root)
+    return _known_kills.get(root, 0)
+
+
+def _read_oom_kills(root: Path) -> int:
     own = list(_control_groups(root, "memory", above=False))
     counts = [group / name for group in own for name in ("memory.events", "memory.oom_control")]
     for words in map(_words, [*counts, root / "proc/vmstat"]):

@@ -6,9 +6,11 @@ from typing import NoReturn
 import anyio
 from aiohttp import web
 
+from slotwise.api.dashboard.waits import running_at
 from slotwise.supervisor.fleet import Fleet, Resident
 from slotwise.supervisor.recent import Recent
 from slotwise.supervisor.replica import Replica
+from slotwise.supervisor.stream import Stream
 
 _EVERY_S = 1.0
 _READINGS = 120
@@ -53,7 +55,8 @@ class Pace:
             for kind, totals in own.tokens.items():
                 totals.append(getattr(stats, _TOTALS[kind]))
             for replica in resident.supervisor.replicas:
-                if (stats := replica.stats).running:
+                if running_at(replica, Stream):
+                    stats = replica.stats
                     count, since = self._steps.get(replica, (stats.steps, now))
                     steps[replica] = stats.steps, since if count == stats.steps else now
         self._readings, self._steps = readings, steps

@@ -5,22 +5,26 @@ batch's metadata is whatever its client sent.
 """
 
 import re
+import time
 from collections import Counter
 
 from slotwise.api.batches.board import Board, Standing
 from slotwise.api.batches.records import Batch
 from slotwise.api.dashboard.pace import Pace
-from slotwise.api.dashboard.waits import Reason, longest_wait_s, waits_at, waits_of
+from slotwise.api.dashboard.waits import Reason, longest_wait_s, running_at, waits_at, waits_of
 from slotwise.api.service import Service
-from slotwise.api.status import CRASH_LOOP
+from slotwise.api.status import CRASH_LOOP, model_state, replica_state
 from slotwise.placement.shortage import cause_of_shortage
 from slotwise.supervisor.fleet import Resident
 from slotwise.supervisor.replica import Replica
+from slotwise.supervisor.stream import Stream
 from slotwise_protocol.errors import SlotwiseError
 
 Json = dict[str, object]
 
 _MAX_BATCHES = 8
+# How long a refusal for want of room stays on the page.
+_REFUSING_S = 10.0
 # The supervisor's own words, which end where the runner's begin.
 _DEATH = re.compile(r"the runner (stalled|died \([\w ,]+\))")
 
@@ -29,6 +33,7 @@ def snapshot(service: Service, pace: Pace, board: Board) -> Json:
     fleet = service.fleet
     return {
         "draining": service.draining,
+        "refusing": time.monotonic() - service.metrics.refused_at < _REFUSING_S,
         "models": [_model(resident, service, pace) for resident in fleet.residents],
         "failures": [{"name": name, "cause": _cause(why)} for name, why in fleet.failures.items()],
         "batches": [_batch(*entry, service.draining) for entry in board.listed(_MAX_BATCHES)],
@@ -40,14 +45,15 @@ def _model(resident: Resident, service: Service, pace: Pace) -> Json:
     name, supervisor = resident.model.name, resident.supervisor
     stats, backlog = supervisor.stats, supervisor.backlog
     waits = {replica: waits_at(replica) for replica in supervisor.replicas}
-    failing = supervisor.crashes_in_a_row >= CRASH_LOOP
+    all_waits = waits_of(resident, service.fleet, list(waits.values()))
+    state = "failing" if supervisor.crashes_in_a_row >= CRASH_LOOP else model_state(supervisor)
     return {
         "name": name,
-        "state": "unloading" if resident.leaving else "failing" if failing else supervisor.state,
+        "state": "unloading" if resident.leaving else state,
         "queue": {"used": backlog.choices, "limit": service.config.settings.max_queue},
-        "running": stats.running,
-        "waits": dict(waits_of(resident, service.fleet, list(waits.values())).most_common()),
-        "longest_wait_s": longest_wait_s(resident),
+        "running": sum(map(running_at, supervisor.replicas)),
+        "waits": dict(all_waits.most_common()),
+        "longest_wait_s": longest_wait_s(resident) if all_waits else None,
         "tokens_per_s": pace.tokens_per_s(resident),
         "first_token": service.metrics.recent_first[name].summary(),
         "whole_request": service.metrics.recent_whole[name].summary(),
@@ -62,8 +68,12 @@ def _replica(replica: Replica, waits: Counter[Reason], pace: Pace) -> Json:
     # A runner that is down has no pool, not an empty one.
     info = replica.info if replica.state == "ready" else None
     pool, slots = (info.pool, info.slots) if info else (0, 0)
+    # An input to embed takes no slot.
+    running = min(running_at(replica, Stream), slots)
+    cached = min(stats.cached_slots, slots - running)
+    state = replica_state(replica)
     return {
-        "state": "trial" if replica.holds_trial else replica.state,
+        "state": "trial" if replica.holds_trial and state == "ready" else state,
         "restarts": replica.restarts,
         "last_exit": replica.last_error and _cause(replica.last_error),
         "stuck_s": pace.stuck_s(replica),
@@ -75,11 +85,7 @@ def _replica(replica: Replica, waits: Counter[Reason], pace: Pace) -> Json:
             "cached": stats.cached_cells,
             "free": pool - stats.running_cells - stats.cached_cells,
         },
-        "slots": {
-            "running": stats.running,
-            "cached": stats.cached_slots,
-            "free": slots - stats.running - stats.cached_slots,
-        },
+        "slots": {"running": running, "cached": cached, "free": slots - running - cached},
     }
 
 

@@ -2,18 +2,15 @@
 
 import time
 from collections import Counter
-from itertools import islice, takewhile
 from typing import Literal
 
+from slotwise.supervisor.call import Call
 from slotwise.supervisor.fleet import Fleet, Resident
 from slotwise.supervisor.replica import Replica
 from slotwise_protocol.messages import Holdup
 
 # static/words.js explains each.
 Reason = Holdup | Literal["intake", "step", "trial", "restart", "load", "turn", "room"]
-
-# So that a poll does not walk a queue of thousands.
-_MAX_FRESH = 256
 
 
 def waits_of(
@@ -26,22 +23,34 @@ def waits_of(
     return sum(at_replicas, +waits)
 
 
+def running_at(replica: Replica, kind: type[Call] = Call) -> int:
+    """The runner counts at the end of a step, so it misses what the present step has begun."""
+    stats = replica.stats
+    if stats.running and stats.waiting:
+        # Some that have begun may be paused.
+        return stats.running
+    begun = sum(call.begun and isinstance(call, kind) for call in replica.sent.values())
+    return max(stats.running, begun)
+
+
 def waits_at(replica: Replica) -> Counter[Reason]:
     """All in a runner's queue count under what holds up the first of them."""
-    stats, sent = replica.stats, replica.sent.values()
-    # Intake goes in order, so those that it still has are the newest.
-    intake = sum(call.weight for call in takewhile(lambda c: not c.acknowledged, reversed(sent)))
-    # The runner's count is as old as its last step, so it misses those that have just come.
-    fresh = islice(reversed(sent), _MAX_FRESH)
-    unbegun = sum(call.weight for call in fresh if call.acknowledged and not call.begun)
-    queued = min(max(unbegun, stats.waiting - intake), replica.load - intake - stats.running)
+    stats, intake, unbegun = replica.stats, 0, 0
+    for call in replica.sent.values():
+        if not call.acknowledged:
+            intake += call.weight
+        elif not call.gained_tokens:
+            # One choice computes the prompt for all.
+            unbegun += call.weight - 1 if call.begun else call.weight
+    # Only the runner knows of those that it has paused.
+    queued = min(max(unbegun, stats.waiting - intake), replica.load - intake - running_at(replica))
     return +Counter[Reason]({"intake": intake, stats.waiting_for or "step": queued})
 
 
-def longest_wait_s(resident: Resident) -> float | None:
-    """The age of the oldest request that no runner has begun."""
-    oldest = next((call for call in resident.supervisor.backlog.calls if not call.begun), None)
-    return time.monotonic() - oldest.submitted_at if oldest else None
+def longest_wait_s(resident: Resident) -> float:
+    """The longest that a sequence has gone without a token, since it came or since its last."""
+    now = time.monotonic()
+    return now - min((c.waiting_since for c in resident.supervisor.backlog.calls), default=now)
 
 
 def _why_unsent(resident: Resident, fleet: Fleet) -> Reason:

@@ -11,7 +11,7 @@ from slotwise.api.ollama.generate import load_or_unload
 from slotwise.api.ollama.requests import ModelRequest
 from slotwise.api.responses import json_response
 from slotwise.api.service import SERVICE
-from slotwise.api.vectors import MAX_INPUTS, raw_vector, unit_vectors
+from slotwise.api.vectors import MAX_INPUTS, as_json, raw_vector, unit_vectors
 from slotwise.models.installed import Installed
 from slotwise_protocol.messages import Embedded
 from slotwise_protocol.request import Count, Text
@@ -40,7 +40,7 @@ async def embed(request: web.Request) -> web.Response:
     return json_response(
         {
             "model": body.model or model.name,
-            "embeddings": [each.tolist() for each in await unit_vectors(replies, body.dimensions)],
+            "embeddings": list(map(as_json, await unit_vectors(replies, body.dimensions))),
             "total_duration": time.monotonic_ns() - began_ns,
             "prompt_eval_count": sum(reply.prompt_tokens for reply in replies),
             "truncated_tokens": sum(reply.truncated_tokens for reply in replies),

@@ -10,6 +10,7 @@ from slotwise.api.openai.generation import Generation
 from slotwise.api.openai.prompts import Prompts, named_prompts
 from slotwise.api.openai.replies import Json, Reply
 from slotwise.api.openai.transcript import Transcript
+from slotwise.api.refusals import refusal
 from slotwise.models.installed import Installed
 from slotwise.supervisor.answer import Choice
 from slotwise.supervisor.stream import Stream
@@ -19,6 +20,8 @@ from slotwise_protocol.request import Text
 DEFAULT_MAX_TOKENS = 16
 # Prompts times n.
 MAX_CHOICES = 1024
+# Over all choices.
+MAX_ECHO_CHARS = 16 << 20
 
 
 class TextFields(Fields):
@@ -78,5 +81,7 @@ async def text_generation(fields: TextFields, link: Link) -> Generation:
                 echoes.append(await link.detokenize(prompt.ids, field))
             else:
                 echoes.append(None)
+        if options.n * sum(len(echo or "") for echo in echoes) > MAX_ECHO_CHARS:
+            raise refusal("echo", f"all choices together may repeat {MAX_ECHO_CHARS:,} characters")
     reply = TextReply(fields, link.model, echoes)
     return Generation(link, prompts, options, fields.spellings(), reply)

@@ -8,13 +8,21 @@ from msgspec import Struct
 from slotwise.api.link import Link
 from slotwise.api.openai.prompts import Prompts, named_prompts
 from slotwise.api.openai.replies import Json
-from slotwise.api.vectors import MAX_INPUTS, unit_vectors
-from slotwise_protocol.request import PositiveCount, Priority, Window
+from slotwise.api.refusals import refusal
+from slotwise.api.vectors import MAX_INPUTS, as_json, unit_vectors
+from slotwise_protocol.request import PositiveCount, Priority, Tokens, Window
+
+_FOREIGN_IDS = (
+    "token ids from another tokenizer would give a vector of nonsense. Send text: in LangChain's "
+    "OpenAIEmbeddings, set check_embedding_ctx_length=False. If these ids are this model's own, "
+    "set own_token_ids to true"
+)
 
 
 class EmbeddingFields(Struct):
     model: str | None = None
     input: Prompts = None
+    own_token_ids: bool | None = None
     encoding_format: Literal["float", "base64"] | None = None
     dimensions: PositiveCount | None = None
     num_ctx: Window | None = None
@@ -23,8 +31,11 @@ class EmbeddingFields(Struct):
 
 
 async def embeddings(fields: EmbeddingFields, link: Link) -> Json:
+    inputs = named_prompts(fields.input, "input", MAX_INPUTS)
+    if not fields.own_token_ids and any(isinstance(each, Tokens) for each in inputs.values()):
+        raise refusal("input", _FOREIGN_IDS)
     replies = await link.embed(
-        named_prompts(fields.input, "input", MAX_INPUTS),
+        inputs,
         truncate=bool(fields.truncate),
         window=fields.num_ctx,
         priority=fields.priority or 0,
@@ -32,7 +43,7 @@ async def embeddings(fields: EmbeddingFields, link: Link) -> Json:
     vectors, data = await unit_vectors(replies, fields.dimensions), []
     for index, (reply, vector) in enumerate(zip(replies, vectors, strict=True)):
         packed = fields.encoding_format == "base64"
-        numbers = base64.b64encode(vector).decode() if packed else vector.tolist()
+        numbers = base64.b64encode(vector).decode() if packed else as_json(vector)
         entry = {"object": "embedding", "index": index, "embedding": numbers}
         data.append(entry | _cut(reply.truncated_tokens))
     tokens = sum(reply.prompt_tokens for reply in replies)

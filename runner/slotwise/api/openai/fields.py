@@ -15,8 +15,8 @@ from slotwise_protocol.request import Options
 
 _DEFAULTS = {"temperature": 1.0, "top_p": 1.0, "min_p": 0.0, "top_k": 40}
 _SAME_NAMES = """
-    n stop ignore_eos seed temperature top_k top_p min_p repeat_last_n frequency_penalty
-    presence_penalty logit_bias truncate shift priority cache_salt
+    n stop stop_token_ids ignore_eos seed temperature top_k top_p min_p repeat_last_n
+    frequency_penalty presence_penalty logit_bias truncate shift priority cache_salt
 """
 # The caller's names for an option. The first that is set wins.
 _SPELLINGS = {name: (name,) for name in _SAME_NAMES.split()} | {
@@ -46,6 +46,7 @@ class Fields(FormatFields):
     max_tokens: int | None = None
     n_predict: int | None = None
     stop: str | list[str] | None = None
+    stop_token_ids: list[int] | None = None
     ignore_eos: bool | None = None
 
     seed: int | None = None

@@ -2,8 +2,10 @@
 
 import asyncio
 from collections.abc import AsyncGenerator, Iterator, Mapping
-from contextlib import ExitStack, aclosing, contextmanager
+from contextlib import ExitStack, aclosing, contextmanager, nullcontext
 from dataclasses import dataclass
+
+import anyio
 
 from slotwise.api.link import Link
 from slotwise.api.openai.replies import DONE, Json, Reply
@@ -11,6 +13,10 @@ from slotwise.api.refusals import refusal, renamed
 from slotwise.supervisor.stream import Stream
 from slotwise_protocol.errors import ErrorCode, SlotwiseError
 from slotwise_protocol.request import Options, Prompt
+
+# Scores take twenty times the memory while they are spelled out, so large answers take turns.
+_MANY_SCORES = 10_000
+_spelling = anyio.Lock()
 
 
 @dataclass(frozen=True)
@@ -25,10 +31,11 @@ class Generation:
     async def whole(self) -> Json:
         with self.submitted() as streams:
             if len(streams) == 1:
-                answers = [await streams[0].answer()]
+                await streams[0].result()
             else:
-                answers = await asyncio.gather(*(stream.answer() for stream in streams))
-        return await self.reply.whole(answers, streams)
+                await asyncio.gather(*(stream.result() for stream in streams))
+        async with _spelling if streams[0].score_count.total > _MANY_SCORES else nullcontext():
+            return await self.reply.whole([await stream.answer() for stream in streams], streams)
 
     @contextmanager
     def submitted(self) -> Iterator[list[Stream]]:

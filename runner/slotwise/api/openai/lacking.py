@@ -15,7 +15,7 @@ _OFF_WHEN_EMPTY = """
     reasoning reasoning_effort think chat_template chat_template_kwargs documents
     grammar structural_tag guided_grammar guided_whitespace_pattern regex choice format
     mirostat mirostat_mode dry_multiplier xtc_probability dynatemp_range top_a samplers
-    min_tokens stop_token_ids bad_words allowed_token_ids include_stop_str_in_output
+    min_tokens bad_words allowed_token_ids include_stop_str_in_output
     prompt_logprobs truncate_prompt_tokens use_beam_search lora echo
 """
 # Each would change the answer, unless it has one of these values. A field that only tunes one of

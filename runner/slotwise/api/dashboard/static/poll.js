@@ -10,6 +10,7 @@ const login = document.querySelector("#login");
 const main = document.querySelector("main");
 let key = remembered();
 let heardAt = null;
+let timer = null;
 
 // The key lasts as long as the tab. Where a browser forbids storage, it lasts until a reload.
 function remembered(change = () => {}) {
@@ -21,10 +22,11 @@ function remembered(change = () => {}) {
   }
 }
 
-function announce(link, notice = "") {
+function announce(link, notice = "", alarm = null) {
   pill(document, "#link", link);
   write(document, "#notice", notice);
-  document.title = link === "live" ? "slotwise" : `slotwise: ${link}`;
+  const news = link === "live" ? alarm : link;
+  document.title = news ? `slotwise: ${news}` : "slotwise";
   main.classList.toggle("stale", link === "unreachable");
   main.hidden = !heardAt;
 }
@@ -33,8 +35,10 @@ function announce(link, notice = "") {
 async function fetchState() {
   // A header is bytes, and the server compares those of UTF-8.
   const bytes = String.fromCharCode(...new TextEncoder().encode(key ?? ""));
+  // No header can hold a control character, so such a key is as good as none.
+  const sendable = key && !/[\0-\x08\n-\x1f\x7f]/.test(key);
   const response = await fetch("dashboard/state", {
-    headers: key ? { Authorization: `Bearer ${bytes}` } : {},
+    headers: sendable ? { Authorization: `Bearer ${bytes}` } : {},
     signal: AbortSignal.timeout(PATIENCE_MS),
   });
   if (response.status === 401) return null;
@@ -46,23 +50,31 @@ function askForKey() {
   heardAt = null;
   announce("locked", key ? "The server refused that key." : "");
   remembered((storage) => storage.removeItem(KEY_ITEM));
+  if (!login.hidden) return;
   login.hidden = false;
   login.elements.key.focus();
 }
 
+// It goes on behind the key form too, since the server may stop, or come back with no key.
 async function poll() {
+  const sentKey = key;
   try {
     const state = await fetchState();
-    if (!state) return askForKey();
-    show(state);
-    heardAt = new Date();
-    announce(state.draining ? "draining" : "live", state.draining ? DRAINING : "");
+    if (state) {
+      show(state);
+      heardAt = new Date();
+      login.hidden = true;
+      announce(state.draining ? "draining" : "live", state.draining ? DRAINING : "", alarms(state)[0]?.[0]);
+    } else if (sentKey === key) {
+      askForKey();
+    }
   } catch (error) {
     const cause = error instanceof RangeError ? ` (${error.message})` : "";
     const age = heardAt ? ` The figures below are from ${heardAt.toLocaleString()}.` : "";
     announce("unreachable", `The server does not answer${cause}.${age} Trying again.`);
   }
-  setTimeout(poll, EVERY_MS);
+  clearTimeout(timer);
+  timer = setTimeout(poll, EVERY_MS);
 }
 
 login.addEventListener("submit", (event) => {

@@ -28,9 +28,7 @@ function repeat(root, selector, template, items, fill) {
 }
 
 function show(state) {
-  repeat(document, "#failures", "failure", state.failures, (node, { name, cause }) =>
-    write(node, null, `${name} has failed: ${cause}. /health has the details.`),
-  );
+  repeat(document, "#alarms", "alarm", alarms(state), (node, [, sentence]) => write(node, null, sentence));
   repeat(document, "#models", "model", state.models, showModel);
   document.querySelector("#no-models").hidden = state.models.length > 0;
   repeat(document, "#batches", "batch", state.batches, showBatch);
@@ -49,10 +47,9 @@ function showModel(node, model) {
   write(node, ".calm", waits.length ? "" : "Nothing waits.");
 
   const { used, limit } = model.queue;
-  const full = used >= limit ? ": full, so new requests are refused" : "";
   write(node, ".running-count", number(model.running));
   write(node, ".waiting-count", number(sum(Object.values(model.waits))));
-  write(node, ".queue", `${number(used)} of ${counted(limit, "place")}${full}`);
+  write(node, ".queue", `${number(used)} of ${counted(limit, "place")}`);
   write(node, ".longest", model.longest_wait_s ? `longest wait ${duration(model.longest_wait_s)}` : "");
 
   const { generated, computed, cached } = model.tokens_per_s;

@@ -32,6 +32,19 @@ const STANDINGS = {
   stopped: "stopped until the next start",
 };
 
+// What needs an operator's eye, as pairs of a few words for the tab's title and a sentence.
+function alarms({ failures, models, refusing }) {
+  const found = failures.map(({ name, cause }) => ["failing", `${name} has failed: ${cause}. /health has the details.`]);
+  for (const { name, state } of models) {
+    if (state === "failing") found.push([state, `${name} is failing: its runner keeps crashing. /health has the details.`]);
+    if (state === "unresponsive") found.push([state, `${name} is unresponsive. Its runner is replaced if it stays silent.`]);
+  }
+  const full = models.filter(({ queue }) => queue.used >= queue.limit);
+  for (const { name } of full) found.push(["queue full", `The queue of ${name} is full, so new requests are refused.`]);
+  if (refusing && !full.length) found.push(["queue full", "Requests have just been refused for want of room."]);
+  return found;
+}
+
 const number = (value) => Math.round(value).toLocaleString("en");
 const counted = (count, noun) => `${number(count)} ${noun}${count === 1 ? "" : "s"}`;
 
