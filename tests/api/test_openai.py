@@ -2,6 +2,7 @@ import json
 import socket
 from concurrent.futures import ThreadPoolExecutor
 
+import ollama
 import openai
 import pytest
 
@@ -134,6 +135,42 @@ def test_no_part_of_a_stop_string_is_streamed(server, route):
     assert pieces(server, route, **fields, stop="6, 7") == [("5", None), ("", "stop")]
     many = ["", *"abcdefghij", "6, 8"]
     assert pieces(server, route, **fields, stop=many) == [("5", None), ("6, 7", "length")]
+
+
+@pytest.mark.parametrize("route", ROUTES)
+def test_a_stop_token_ends_the_answer_without_its_text(server, route):
+    fields = spelling("567") | {"max_tokens": 5, "stop_token_ids": [ord("6")]}
+    assert pieces(server, route, **fields) == [("5", None), ("", "stop")]
+
+
+@pytest.mark.parametrize("line_break", ["\x85", "\u2028", "\u2029", "\x1e"])
+def test_no_line_break_is_streamed_raw(server, line_break):
+    text = f"a{line_break}b"
+    body = ROUTES["/v1/completions"] | {"guided_regex": text, "stream": True}
+    lines = server.request("POST", "/v1/completions", body).data.decode().splitlines()
+    events = [json.loads(line.removeprefix("data: ")) for line in lines[:-2] if line]
+    assert "".join(event["choices"][0]["text"] for event in events) == text
+    with ollama.Client(server.url) as client:
+        parts = client.generate(MODEL, "Hi", stream=True, options={"regex": text})
+        assert "".join(part.response for part in parts) == text
+
+
+def test_with_no_temperature_every_seed_gives_the_same_choice(server):
+    def answers(**temperature):
+        found = set()
+        for seed in range(12):
+            sampling = {"seed": seed, **temperature}
+            body = {"prompt": "Hi", "guided_choice": list("abcdefgh"), **sampling}
+            ours = json.loads(server.request("POST", "/v1/completions", body).data)
+            body = {"prompt": "Hi", "raw": True, "choice": list("abcdefgh"), "options": sampling}
+            theirs = json.loads(
+                server.request("POST", "/api/generate", body | {"stream": False}).data
+            )
+            found.add((ours["choices"][0]["text"], theirs["response"]))
+        return [len(set(dialect)) for dialect in zip(*found, strict=True)]
+
+    assert answers() == [1, 1]
+    assert min(answers(temperature=50)) > 1
 
 
 @pytest.mark.parametrize("route", ROUTES)

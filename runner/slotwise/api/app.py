@@ -57,7 +57,14 @@ async def _around(request: web.Request, handler: Handler) -> web.StreamResponse:
     finally:
         request.app[BODIES].release(request)
         _record(request, code, outcome, time.monotonic() - began)
+        _drop_tracebacks(outcome)
     return response
+
+
+def _drop_tracebacks(error: BaseException | None) -> None:
+    """Their frames hold the body, in a cycle that only a rare full collection would free."""
+    while error:
+        error.__traceback__, error = None, error.__context__
 
 
 def _connection(request: web.Request) -> Connection:

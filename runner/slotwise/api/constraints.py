@@ -33,6 +33,13 @@ def one_of(choices: list[str] | None) -> OneOf | None:
     return OneOf(tuple(choices)) if choices else None
 
 
+def at_temperature(constraint: Constraint | None, asked: float | None) -> Constraint | None:
+    """The likeliest choice wins unless the request itself gives a temperature."""
+    if isinstance(constraint, OneOf):
+        return msgspec.structs.replace(constraint, likeliest=asked is None)
+    return constraint
+
+
 def only_one(candidates: Mapping[str, Constraint | None]) -> tuple[str, Constraint | None]:
     """The constraint, if any, and the field that it came in."""
     given = [(field, each) for field, each in candidates.items() if each is not None]

@@ -5,7 +5,15 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta, Struct
 from msgspec.structs import replace
 
-from slotwise.api.constraints import JSON_MODE, Schema, one_of, only_one, regex, schema
+from slotwise.api.constraints import (
+    JSON_MODE,
+    Schema,
+    at_temperature,
+    one_of,
+    only_one,
+    regex,
+    schema,
+)
 from slotwise.api.defaults import model_options
 from slotwise.api.duration import seconds
 from slotwise.api.parameters import Extras, Parameters, option_fields
@@ -93,7 +101,9 @@ class TextRequest(ModelRequest, kw_only=True):
     def options_for(self, model: Installed) -> Options:
         options = super().options_for(model)
         logprobs = alternatives(self.logprobs, self.top_logprobs)
-        return replace(options, constraint=self.constraint()[1], logprobs=logprobs)
+        temperature = self.options.temperature if self.options else None
+        constraint = at_temperature(self.constraint()[1], temperature)
+        return replace(options, constraint=constraint, logprobs=logprobs)
 
     def constraint(self) -> tuple[str, Constraint | None]:
         if self.format and self.format != "json" and not isinstance(self.format, dict):

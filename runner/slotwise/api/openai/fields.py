@@ -5,6 +5,7 @@ from typing import Any
 from msgspec import Struct
 from msgspec.structs import replace
 
+from slotwise.api.constraints import at_temperature
 from slotwise.api.defaults import model_options
 from slotwise.api.openai.formats import FormatFields
 from slotwise.api.refusals import refusal, renamed
@@ -87,7 +88,8 @@ class Fields(FormatFields):
         if not 0 <= (self.best_of or 0) <= options.n:
             raise refusal("best_of", "choices are not ranked, so it can only be n")
         logprobs = alternatives(self.logprobs, self.top_logprobs)
-        return replace(options, constraint=self.constraint()[1], logprobs=logprobs)
+        constraint = at_temperature(self.constraint()[1], self.temperature)
+        return replace(options, constraint=constraint, logprobs=logprobs)
 
     def spellings(self) -> dict[str, str]:
         """The caller's names for what the runner may refuse."""
