@@ -30,7 +30,15 @@ def test_completion():
 
 
 def test_every_setting_has_a_flag_and_every_flag_a_variable():
-    elsewhere = {"n", "window", "priority", "cache_salt", "max_queue", "load_timeout_s"}
+    elsewhere = {
+        "n",
+        "window",
+        "priority",
+        "cache_salt",
+        "stop_token_ids",
+        "max_queue",
+        "load_timeout_s",
+    }
     elsewhere |= {"constraint", "logprobs", "prompt_logprobs", "replicas"}
     flags = {field.name for field in fields(Generation) + fields(Loading)}
     assert {*Options.__struct_fields__, *Settings.__struct_fields__} - flags == elsewhere
@@ -50,7 +58,8 @@ def test_constraints(tmp_path):
     (schema := tmp_path / "schema.json").write_text('\ufeff{\n  "maximum": 1.10\n}\n')
     assert Generation(schema=schema).options().constraint == JsonSchema('{"maximum":1.10}')
     assert Generation(regex="a+").options().constraint == Regex("a+")
-    assert Generation(choice=["a", "b"]).options().constraint == OneOf(("a", "b"))
+    assert Generation(choice=["a", "b"]).options().constraint == OneOf(("a", "b"), likeliest=True)
+    assert Generation(choice=["a", "b"], temperature=0.8).options().constraint == OneOf(("a", "b"))
     with pytest.raises(typer.BadParameter, match="only one"):
         Generation(regex="a", choice=["a"]).options()
     schema.write_text("{type: object}")

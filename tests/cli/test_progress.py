@@ -1,9 +1,13 @@
+import re
 from concurrent.futures import Future
+from pathlib import Path
 from types import SimpleNamespace
 
 from slotwise.cli import progress
+from slotwise.jobs.rows import Row
 from slotwise_protocol.messages import Stats
 from tests.jobs.bench import Bench
+from tests.waiting import block_until
 
 
 def test_tokens_may_be_counted_before_any_row_has_ended(tmp_path, monkeypatch, capsys):
@@ -18,3 +22,25 @@ def test_tokens_may_be_counted_before_any_row_has_ended(tmp_path, monkeypatch, c
         progress.Report(job, 1, None).follow(work, model)
     state = capsys.readouterr().err.splitlines()[-1]
     assert state.startswith("0/1 rows") and "left" not in state
+
+
+def test_embeddings_have_a_speed_and_cut_answers_are_counted(tmp_path, monkeypatch, capsys):
+    work = Future()
+    monkeypatch.setattr(progress, "wait", lambda *_: work.set_result(None))
+    info = SimpleNamespace(window=64, pool=64, slots=1)
+    with Bench(tmp_path).given([{"prompt": "hi"}]).open() as job:
+        job.tally.prompt_tokens, job.tally.cut = 10**9, 23
+        report = progress.Report(job, 1, None)
+        report.follow(work, SimpleNamespace(info=info, replicas=1, stats=Stats()))
+        report.summary()
+    *_, cut, speed = capsys.readouterr().err.splitlines()
+    assert re.match(r"Cut off by a length limit: 23 answers.*--max-tokens.*--retries 1", cut)
+    assert re.search(r": [1-9][\d,]* prompt tokens/s", speed)
+
+
+def test_a_long_read_says_how_far_it_is(monkeypatch, capsys):
+    monkeypatch.setattr(progress, "_FIRST_SIGN_S", 0)
+    monkeypatch.setattr(progress, "_SIGN_EVERY_S", 0.01)
+    with progress.Reading(Path("in.csv")) as reading:
+        next(reading.counting([Row(1200, b"{}")]))
+        block_until(lambda: "Reading in.csv: 1,200 rows" in capsys.readouterr().err)

@@ -62,6 +62,7 @@ class Bench:
         assert self.output.read_bytes() == before
 
     async def _generate(self, prompt, options):
+        self.last_prompt = prompt
         self.asked.append(text := prompt.messages[-1].content)
         await anyio.lowlevel.checkpoint()
         return Answer(await self.script(text, options), len(text), 0, 0, options.seed, [])

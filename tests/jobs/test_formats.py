@@ -135,7 +135,7 @@ def test_a_broken_row_fails_alone_and_says_where(file, monkeypatch, name, line, 
         ("in.jsonl", '{"question": "a"}', "the row has 'question'"),
         ("in.csv", CSV.encode("utf-16"), "not UTF-8"),
         ("in.csv", "prompt,a,a\n1,2,3", "2 columns named 'a'"),
-        ("in.csv", "id,Prompt\n1,2", "the row has 'id', 'Prompt'"),
+        ("in.csv", "PROMPT,Prompt\n1,2", "the row has 'PROMPT', 'Prompt'"),
         ("in.csv", "id,prompt\n", "has no rows"),
         ("in.xlsx", CSV, "no xlsx workbook"),
         ("in.parquet", CSV, "cannot be read as Parquet"),
@@ -212,6 +212,27 @@ def test_parquet_decimals_keep_every_digit(tmp_path):
     assert values(path) == [
         {"a": "1234567890123456.78", "b": [{"DECIMAL(1,0)": "1.10"}], "c": r"a\xFF"}
     ]
+
+
+def test_text_in_a_binary_column_is_text(tmp_path):
+    text = """héllo \\x41 "'\n"""
+    columns = (
+        "encode($1) a, [{'b': encode($1), 'n': 1}, NULL] b, map {'k': encode($1)} c, NULL::blob d"
+    )
+    path = tmp_path / "in.parquet"
+    duckdb.sql(f"SELECT {columns}", params=[text]).write_parquet(str(path))
+    assert values(path) == [
+        {"a": text, "b": [{"b": text, "n": 1}, None], "c": {"k": text}, "d": None}
+    ]
+
+
+def test_half_a_surrogate_pair_spoils_only_itself(file):
+    line = r'{"id": 7, "prompt": "\ud83d\ude00 \\ud83d \ude00 \ud83d"}'
+    assert values(file("in.jsonl", line)) == [{"id": 7, "prompt": "😀 \\ud83d \ufffd \ufffd"}]
+
+
+def test_a_header_is_found_in_any_letter_case(file):
+    assert values(file("in.csv", "Title\nPROMPT\nhi\n")) == [{"PROMPT": "hi"}]
 
 
 def test_heavy_libraries_wait_for_their_format():

@@ -1,6 +1,8 @@
+import json
 import shutil
 import sqlite3
 from contextlib import closing
+from pathlib import Path
 
 import anyio
 import duckdb
@@ -69,6 +71,28 @@ def test_a_model_is_known_by_its_content(tiny_model, tmp_path):
     assert fingerprint(large) == "348076a5c50d4cc76b824f34cd0e31d0"
 
 
+async def test_jobs_that_0_1_0_began_keep_their_meaning(tmp_path):
+    shutil.copytree(Path(__file__).parents[1] / "data/0.1.0/jobs", tmp_path, dirs_exist_ok=True)
+    literal, choice = (Bench(tmp_path, "in.parquet", f"{n}.jsonl") for n in ("literal", "choice"))
+    system = "You are {{persona}} {% x"
+    for limit in (2, 3):
+        before = literal.output.read_bytes()
+        assert (await literal.run(prompt="More.", system=system, limit=limit)).startswith(before)
+        assert [message.content for message in literal.last_prompt.messages] == [system, "More."]
+    await choice.run(prompt="{{q}}", constraint=OneOf(("a", "b"), likeliest=True))
+    assert (choice.asked, choice.task.recipe.options.constraint) == (
+        ["héllo 1", "héllo 2"],
+        OneOf(("a", "b")),
+    )
+
+
+async def test_a_line_of_output_is_one_line_to_any_reader(bench):
+    text = "a\x85b\u2028c\u2029"
+    bench.source.write_text(json.dumps({"prompt": text}, ensure_ascii=False))
+    (line,) = (await bench.run()).decode().splitlines()
+    assert json.loads(line)["prompt"] == text
+
+
 async def test_a_lost_or_torn_output_comes_back_from_the_journal(bench):
     whole = await bench.run()
     hole = whole[:100] + bytes(300) + whole[400:]
@@ -79,7 +103,9 @@ async def test_a_lost_or_torn_output_comes_back_from_the_journal(bench):
 
 async def test_changes_are_refused_by_name(bench):
     await bench.run(max_tokens=9)
-    await bench.refuses("--max-tokens was 9 and is now 10", max_tokens=10)
+    await bench.refuses("--max-tokens was 9 and is now 8", max_tokens=8)
+    await bench.run(overwrite=True, constraint=OneOf(("a", "b"), likeliest=True))
+    await bench.refuses("--temperature was unset and is now 0.8", constraint=OneOf(("a", "b")))
     whole = await bench.run(overwrite=True)
     await bench.refuses("--top-k was 40 and is now 7", top_k=7)
     await bench.refuses("--seed was 1 and is now 2", seed=2)

@@ -1,23 +1,27 @@
 """The killing runs in a process of its own, which has no threads and so can fork."""
 
+import os
+import signal
 import subprocess
 import sys
-import time
+import threading
+from itertools import count
 from multiprocessing import get_context
 from pathlib import Path
 from random import Random
 
 import anyio
+import anyio.lowlevel
 
-from slotwise.jobs import job, recorder
+from slotwise.jobs import journal, output, recorder
 from slotwise_protocol.request import JsonSchema
 from tests.jobs.bench import Bench, said
-from tests.waiting import PATIENCE_S
 
 
 def prepare(folder):
     async def script(text, options):
-        await anyio.sleep(options.seed % 5 / 1000)
+        for _ in range(options.seed % 5):  # so that rows end out of order
+            await anyio.lowlevel.checkpoint()
         return [said(str(options.seed), "length" if options.seed % 3 == 0 else "stop")] * options.n
 
     bench = Bench(folder)
@@ -42,24 +46,28 @@ async def test_a_job_killed_at_20_random_moments_gives_the_same_rows(tmp_path):
     assert 0 < len(killed.asked) < len(alone.asked)
 
 
-def kill_repeatedly(folder):
-    def survey_then_say_so(*arguments, survey=job.survey):
-        found = survey(*arguments)
-        surveyed.set()
-        return found
+def run_until_killed(bench, lines):
+    """Dies once the journal and the output have run this many lines, so always in a write."""
+    seen, files = count(), (journal.__file__, output.__file__)
 
-    job.survey = survey_then_say_so
-    recorder.SAVE_EVERY_S = 0  # so that many kills land in a write
+    def trace(frame, event, _):
+        if event == "line" and next(seen) == lines:
+            os.kill(os.getpid(), signal.SIGKILL)
+        return trace if frame.f_code.co_filename in files else None
+
+    threading.settrace(trace)  # only writing is done on other threads
+    anyio.run(lambda: run(bench, max_queue=4))
+
+
+def kill_repeatedly(folder):
+    # A few rows to a write, however fast the disk is.
+    recorder.MAX_UNSAVED = 4
     rng, fork, bench = Random(2), get_context("fork"), prepare(folder)
     whole = (folder / "alone.jsonl").read_bytes()
     anyio.run(anyio.sleep, 0)  # imports the event loop once for all
     for _ in range(20):
-        surveyed = fork.Event()
-        process = fork.Process(target=anyio.run, args=[lambda: run(bench, max_queue=4)])
+        process = fork.Process(target=run_until_killed, args=[bench, rng.randrange(400)])
         process.start()
-        assert surveyed.wait(PATIENCE_S)
-        time.sleep(rng.uniform(0, 0.1))
-        process.kill()
         process.join()
         assert process.exitcode == -9
         assert whole.startswith(bench.output.read_bytes())

@@ -47,6 +47,22 @@ async def test_cut_off_json_gets_fresh_seeds_and_then_a_larger_limit(bench):
     await bench.refuses("--max-tokens was 9 and is now 4", **JSON)
 
 
+async def test_answers_that_met_a_limit_are_counted_and_redone_under_a_larger_one(bench):
+    async def script(text, options):
+        long = said("x" * 6) if options.max_tokens > 6 else said("x" * options.max_tokens, "length")
+        return [long if text != "a" else said("ok"), said("ok")][: options.n]
+
+    bench.script = script
+    await bench.run(max_tokens=4, n=2, retries=1)
+    assert (bench.tally.cut, bench.tally.failures) == (2, {})
+    for unchanged in ({"max_tokens": 4, "retries": 1}, {"max_tokens": 9}):
+        await bench.run(n=2, **unchanged)
+        assert (bench.asked, bench.tally.cut) == ([], 2)
+    await bench.run(max_tokens=9, n=2, retries=1)
+    assert (bench.asked, bench.tally.cut) == (["b", "c"], 0)
+    assert bench.column("response") == ["ok", "ok", "xxxxxx", "ok", "xxxxxx", "ok"]
+
+
 async def test_only_the_choices_that_failed_are_asked_for_again(bench):
     async def script(text, options):
         return [said(str(options.n)), *[CUT] * (options.n - 1)]

@@ -30,6 +30,12 @@ def prompt_of(line, **recipe):
             {"system": "other"},
             Chat([SYSTEM, USER]),
         ),
+        ('{"prompt": "hi", "who": "S"}', {"system": "{{who}}"}, Chat([SYSTEM, USER])),
+        ('{"who": "S"}', {"system": "{{who}}", "prompt": "hi"}, Chat([SYSTEM, USER])),
+        ('{"prompt": "hi"}', {"system": "{x}"}, Chat([Message("system", "{x}"), USER])),
+        ('{"PROMPT": "hi", "images": [], "audio": null}', {}, "hi"),
+        ('{"QUESTION": "hi"}', {"prompt": "{{question}}"}, "hi"),
+        ('{"Q": "no", "q": "hi", "images": ["a.png"]}', {"prompt": "{{q}}"}, "hi"),
         ('{"prompt": "hi"}', {"think": False}, Chat([USER], think=False)),
         ('{"messages": [{"role": "user", "content": "hi", "tool_calls": null}]}', {}, Chat([USER])),
         (json.dumps({"messages": f"[{TURN}]"}), {}, Chat([USER])),
@@ -65,6 +71,10 @@ def test_prompts(line, recipe, expected):
         ('{"a": 1, "b": 2}', "{{a}} {b}", "write {{b}}"),
         ('{"a b": 1}', "Q: {a b}", r"write {{columns\['a b'\]}}"),
         ('{"messages": []}', None, "messages"),
+        (f'{{"messages": [{TURN}]}}', "Tell me more.", "would not see the chat in `messages`"),
+        ('{"prompt": "hi", "images": ["a.png"]}', None, "`images` is not supported"),
+        ('{"messages": [{"role": "user", "content": "", "audio": "a"}]}', None, "audio. is not"),
+        ('{"AB": 1, "Ab": 2}', "{{ab}}", "'ab' is undefined"),
         ('{"a": {}}', "{{a.items}}", "not data"),
         ('{"a": 0}', "{{1 / a}}", "division by zero"),
         ('{"a": ""}', "{{a.__class__}}", "unsafe"),
@@ -81,6 +91,13 @@ def test_a_row_that_gives_no_prompt(line, template, cause):
 def test_a_mistyped_template(template, cause):
     with pytest.raises(SlotwiseError, match=cause):
         Prompter(Recipe(prompt=template))
+
+
+def test_a_mistyped_system_template():
+    with pytest.raises(SlotwiseError, match=r"--system is not a valid template.*raw"):
+        prompt_of('{"prompt": "hi"}', system="{{first name}}")
+    with pytest.raises(RowError, match=r"--system has '{who}' as plain text"):
+        prompt_of('{"prompt": "hi", "who": "S"}', system="You are {who}.")
 
 
 def test_messages_take_the_openai_form():

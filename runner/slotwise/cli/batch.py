@@ -38,7 +38,7 @@ class Rows:
     )
     limit: Annotated[int | None, flag("--limit", "N", "Run only the first N rows.", min=1)] = None
     retries: Annotated[
-        int, flag("--retries", "N", "New attempts for a row that fails, or failed earlier.", min=0)
+        int, flag("--retries", "N", "New attempts for rows that failed, or were cut off.", min=0)
     ] = 0
 
 
@@ -74,7 +74,7 @@ def batch(
     """Answer every row of a file. The same command resumes a job that was stopped."""
     from slotwise.cli.batch_job import answer_rows, identify, open_input, staff_for
     from slotwise.cli.dry_run import show_trial
-    from slotwise.cli.progress import Report
+    from slotwise.cli.progress import Reading, Report
     from slotwise.cli.pull import fetch
     from slotwise.jobs.job import Job
     from slotwise.jobs.recipe import Recipe
@@ -91,9 +91,10 @@ def batch(
     )
     if output is None and not dry_run:
         raise bad_flag("--output", "give the file to write, as in -o answers.jsonl")
-    task, found = open_input(context, source, recipe)
+    reading = context.with_resource(closing(Reading(source)))
+    task, found = open_input(context, source, recipe, reading)
     if dry_run and isinstance(task, RecipeTask):
-        raise typer.Exit(show_trial(model, source, found, task, rows.limit, settings))
+        raise typer.Exit(show_trial(model, source, reading, found, task, rows.limit, settings))
     assert output
     if log and log.resolve() in (source.resolve(), output.resolve()):
         raise bad_flag("--log", "it needs a file of its own")
@@ -103,7 +104,7 @@ def batch(
         source,
         output,
         task,
-        partial(identify, model_path, output),
+        partial(identify, reading, model_path, output),
         limit=rows.limit,
         retries=rows.retries,
         overwrite=overwrite,

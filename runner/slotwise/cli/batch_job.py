@@ -8,7 +8,7 @@ from pathlib import Path
 import typer
 
 from slotwise.cli import batch_lines
-from slotwise.cli.progress import Report
+from slotwise.cli.progress import Reading, Report
 from slotwise.client.host import Host
 from slotwise.jobs.answers import Answers
 from slotwise.jobs.batch_lines import Ids
@@ -28,12 +28,12 @@ _CHOICES_A_RUNNER = 8192
 
 
 def open_input(
-    context: typer.Context, source: Path, recipe: Recipe
+    context: typer.Context, source: Path, recipe: Recipe, reading: Reading
 ) -> tuple[RecipeTask | LinesTask, Iterator[Row]]:
     """The kind of job that the rows ask for, and the rows."""
     task = RecipeTask(recipe)
     reader = context.with_resource(closing(read_rows(source, task.wanted_columns)))
-    are_lines, rows = batch_lines.sniff(reader)
+    are_lines, rows = batch_lines.sniff(reading.counting(reader))
     if not are_lines:
         return task, rows
     batch_lines.refuse_flags(context)
@@ -50,7 +50,8 @@ def staff_for(context: typer.Context, model: str, ray: str | None) -> Staff:
     return partial(staff_cluster, model)
 
 
-def identify(model_path: Callable[[], Path], output: Path) -> str:
+def identify(reading: Reading, model_path: Callable[[], Path], output: Path) -> str:
+    reading.close()  # a job asks once it has read its input
     if output.exists() and output.samefile(model_path()):
         raise refusal(f"the output {output} is the model")
     return fingerprint(model_path())

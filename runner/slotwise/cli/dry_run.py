@@ -5,7 +5,7 @@ from contextlib import closing
 from pathlib import Path
 
 from slotwise.cli import status
-from slotwise.cli.progress import by_cause, counted
+from slotwise.cli.progress import Reading, by_cause, counted, repeating
 from slotwise.cli.pull import fetch
 from slotwise.cli.stdout import escape_output
 from slotwise.client.host import Host
@@ -22,6 +22,7 @@ from slotwise_protocol.request import Options
 def show_trial(
     model: str,
     source: Path,
+    reading: Reading,
     rows: Iterable[Row],
     task: RecipeTask,
     limit: int | None,
@@ -30,8 +31,11 @@ def show_trial(
     """Returns the exit status."""
     with closing(Agenda()) as agenda:
         total = survey(name_of(source), rows, task, agenda, limit).rows
+        reading.close()
         with closing(Host(fetch(model), settings, use_uvloop=True)) as host:
-            trial = host.call(lambda: try_out(task, agenda, host.model, settings.max_queue))
+            trial = Trial(host.model.info.window)
+            with repeating(lambda: f"Counting tokens: {trial.rows:,}/{total:,} rows"):
+                host.call(lambda: try_out(trial, task, agenda, host.model, settings.max_queue))
     escape_output()
     for position, (count, text) in trial.prompts.items():
         print(f"--- row {position}: {count:,} tokens ---\n{text}")

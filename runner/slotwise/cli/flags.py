@@ -68,7 +68,9 @@ class Loading:
 
 @dataclass
 class Generation:
-    system: Annotated[str | None, flag("--system", "TEXT", "The system message.")] = None
+    system: Annotated[
+        str | None, flag("--system", "TEXT", "The system message. In a batch, a template.")
+    ] = None
     system_file: Annotated[
         Path | None, flag("--system-file", "FILE", "Read the system message from a file.")
     ] = None
@@ -91,9 +93,15 @@ class Generation:
     ] = None
     ignore_eos: Annotated[bool, flag("--ignore-eos", None, "Never let the model stop.")] = False
     seed: Annotated[int | None, flag("--seed", "S", "Source of all randomness.")] = None
-    temperature: Annotated[float, flag("--temperature", "T", "0 takes the likeliest token.")] = (
-        _DEFAULT.temperature
-    )
+    temperature: Annotated[
+        float | None,
+        flag(
+            "--temperature",
+            "T",
+            f"0 takes the likeliest token. Unless it is given: {_DEFAULT.temperature}, "
+            "and the likeliest --choice wins.",
+        ),
+    ] = None
     top_k: Annotated[int, flag("--top-k", "N", "Sample from the N likeliest; 0 is all.")] = (
         _DEFAULT.top_k
     )

@@ -2,10 +2,12 @@
 
 import logging
 import sys
+import threading
 import time
 from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, wait
-from contextlib import suppress
+from contextlib import ExitStack, contextmanager, suppress
 from copy import copy
 from datetime import timedelta
 from pathlib import Path
@@ -15,19 +17,59 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
 from slotwise.client import Model
+from slotwise.jobs.formats import name_of
 from slotwise.jobs.job import Job
+from slotwise.jobs.lines_task import LinesTask
+from slotwise.jobs.rows import Row
 
 _LOGGER = logging.getLogger("slotwise")
 _REDRAW_S = 0.5
 _FIRST_LINE_S = 5.0
 _LINE_EVERY_S = 30.0
+_FIRST_SIGN_S = 2.0
+_SIGN_EVERY_S = 5.0
 _RETRY = "--retries N gives them new attempts"
 _FIX = "correct them in the input and run again"
+_REDO = "To redo only those, run again with a larger --max-tokens or --ctx, and --retries 1"
+_REDO_LINES = "To redo those, run their lines as a new job, with a larger max_tokens or --ctx"
 _WAYS_OUT = {
     "context_length_exceeded": "run again with a larger --ctx and --retries 1",
     "cut_off": "run again with --retries N, and a larger --max-tokens or --ctx",
     "failed_earlier": "mend the earlier job, then run this one again",
 } | dict.fromkeys(("broken_row", "missing_column", "bad_column", "template_error"), _FIX)
+
+
+@contextmanager
+def repeating(line: Callable[[], str]) -> Iterator[None]:
+    """Says how far the block has come, unless it is quick."""
+    ended = threading.Event()
+
+    def speak() -> None:
+        wait_s = _FIRST_SIGN_S
+        while not ended.wait(wait_s):
+            print(line(), file=sys.stderr)
+            wait_s = _SIGN_EVERY_S
+
+    (speaker := threading.Thread(target=speak, daemon=True)).start()
+    try:
+        yield
+    finally:
+        ended.set()
+        speaker.join()
+
+
+class Reading(ExitStack):
+    """Says how much of the input has been read, until it is closed."""
+
+    def __init__(self, source: Path) -> None:
+        super().__init__()
+        self._rows = 0
+        self.enter_context(repeating(lambda: f"Reading {name_of(source)}: {counted(self._rows)}"))
+
+    def counting(self, rows: Iterable[Row]) -> Iterator[Row]:
+        for row in rows:
+            self._rows = row.position
+            yield row
 
 
 class Report(logging.Handler):
@@ -52,7 +94,7 @@ class Report(logging.Handler):
         elif tally.done:
             self._say(f"Resuming: {tally.done:,} of {counted(tally.total)} finished earlier.")
         if survey.again:
-            self._say(f"Running {counted(survey.again)} again that failed earlier.")
+            self._say(f"Running {counted(survey.again)} again that failed or were cut off earlier.")
         if survey.unfit:
             self._say(f"{counted(survey.unfit)} cannot run and will fail; {survey.first_unfit}")
         return self
@@ -107,11 +149,14 @@ class Report(logging.Handler):
         self._say(f"{counted(tally.done)} in {output.path}, {by_cause(tally.failures, 'failed')}.")
         for cause, _ in tally.failures.most_common():
             self._say(f"  {cause}: {_WAYS_OUT.get(cause, _RETRY)}.")
+        if tally.cut:
+            way_out = _REDO_LINES if isinstance(self._job.task, LinesTask) else _REDO
+            self._say(f"Cut off by a length limit: {counted(tally.cut, 'answer')}. {way_out}.")
         if self._elapsed_s:
             self._say(
                 f"{tally.prompt_tokens:,} prompt tokens and {tally.completion_tokens:,} generated "
-                f"in {self._elapsed_s:,.1f} s: {tally.completion_tokens / self._elapsed_s:,.0f} "
-                f"tokens/s, {self._decode_s / self._runner_s:.1%} of the time in the model. "
+                f"in {self._elapsed_s:,.1f} s: {self._speed(tally.completion_tokens)}, "
+                f"{self._decode_s / self._runner_s:.1%} of the time in the model. "
                 f"Seed {self._seed}." + f" Retries: {tally.retries:,}." * bool(tally.retries)
             )
 
@@ -127,16 +172,22 @@ class Report(logging.Handler):
             parts.append(f"{failed:,} failed")
         # The runner's count includes the rows in flight, but it lags by up to a second.
         tokens = max(generated_tokens, tally.completion_tokens)
-        parts.append(f"{tokens / self._elapsed_s:,.0f} tokens/s")
+        parts.append(self._speed(tokens))
         if runners != 1:
             parts.append(f"{runners} runners")
         # An attempt that is retried has made tokens, and ended no row.
-        if tally.completion_tokens and (ended := tally.done - self._done_before):
+        if tally.prompt_tokens and (ended := tally.done - self._done_before):
             # Rows end in waves, so those in flight count by the tokens that they have.
-            rows = ended * tokens / tally.completion_tokens
+            rows = ended * tokens / tally.completion_tokens if tally.completion_tokens else ended
             left_s = self._elapsed_s * max(0, (tally.total - self._done_before) / rows - 1)
             parts.append(f"{timedelta(seconds=round(left_s))} left")
         return ", ".join(parts)
+
+    def _speed(self, generated_tokens: int) -> str:
+        """Embeddings generate nothing, so their speed is that of their prompts."""
+        if generated_tokens or not self._tally.prompt_tokens:
+            return f"{generated_tokens / self._elapsed_s:,.0f} tokens/s"
+        return f"{self._tally.prompt_tokens / self._elapsed_s:,.0f} prompt tokens/s"
 
     def _say(self, line: str) -> None:
         print(line, file=sys.stderr)
@@ -148,8 +199,8 @@ class Report(logging.Handler):
                 print(time.strftime("%Y-%m-%d %H:%M:%S"), line, file=file)
 
 
-def counted(rows: int) -> str:
-    return f"{rows:,} row{'s' * (rows != 1)}"
+def counted(count: int, noun: str = "row") -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
 def by_cause(failures: Counter[str], verb: str) -> str:

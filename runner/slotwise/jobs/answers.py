@@ -9,7 +9,7 @@ import msgspec
 from slotwise.client import Model
 from slotwise.jobs.chaining import own_columns
 from slotwise.jobs.recipe_task import RecipeTask
-from slotwise.jobs.rows import Row, RowError, decode_columns, excerpt, refusal
+from slotwise.jobs.rows import Row, RowError, decode_columns, excerpt, json_line, refusal
 from slotwise.jobs.task import Attempt, Result
 from slotwise.supervisor.answer import Answer, Choice
 from slotwise.text.thinking import tags_in
@@ -29,8 +29,6 @@ ROW_FAULTS = {
     ErrorCode.RUNNER_DIED: True,
 }
 
-_encoder = msgspec.json.Encoder()
-
 
 @dataclass
 class _Outcome:
@@ -45,7 +43,7 @@ class _Outcome:
 
 class Answers:
     def __init__(self, task: RecipeTask, info: Ready, generate: Generate) -> None:
-        self._prompter, self._recipe = task.prompter, task.recipe
+        self._task, self._prompter, self._recipe = task, task.prompter, task.recipe
         self._info, self._generate = info, generate
         # Known beforehand, so that every row has the same columns.
         may_think = task.recipe.think is not False and not task.recipe.raw
@@ -89,10 +87,10 @@ class Answers:
                 raise refusal(f"{flag}: {error.message.removeprefix('constraint: ')}") from None
 
     async def __call__(self, attempt: Attempt) -> Result:
-        """A later attempt keeps the choices that were answered, and asks for the others."""
+        """A later attempt keeps the choices that were answered in full, and asks for the others."""
         row, n = attempt.row, self._recipe.options.n
         lines = attempt.earlier_lines.splitlines(keepends=True) or [b""] * n
-        wanted = [at for at, line in enumerate(lines) if not line or _failed(line)]
+        wanted = [at for at, line in enumerate(lines) if self._is_wanted(line)]
         options = self._recipe.options_for(row.position, attempt.number, len(wanted))
         tokens, by_chance = (0, 0), False
         try:
@@ -112,6 +110,9 @@ class Answers:
         if failure := next((outcome.error for outcome in outcomes if outcome.error), None):
             return Result(b"".join(lines), *tokens, failure.cause, _text(row, failure), by_chance)
         return Result(b"".join(lines), *tokens)
+
+    def _is_wanted(self, line: bytes) -> bool:
+        return not line or _failed(line) or self._task.can_improve(line)
 
     def _outcome(self, answer: Answer, choice: Choice) -> _Outcome:
         usage = {
@@ -150,7 +151,7 @@ class Answers:
             # Never null: readers take a column's type from its first rows, and lose a late error.
             "error": _text(row, outcome.error) if outcome.error else "",
         }
-        return _encoder.encode(own_columns(row, fields) | fields) + b"\n"
+        return json_line(own_columns(row, fields) | fields)
 
 
 def _failed(line: bytes) -> bool:

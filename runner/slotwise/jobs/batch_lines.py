@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import msgspec
 from msgspec import Raw
 
-from slotwise.jobs.rows import Row, RowError, decode_columns, excerpt, refusal
+from slotwise.jobs.rows import Row, RowError, decode_columns, excerpt, json_line, refusal
 from slotwise.jobs.task import Result
 
 Json = dict[str, Any]
@@ -96,7 +96,7 @@ def answered(row: Row, status: int, body: Json, error: Json | None = None) -> Re
         "response": {"status_code": status, "request_id": f"req_{key}", "body": body},
         "error": error,
     }
-    lines = msgspec.json.encode(line) + b"\n"
+    lines = json_line(line)
     if status == 200:
         usage = body["usage"]
         return Result(lines, usage["prompt_tokens"], usage.get("completion_tokens", 0))

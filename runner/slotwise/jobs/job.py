@@ -18,7 +18,7 @@ from slotwise.jobs.parquet_output import ParquetOutput
 from slotwise.jobs.recorder import Recorder
 from slotwise.jobs.rows import Row, refusal
 from slotwise.jobs.survey import survey
-from slotwise.jobs.task import Answerer, Attempt, Result, Task
+from slotwise.jobs.task import CUT_MARK, Answerer, Attempt, Result, Task
 from slotwise_protocol.errors import ErrorCode, SlotwiseError
 
 SHOWN_ERRORS = 5
@@ -27,11 +27,12 @@ _NOT_WRITTEN = {".csv", ".tsv", ".xlsx", ".gz", ".zst"}
 
 @dataclass
 class Tally:
-    """Rows are counted over all runs of the job, the rest over this one."""
+    """Rows and answers are counted over all runs of the job, the rest over this one."""
 
     total: int
     done: int = 0
     failures: Counter[str] = field(default_factory=Counter)
+    cut: int = 0  # answers that met a length limit, without failing
     retries: int = 0
     prompt_tokens: int = 0
     completion_tokens: int = 0
@@ -65,7 +66,7 @@ class Job:
         overwrite: bool = False,
         rows: Iterable[Row] | None = None,
     ) -> None:
-        self._retries = retries
+        self.task, self._retries = task, retries
         with ExitStack() as stack:
             self.output = output = stack.enter_context(_open_output(source, target))
             self._journal = journal = None if overwrite else Journal.find(output.journal_path)
@@ -86,7 +87,8 @@ class Job:
                 rows = unread if rows is None else rows
                 before = self._round if retries else 0
                 found = survey(name_of(source), rows, task, self._agenda, limit, journal, before)
-            self.survey, self.tally = found, Tally(found.rows, found.done, found.failures.copy())
+            self.survey = found
+            self.tally = Tally(found.rows, found.done, found.failures.copy(), found.cut)
             if journal:
                 edited = "the file was edited or replaced, or its journal is an older copy"
                 self._refuse_if(found.change, not output.follows(journal) and edited)
@@ -110,6 +112,8 @@ class Job:
                 attempt = Attempt(attempt.row, attempt.number + 1, result.lines)
                 result = await self._ask(answer, attempt)
             self.tally.add(result)
+            if CUT_MARK in result.lines:
+                self.tally.cut += self.task.count_cut(result.lines)
             await recorder.add(attempt, result)
 
         async with recorder.saving():

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import msgspec
 
 from slotwise.jobs.rows import refusal
-from slotwise.jobs.task import Attempt, Result
+from slotwise.jobs.task import CUT_MARK, Attempt, Result
 
 VERSION = 1
 _APPLICATION_ID = int.from_bytes(b"slot")
@@ -58,7 +58,7 @@ class Entry(NamedTuple):
     round: int
     attempt: int
     cause: str | None
-    failed_lines: bytes
+    lines: bytes  # empty, unless the row failed or may have been cut off
 
 
 class Journal:
@@ -120,10 +120,11 @@ class Journal:
             database.execute("DELETE FROM replacements")
 
     def entry(self, position: int) -> Entry | None:
-        select = "SELECT digest, round, attempt, cause, iif(cause IS NULL, x'', lines) FROM"
+        lines = "iif(cause IS NOT NULL OR instr(lines, ?2), lines, x'')"
+        select = f"SELECT digest, round, attempt, cause, {lines} FROM"
         where = "WHERE position = ?1"
         query = f"{select} replacements {where} UNION ALL {select} rows {where} LIMIT 1"
-        found = self._database.execute(query, (position,)).fetchone()
+        found = self._database.execute(query, (position, CUT_MARK)).fetchone()
         return Entry(*found) if found else None
 
     def lines_after(self, position: int) -> Iterator[bytes]:

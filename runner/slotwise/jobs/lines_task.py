@@ -49,6 +49,13 @@ class LinesTask:
         weight = max(_BODY_WEIGHT, _CHOICE_WEIGHT * choices)
         return Demand(prompt, choices, len(row.source) * weight)
 
+    def count_cut(self, lines: bytes) -> int:
+        choices = msgspec.json.decode(lines)["response"]["body"].get("choices", ())
+        return sum(choice["finish_reason"] == "length" for choice in choices)
+
+    def can_improve(self, lines: bytes) -> bool:
+        return False  # each line has its own limit
+
     async def answer(self, send: Send, attempt: Attempt) -> Result:
         row = attempt.row
         seed = derived_seed(self.seed, row.position, attempt.number)

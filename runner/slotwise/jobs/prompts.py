@@ -1,5 +1,9 @@
 """From a row to its prompt."""
 
+import re
+from collections.abc import Collection
+from contextlib import suppress
+from functools import cached_property
 from typing import Any
 
 import msgspec
@@ -8,13 +12,14 @@ from msgspec.structs import replace
 from slotwise.client import prompts as client
 from slotwise.jobs.chaining import earlier_error
 from slotwise.jobs.recipe import Recipe
-from slotwise.jobs.rows import Row, RowError
+from slotwise.jobs.rows import Row, RowError, refusal
 from slotwise.jobs.template import Template, listing
 from slotwise_protocol.errors import SlotwiseError
 from slotwise_protocol.request import Chat, Message, Text
 
 RowPrompt = str | Chat | Text
 
+_OWN = ("messages", "prompt")
 
 _values = msgspec.json.Decoder(float_hook=float)
 _to_prompt = client.Prompter(has_template=True)
@@ -23,8 +28,23 @@ _to_prompt = client.Prompter(has_template=True)
 class Prompter:
     def __init__(self, recipe: Recipe) -> None:
         self._recipe = recipe
-        self._template = None if recipe.prompt is None else Template(recipe.prompt)
-        self.wanted_columns = self._template.columns if self._template else {"prompt", "messages"}
+        self._template = None if recipe.prompt is None else Template(recipe.prompt, "--prompt")
+        self._is_constant = bool(self._template and not self._template.columns)
+        if self._is_constant and (slip := re.search(r"\{\w+\}", recipe.prompt or "")):
+            raise refusal(f"--prompt uses no column: write {{{slip[0]}}}, not {slip[0]}")
+
+    @cached_property
+    def wanted_columns(self) -> Collection[str]:
+        names = set(self._template.columns if self._template else _OWN)
+        with suppress(SlotwiseError):
+            names |= self._system.columns if self._system else set()
+        return names
+
+    @cached_property
+    def _system(self) -> Template | None:
+        """A bad one is refused only at the first row: by then a job of version 1 has said so."""
+        source = self._recipe.system
+        return None if source is None or self._recipe.version == 1 else Template(source, "--system")
 
     def __call__(self, row: Row) -> RowPrompt:
         if row.broken:
@@ -33,35 +53,56 @@ class Prompter:
             raise RowError("failed_earlier", error)
         try:
             content = self._template.render(row) if self._template else _own_prompt(row)
-            return self._text(content) if isinstance(content, str) else self._chat(content)
+            if self._is_constant and self._recipe.version > 1:
+                self._check_no_chat(row)
+            return (
+                self._text(row, content) if isinstance(content, str) else self._chat(row, content)
+            )
         except (msgspec.DecodeError, RecursionError) as error:
             raise RowError("bad_column", f"a value cannot be read: {error}") from None
 
-    def _text(self, text: str) -> RowPrompt:
+    def _check_no_chat(self, row: Row) -> None:
+        for name, raw in row.columns_as(_OWN).items():
+            if (
+                name in _OWN
+                and name not in self.wanted_columns
+                and _turns(name, _values.decode(raw))
+            ):
+                raise RowError(
+                    "bad_column",
+                    f"--prompt uses no column, so the model would not see the chat in `{name}`. "
+                    "Add the turn to each chat, and leave --prompt out",
+                )
+
+    def _text(self, row: Row, text: str) -> RowPrompt:
         if not text.strip():
             raise RowError("bad_column", "the prompt is empty")
         if self._recipe.raw:
             return Text(text)
         if self._recipe.system is None and self._recipe.think is None:
             return text
-        return self._chat(Chat([Message("user", text)]))
+        return self._chat(row, Chat([Message("user", text)]))
 
-    def _chat(self, chat: Chat) -> Chat:
+    def _chat(self, row: Row, chat: Chat) -> Chat:
         if self._recipe.raw:
             raise RowError("bad_column", "--raw needs text, and this row holds messages")
         messages = chat.messages
         if self._recipe.system is not None and messages[0].role != "system":
-            messages = [Message("system", self._recipe.system), *messages]
+            system = self._system.render(row) if self._system else self._recipe.system
+            messages = [Message("system", system), *messages]
         return replace(chat, messages=messages, think=self._recipe.think)
 
 
 def _own_prompt(row: Row) -> str | Chat:
-    for name in ("messages", "prompt"):
-        value = _values.decode(row.columns.get(name, b"null"))
-        if isinstance(value, list):
-            return _own_chat(value)
-        if name == "messages" and isinstance(value, str) and value.lstrip().startswith("["):
-            return _own_chat(_values.decode(value))  # a table's cell holds JSON as text
+    columns = row.columns_as((*_OWN, *client.MEDIA))
+    for name in client.MEDIA:
+        if name in columns and _values.decode(columns[name]) not in (None, "", "[]", [], {}):
+            cause = f"`{name}` is not supported, and would not reach the model"
+            raise RowError("bad_column", f"{cause}. If it is no part of the prompt, rename it")
+    for name in _OWN:
+        value = _values.decode(columns.get(name, b"null"))
+        if (turns := _turns(name, value)) is not None:
+            return _own_chat(turns)
         if name == "prompt" and isinstance(value, str):
             return value
         if value not in (None, ""):
@@ -72,6 +113,12 @@ def _own_prompt(row: Row) -> str | Chat:
         f"no value for `prompt` or `messages` ({listing(row)}); "
         "--prompt '{{name}}' takes any column",
     )
+
+
+def _turns(name: str, value: object) -> list[Any] | None:
+    if name == "messages" and isinstance(value, str) and value.lstrip().startswith("["):
+        value = _values.decode(value)  # a table's cell holds JSON as text
+    return value if isinstance(value, list) else None
 
 
 def _own_chat(turns: list[Any]) -> Chat:

@@ -15,6 +15,8 @@ _SHOWN_CHARS = 60
 class Recipe(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     """Journals store this. A new field needs a default under which old jobs run as before."""
 
+    # In version 1, `system` was plain text, and labels were sampled unless the temperature was 0.
+    version: int = 2
     prompt: str | None = None
     system: str | None = None
     raw: bool = False
@@ -22,14 +24,25 @@ class Recipe(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
     output_column: str = "response"
     options: Options = Options()
 
+    @classmethod
+    def from_json(cls, text: str) -> "Recipe":
+        recipe = msgspec.json.decode(text, type=cls)
+        return recipe if "version" in msgspec.json.decode(text) else replace(recipe, version=1)
+
+    def in_version_1(self) -> "Recipe":
+        """What the same flags meant then."""
+        if isinstance(rule := self.options.constraint, OneOf):
+            rule = replace(rule, likeliest=False)
+        return replace(self, version=1, options=replace(self.options, constraint=rule))
+
     def options_for(self, position: int, attempt: int, n: int) -> Options:
         return replace(self.options, seed=derived_seed(self.options.seed, position, attempt), n=n)
 
     def changes_since(self, earlier: "Recipe") -> Iterator[str]:
         before, now = earlier.flags(), self.flags()
-        # Under a constraint, an answer that met the limit failed. A higher one changes no other.
+        # A higher limit changes only the answers that met the old one, which --retries redoes.
         old, new = earlier.options.max_tokens, self.options.max_tokens
-        if self.options.constraint and old and (new is None or new > old):
+        if old and (new is None or new > old):
             del now["--max-tokens"]
         if self.options.truncate:  # it changes only rows that failed without it
             del now["--truncate"]
@@ -41,11 +54,13 @@ class Recipe(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
 
     def flags(self) -> dict[str, Any]:
         fields = asdict(self) | asdict(self.options)
-        del fields["options"]
+        del fields["options"], fields["version"]
         rule = fields.pop("constraint")
         fields["schema"] = msgspec.Raw(rule.schema) if isinstance(rule, JsonSchema) else None
         fields["regex"] = rule.pattern if isinstance(rule, Regex) else None
         fields["choice"] = rule.choices if isinstance(rule, OneOf) else None
+        if isinstance(rule, OneOf) and rule.likeliest:
+            fields["temperature"] = None
         return {"-n" if k == "n" else "--" + k.replace("_", "-"): v for k, v in fields.items()}
 
     def to_json(self) -> str:

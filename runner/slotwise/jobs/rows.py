@@ -1,5 +1,6 @@
 """One row of input, whatever kind of file it came from."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from hashlib import blake2b
@@ -29,6 +30,15 @@ def refusal(message: str) -> SlotwiseError:
     return SlotwiseError(ErrorCode.INVALID_REQUEST, message)
 
 
+def json_line(value: object) -> bytes:
+    """Escapes the other characters at which `str.splitlines` breaks, which JSON allows raw."""
+    line = msgspec.json.encode(value)
+    if not line.isascii():
+        for character in "\x85\u2028\u2029":
+            line = line.replace(character.encode(), b"\\u%04x" % ord(character))
+    return line + b"\n"
+
+
 def excerpt(text: str) -> str:
     return repr(text if len(text) <= 40 else text[:40] + "...")
 
@@ -38,11 +48,23 @@ class Row:
     position: int  # from 1; blank rows, titles and the header do not count
     source: bytes  # a JSON object on one line, unless the row is broken
     broken: str | None = None
+    # How 0.1.0 read the row, if that differs. Its journals hold digests of that.
+    former_source: bytes | None = None
 
     @cached_property
     def columns(self) -> dict[str, Raw]:
         """Left as JSON text, so that every digit reaches the output."""
         return {} if self.broken else decode_columns(self.source)
+
+    def columns_as(self, wanted: Iterable[str]) -> dict[str, Raw]:
+        """Adds each wanted name that one column alone has in another letter case."""
+        columns = self.columns
+        for name in wanted:
+            if name not in columns:
+                alike = [own for own in self.columns if own.casefold() == name.casefold()]
+                if len(alike) == 1:
+                    columns = columns | {name: columns[alike[0]]}
+        return columns
 
     @cached_property
     def digest(self) -> bytes:
@@ -54,6 +76,8 @@ class Row:
         return _hash(values) + _hash(self.source)
 
     def matches(self, digest: bytes, exactly: bool) -> bool:
+        if self.former_source and Row(self.position, self.former_source).matches(digest, exactly):
+            return True
         same_bytes = digest.endswith(_hash(self.source))
         return same_bytes or (not exactly and digest[:_HASH_BYTES] == self.digest[:_HASH_BYTES])
 

@@ -15,7 +15,8 @@ class Survey:
     rows: int = 0
     done: int = 0
     failures: Counter[str] = field(default_factory=Counter)  # among those done
-    again: int = 0  # failed earlier, and run again
+    cut: int = 0  # answers, among those done, that met a length limit
+    again: int = 0  # failed or cut off earlier, and run again
     unfit: int = 0  # left to run, and bound to fail
     first_unfit: str | None = None
     change: str | None = None  # how the input differs from the one that the journal knows
@@ -57,14 +58,15 @@ def survey(
                 demand = Demand(size_bytes=len(row.source))
             agenda.add(Attempt(row), demand)
         elif (
-            entry.cause
-            and entry.round < retry_before_round
+            entry.round < retry_before_round
+            and (entry.cause or task.can_improve(entry.lines))
             and isinstance(demand := _demand(task, row), Demand)
         ):
             found.again += 1
-            agenda.add(Attempt(row, entry.attempt + 1, entry.failed_lines), demand)
+            agenda.add(Attempt(row, entry.attempt + 1, entry.lines), demand)
         else:
             found.done += 1
+            found.cut += task.count_cut(entry.lines) if entry.lines else 0
             if entry.cause:
                 found.failures[entry.cause] += 1
     if not found.rows:

@@ -6,6 +6,9 @@ from typing import Protocol
 
 from slotwise.jobs.rows import Row
 
+# Lines without this hold no answer that was cut off, and need not be parsed to find one.
+CUT_MARK = b'"finish_reason":"length"'
+
 
 @dataclass(frozen=True)
 class Demand:
@@ -49,3 +52,9 @@ class Task(Protocol):
 
     def demand(self, row: Row) -> Demand:
         """Raises RowError for a row that cannot run. The answerer gets it too, to word that."""
+
+    def count_cut(self, lines: bytes) -> int:
+        """How many answers in a row's output met a length limit, without failing."""
+
+    def can_improve(self, lines: bytes) -> bool:
+        """Whether such an answer could be longer in this run."""

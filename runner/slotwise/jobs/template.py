@@ -1,4 +1,4 @@
-"""The --prompt template, which prints a row's values as they were written, or fails the row."""
+"""A --prompt or --system template, which prints a row's values as written, or fails the row."""
 
 import re
 from typing import Any, NoReturn, Self
@@ -68,19 +68,19 @@ class _Environment(ImmutableSandboxedEnvironment):
 
 
 class Template:
-    def __init__(self, source: str) -> None:
+    def __init__(self, source: str, flag: str) -> None:
+        self._flag = flag
         environment = _Environment()
         try:
             self._template = environment.from_string(source)
         except jinja2.TemplateSyntaxError as error:
             raise refusal(
-                f"--prompt is not a valid template: {error.message} "
-                "(a column with spaces in its name is {{columns['first name']}})"
+                f"{flag} is not a valid template: {error.message} "
+                "(a column with spaces in its name is {{columns['first name']}}, "
+                "and text between {% raw %} and {% endraw %} stays as it is)"
             ) from None
         tree = environment.parse(source)
         variables = jinja2.meta.find_undeclared_variables(tree)
-        if not variables and (slip := re.search(r"\{\w+\}", source)):
-            raise refusal(f"--prompt uses no column: write {{{slip[0]}}}, not {slip[0]}")
         keys = (item.arg for item in tree.find_all(jinja2.nodes.Getitem))
         self.columns = variables | {str(k.value) for k in keys if isinstance(k, jinja2.nodes.Const)}
         # Plain text that is a slip if it names a column.
@@ -96,16 +96,19 @@ class Template:
                 use = name if name.isidentifier() else f"columns[{name!r}]"
                 raise RowError(
                     "bad_column",
-                    f"--prompt has {slip!r} as plain text: write {{{{{use}}}}} for the column, "
+                    f"{self._flag} has {slip!r} as plain text: write {{{{{use}}}}} for the column, "
                     f"or {{{{ {slip!r} }}}} for that text",
                 )
-        columns = {name: _guarded(_values.decode(raw)) for name, raw in row.columns.items()}
+        values = row.columns_as(self.columns)
+        columns = {name: _guarded(_values.decode(raw)) for name, raw in values.items()}
         try:
             return self._template.render({"columns": columns} | columns)
         except jinja2.UndefinedError as error:
-            raise RowError("missing_column", f"--prompt: {error} ({listing(row)})") from None
+            raise RowError("missing_column", f"{self._flag}: {error} ({listing(row)})") from None
         except Exception as error:  # an expression can raise whatever Python can
-            raise RowError("bad_column", f"--prompt: {error}".replace("_Null", "null")) from None
+            raise RowError(
+                "bad_column", f"{self._flag}: {error}".replace("_Null", "null")
+            ) from None
 
 
 def listing(row: Row) -> str:

@@ -19,6 +19,7 @@ SHOWN_ROWS = 20
 @dataclass
 class Trial:
     window: int
+    rows: int = 0  # begun so far
     lengths: Counter[int] = field(default_factory=Counter)  # rows by their prompt's tokens
     failures: Counter[str] = field(default_factory=Counter)
     # These hold the earliest rows only, by position.
@@ -29,14 +30,17 @@ class Trial:
         self.notes = dict(sorted((self.notes | {position: text}).items())[:SHOWN_ROWS])
 
 
-async def try_out(task: RecipeTask, agenda: Agenda, model: Model, max_choices: int) -> Trial:
+async def try_out(
+    trial: Trial, task: RecipeTask, agenda: Agenda, model: Model, max_choices: int
+) -> None:
+    """Fills `trial` in, which another thread may watch."""
     answers = Answers.of(task, model)
     await answers.check()
-    trial = Trial(model.info.window)
     first: dict[int, list[int]] = {}
 
     async def count(attempt: Attempt) -> None:
         position = attempt.row.position
+        trial.rows += 1
         try:
             ids = await model.tokenize(answers.prompt(attempt.row))
         except (RowError, SlotwiseError) as error:
@@ -57,4 +61,3 @@ async def try_out(task: RecipeTask, agenda: Agenda, model: Model, max_choices: i
     await fly(agenda, count, max_choices)
     for position, ids in sorted(first.items()):
         trial.prompts[position] = len(ids), await model.detokenize(ids)
-    return trial

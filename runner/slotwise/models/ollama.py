@@ -82,6 +82,7 @@ def _read(name: str, manifest: Path) -> Installed:
         parameters=msgspec.json.decode(content("params", b"{}"), type=dict[str, Any]),
         system=content("system", b"").decode() or None,
         messages=msgspec.json.decode(content("messages", b"[]"), type=list[dict[str, Any]]),
+        template=content("template", b"").decode(errors="replace") or None,
     )
 
 

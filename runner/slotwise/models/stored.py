@@ -17,6 +17,7 @@ class Installed:
     parameters: dict[str, Any] = field(default_factory=dict)
     system: str | None = None
     messages: list[dict[str, Any]] = field(default_factory=list)
+    template: str | None = None  # Ollama's Go template, which slotwise does not run.
     # Of its files. A listing of models leaves it out, as it takes reading them.
     fingerprint: str | None = None
 

@@ -16,6 +16,10 @@ _SHAPE = "JSONL has one JSON object on each line"
 _STRING = r'"(?:[^"\\]++|\\.)*+"'
 _MARKS = re.compile(_STRING + r'|["\[\]{},]', re.DOTALL)
 _NON_FINITE = re.compile(f"({_STRING})|-?(?:NaN|Infinity)")
+# Any sound escape, or else half of a surrogate pair.
+_HALF_PAIR = re.compile(
+    r"(\\u[dD][89abAB]..\\u[dD][c-fC-F]..)|\\u[dD][89a-fA-F][0-9a-fA-F]{2}|(\\.)"
+)
 
 
 def read_json(name: str, file: io.BufferedReader) -> Iterator[Row]:
@@ -48,7 +52,9 @@ def _checked(text: str) -> bytes:
         decode_columns(source := text.encode())
         return source
     # Python and duckdb write NaN and Infinity, which JSON lacks.
-    source = _NON_FINITE.sub(lambda match: match[1] or "null", text).encode()
+    text = _NON_FINITE.sub(lambda match: match[1] or "null", text)
+    # Text that was cut inside an emoji. The half that is left is no character.
+    source = _HALF_PAIR.sub(lambda match: match[1] or match[2] or "\ufffd", text).encode()
     decode_columns(source)
     return source
 

@@ -2,21 +2,27 @@
 
 import glob
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import chain
 from pathlib import Path
+from typing import Any
 
 import duckdb
 import msgspec
+from msgspec import Raw
 
 from slotwise.jobs.formats.json_rows import json_row
 from slotwise.jobs.formats.shapes import Shape, settled, widened
-from slotwise.jobs.rows import Row, refusal
+from slotwise.jobs.rows import Row, decode_columns, refusal
 
 _FILE = "read_parquet(?, hive_partitioning = false)"
 _DECIMAL = re.compile(r'("[^"]*")|DECIMAL\(\d+, ?\d+\)')  # but not in a field's name
 _GROUP_BYTES = 16 << 20  # duckdb holds a row group in memory
 _values = msgspec.json.Decoder(float_hook=float)  # the hook lets 1e400 through
+_decode_items = msgspec.json.Decoder(list[Raw]).decode
+_NULL = Raw(b"null")
+# Takes a value as JSON, and leaves all but its blobs as they are, digit for digit.
+_Decoder = Callable[[Raw], object]
 
 
 def read_parquet(path: Path) -> Iterator[Row]:
@@ -25,10 +31,17 @@ def read_parquet(path: Path) -> Iterator[Row]:
             described = database.execute(f"DESCRIBE FROM {_FILE}", [_pattern(path)]).fetchall()
             columns = ", ".join(_exact(name, kind) for name, kind, *_ in described)
             read = f'SELECT to_json("whole row") FROM (SELECT {columns} FROM {_FILE}) "whole row"'
+            as_text = _object_decoder(
+                {name: database.sqltype(kind) for name, kind, *_ in described}
+            )
             cursor = database.execute(read, [_pattern(path)])
             rows = chain.from_iterable(iter(lambda: cursor.fetchmany(256), []))
             for position, (text,) in enumerate(rows, 1):
-                yield json_row(position, "it", text)
+                row = json_row(position, "it", text)
+                if as_text and not row.broken:
+                    source = msgspec.json.encode(as_text(Raw(row.source)))
+                    row = Row(position, source, former_source=row.source)
+                yield row
     except duckdb.Error as error:
         raise refusal(f"{path} cannot be read as Parquet: {_first_line(error)}") from None
 
@@ -37,6 +50,42 @@ def _exact(name: str, kind: str) -> str:
     """Decimals become text, since every reader of JSON rounds a number to a double."""
     column, exact = _identifier(name), _DECIMAL.sub(lambda match: match[1] or "VARCHAR", kind)
     return column if exact == kind else f"CAST({column} AS {exact}) AS {column}"
+
+
+def _blob_decoder(kind: Any) -> _Decoder | None:
+    """For values of this duckdb type, if it has blobs: Spark and Impala store text as BINARY."""
+    if kind.id == "blob":
+        return _text_of_blob
+    if kind.id == "struct":
+        return _object_decoder(dict(kind.children))
+    if kind.id == "list" and (item := _blob_decoder(kind.child)):
+        return lambda raw: [_unless_null(item, each) for each in _decode_items(raw)]
+    if kind.id == "map" and (value := _blob_decoder(kind.value)):
+        return lambda raw: {k: _unless_null(value, v) for k, v in decode_columns(raw).items()}
+    return None
+
+
+def _object_decoder(kinds: dict[str, Any]) -> _Decoder | None:
+    fields = {name: decode for name, kind in kinds.items() if (decode := _blob_decoder(kind))}
+
+    def decoded(raw: Raw) -> object:
+        values = decode_columns(raw)
+        return values | {name: _unless_null(each, values[name]) for name, each in fields.items()}
+
+    return decoded if fields else None
+
+
+def _unless_null(decode: _Decoder, raw: Raw) -> object:
+    return None if raw == _NULL else decode(raw)
+
+
+def _text_of_blob(raw: Raw) -> object:
+    """duckdb writes a byte as `\\xC3`. A blob that is not UTF-8 stays so."""
+    escaped = msgspec.json.decode(raw, type=str).encode()
+    try:
+        return escaped.decode("unicode_escape").encode("latin-1").decode()
+    except UnicodeError:
+        return raw
 
 
 def write_parquet(lines: Path, target: Path) -> None:

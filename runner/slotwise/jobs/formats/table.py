@@ -26,7 +26,10 @@ class Record(NamedTuple):
         return [cell.lstrip("\ufeff").strip() for cell in self.cells]
 
     def wanted_in(self, wanted: Collection[str]) -> int:
-        return sum(name in wanted for name in set(self.names))
+        """A name counts for less in another letter case."""
+        names = set(self.names)
+        folded = {name.casefold() for name in names}
+        return sum((name in names) + (name.casefold() in folded) for name in wanted)
 
 
 def find_header(sample: Sequence[Record], wanted: Collection[str]) -> int:
