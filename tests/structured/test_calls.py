@@ -8,7 +8,7 @@ from jsonschema import validate
 from msgspec.structs import replace
 
 from slotwise import SlotwiseError
-from slotwise_protocol.request import Chat, JsonSchema, Message, Tool, ToolCall
+from slotwise_protocol.request import Chat, JsonSchema, Message, OneOf, Tool, ToolCall
 from tests.structured.actors import CLOCK, TOKENS, WEATHER, actor, ask
 from tests.structured.schemas import SCHEMAS, record, text
 from tests.tiny_models import IM_START
@@ -126,6 +126,13 @@ async def test_with_a_constraint_too_the_answer_is_either(caller):
     script = '{"name": "<tool_call>"}'
     choice = await caller.say(script, offer(), constraint=constraint)
     assert (choice.text, choice.finish_reason) == (script, "stop")
+
+
+async def test_with_choices_too_the_answer_is_a_call_or_a_label(caller):
+    labels = OneOf(("no",))
+    assert called(await caller.say(caller.script, offer(), constraint=labels)) == BOTH
+    choice = await caller.say("nothing", offer(), constraint=labels)
+    assert (choice.text, choice.tool_calls, choice.finish_reason) == ("no", [], "stop")
 
 
 async def test_tool_choice_none_shows_and_reads_no_tools(caller):
