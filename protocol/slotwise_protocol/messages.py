@@ -35,6 +35,8 @@ class Reading(Struct, frozen=True, omit_defaults=True):
     tools: tuple[Tool, ...] = ()
     required: bool = False
     parallel: bool = True
+    # Whether the request named its one tool, whose schema is then enforced in full.
+    named: bool = False
 
 
 class Submit(_Message, frozen=True):

@@ -198,7 +198,7 @@ async def test_bad_tools_and_what_a_model_cannot_do_are_refused(tmp_path):
         (offer(tools=[Tool("a b")]), "tools", "is no name"),
         (offer(tools=[Tool("f", "", "{")], forced_tool="f"), "tools", "f: the schema cannot be"),
         (offer(tools=[Tool("f", "", '{"type":"array"}')], forced_tool="f"), "tools", '"object"'),
-        (offer(tools=[loose], forced_tool="f"), "tools", 'f: "uniqueItems"'),
+        (offer(tools=[loose], forced_tool="f"), "tools", 'f: a: "uniqueItems"'),
         (offer(tools=[replace(loose, strict=True)], tool_choice="required"), "tools", "unique"),
     ]
     async with actor("foreign", tmp_path) as foreign:

@@ -127,7 +127,7 @@ async def test_a_leap_day_is_a_date(plain):
     [
         (schema(record(a={"type": "array", "uniqueItems": True})), '"uniqueItems" cannot be'),
         (schema({"not": {"type": "null"}, "x-guidance": {"lenient": True}}), '"not" cannot be'),
-        (schema({"if": {}, "then": {}}), '"if"'),
+        (schema({"if": {}, "then": {}}), '"then"'),
         (schema({"oneOf": [{"type": "integer"}, {"type": "number"}]}), "oneOf cannot be"),
         (schema({"oneOf": [record(a=text()), record(b=text())]}), "oneOf cannot be"),
         (schema({"type": "object", "minProperties": 2}), "minProperties"),

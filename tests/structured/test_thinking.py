@@ -3,7 +3,8 @@
 import pytest
 
 from slotwise_protocol.request import Chat, JsonSchema, Message, OneOf, Regex, Text
-from tests.structured.actors import actor, ask
+from tests.structured.actors import CLOCK, actor, ask
+from tests.tiny_models import IM_START
 
 # What opens the thinking, what closes it, and how a prompt ends when it is off.
 WAYS = {
@@ -30,6 +31,23 @@ async def test_thinking_streams_apart_and_no_part_of_a_tag_shows(thinker):
 async def test_a_stop_string_applies_to_the_answer(thinker):
     choice = await thinker.say(f"{thinker.open}5, 6{thinker.close}4, 5, 6", ask(), stop=["5", "\n"])
     assert (choice.reasoning, choice.text, choice.finish_reason) == ("5, 6", "4, ", "stop")
+
+
+async def test_a_control_token_stops_it_by_its_text_or_its_id(thinker):
+    answers = (
+        ({"stop": ["<|im_start|>"]}, "4\n"),
+        ({"stop": ["\n<|im_start|>user"]}, "4"),
+        ({"stop": ["<|im_start|>system", "start"]}, "4\nuser 5"),
+        ({"stop_token_ids": [IM_START]}, "4\n"),
+        ({"stop_token_ids": [ord("5")]}, "4\nuser "),
+    )
+    for options, text in answers:
+        for thought, prompt in (
+            ("", Text("?")),
+            (f"{thinker.open}a{thinker.close}", ask(tools=[CLOCK])),
+        ):
+            choice = await thinker.say(f"{thought}4\n<|im_start|>user 5", prompt, **options)
+            assert (choice.text, choice.finish_reason) == (text, "stop")
 
 
 async def test_a_constraint_applies_to_the_answer(thinker):

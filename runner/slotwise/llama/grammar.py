@@ -2,31 +2,31 @@
 
 import threading
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import lru_cache
+from weakref import WeakValueDictionary, finalize
 
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper, regex_to_lark
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
+from slotwise.llama.stack import deep_thread
 from slotwise.llama.tokenizer import Tokenizer
 from slotwise_protocol.errors import ErrorCode, SlotwiseError
 
-CACHED_GRAMMARS = 64
-_LIMITS = LLParserLimits(verbose_errors=False)
-# llguidance recurses along a chain of references, and a cache miss may fall on any thread.
-_STACK_BYTES = 512 << 20
+# Enough for a schema at its limits: each optional property or alternative is a few items in a row.
+_LIMITS = LLParserLimits(verbose_errors=False, max_items_in_row=50_000, step_max_items=200_000)
+# Between two requests for a grammar, so that none can keep the step thread compiling.
+MAX_RENEWALS = 3
+# A compiled grammar takes about 60 times its source, and at least as much as this source.
+_LEAST_SOURCE_BYTES = 2 << 10
 # Longer text may need more stack than the step thread has.
 _MAX_TOKENIZED_BYTES = 256
 # llguidance keeps a token that starts with this byte out of every grammar.
 _NO_TEXT = b"\xff"
 
 
-def regex_rule(pattern: str) -> str:
-    return f"/{regex_to_lark(pattern, 'd')}/"
-
-
 class Grammars:
-    """A grammar is known by its source, which is all that a waiting request holds of it."""
+    """Compiles grammars for one vocabulary. That needs the deep stack of an intake thread."""
 
     def __init__(self, tokenizer: Tokenizer, tags: frozenset[int]) -> None:
         """A grammar reads the control tokens in `tags` as their text, and allows no others."""
@@ -35,26 +35,28 @@ class Grammars:
         self._tokenizer = tokenizer
         self._tags = tags
         self._never = tokenizer.end_tokens.union(tokenizer.suppressed)
-        self._compiler = _deep_thread()
-        self.cached = lru_cache(CACHED_GRAMMARS)(self.compile)
+        self._held: WeakValueDictionary[str, Grammar] = WeakValueDictionary()
+        self._lock = threading.RLock()
+        # Of all the grammars that a request or a cache holds.
+        self.source_bytes = 0
         self._vocabulary = LLTokenizer(
             TokenizerWrapper(_Vocabulary(self, tokenizer)), eos_token=sorted(tokenizer.end_tokens)
         )
 
-    def compile(self, source: str) -> LLMatcher:
-        return self._compiler.submit(
-            LLMatcher, self._vocabulary, source, log_level=0, limits=_LIMITS
-        ).result()
+    def grammar(self, source: str) -> "Grammar":
+        """It is compiled once for as long as anyone holds it."""
+        if (grammar := self._held.get(source)) is None:
+            grammar = self._held[source] = Grammar(self, source)
+            self._count(size := max(len(source), _LEAST_SOURCE_BYTES))
+            finalize(grammar, self._count, -size)
+        return grammar
 
-    def fault(self, source: str, keep: bool = True) -> str:
-        """Why a grammar cannot be used, if it cannot."""
-        matcher = self.cached(source).deep_copy() if keep else self.compile(source)
-        matcher.compute_bitmask()
-        if matcher.is_error() and keep:
-            # Another request may have worn the cached one out.
-            self.cached.cache_clear()
-            return self.fault(source, keep=False)
-        return matcher.get_error()
+    def compile(self, source: str) -> LLMatcher:
+        return LLMatcher(self._vocabulary, source, log_level=0, limits=_LIMITS)
+
+    def _count(self, source_bytes: int) -> None:
+        with self._lock:
+            self.source_bytes += source_bytes
 
     def spelling(self, token: int) -> bytes:
         read = self._tokenizer.shown if token in self._tags else self._tokenizer.piece
@@ -74,15 +76,6 @@ class Grammars:
         return self.greedy_tokens(text)
 
 
-def _deep_thread() -> ThreadPoolExecutor:
-    usual = threading.stack_size(_STACK_BYTES)
-    pool = ThreadPoolExecutor(1, "grammars")
-    # The thread starts with its first job.
-    pool.submit(int)
-    threading.stack_size(usual)
-    return pool
-
-
 class _Vocabulary:
     """What llguidance's wrapper asks of a tokenizer."""
 
@@ -98,26 +91,82 @@ class _Vocabulary:
         return self._encode(text.encode())
 
 
+@dataclass(slots=True)
+class _Compiled:
+    """Copies of a matcher share one lexer. An answer that exceeds its limits breaks it for all."""
+
+    matcher: LLMatcher
+    users: int = 0
+    broken: bool = False
+
+    def fault(self) -> str:
+        trial = self.matcher.deep_copy()
+        trial.compute_bitmask()
+        return trial.get_error()
+
+
+class Grammar:
+    def __init__(self, grammars: Grammars, source: str) -> None:
+        self.grammars = grammars
+        self._source = source
+        self._compiled = _Compiled(grammars.compile(source))
+        self._renewals = 0
+        # Why it cannot be used, if it cannot.
+        self.fault = self._compiled.fault()
+
+    def refresh(self) -> None:
+        """Intake calls this for each request, which then finds a lexer that works."""
+        self._renewals = 0
+        if self._compiled.broken:
+            self._compiled = _Compiled(self.grammars.compile(self._source))
+
+    def start(self) -> "_Position":
+        compiled = self._compiled
+        compiled.users += 1
+        return _Position(self, compiled, compiled.matcher.deep_copy())
+
+    def mended(self, failed: "_Position") -> "_Position | None":
+        """A new start for an answer whose lexer another answer may have broken."""
+        failed.compiled.broken = bool(failed.compiled.fault())
+        if not failed.compiled.broken or failed.compiled.users == 1:
+            return None
+        if self._compiled.broken:
+            if self._renewals >= MAX_RENEWALS:
+                return None
+            self._renewals += 1
+            self._compiled = _Compiled(deep_thread(self.grammars.compile, self._source).result())
+        return self.start()
+
+
+@dataclass(slots=True)
+class _Position:
+    """Where one answer stands in one grammar."""
+
+    grammar: Grammar
+    compiled: _Compiled
+    matcher: LLMatcher
+
+
 class Guide:
     """Follows a stretch of one answer through any of a few grammars."""
 
-    def __init__(self, grammars: Grammars, sources: Sequence[str]) -> None:
-        self._grammars = grammars
-        self._matchers = {source: grammars.cached(source).deep_copy() for source in sources}
+    def __init__(self, grammars: Sequence[Grammar]) -> None:
+        self._grammars = grammars[0].grammars
+        self._positions = [grammar.start() for grammar in grammars]
         self._tokens: list[int] = []
         self._fault = ""
         self._mask = b""
 
     @property
     def done(self) -> bool:
-        return all(matcher.is_stopped() for matcher in self._matchers.values())
+        return all(each.matcher.is_stopped() for each in self._positions)
 
     def begin_with(self, text: bytes) -> bool:
         """Takes the bytes that came in the same token as a tag, if they fit."""
         tokens = self._grammars.greedy_tokens(text)
         whole = b"".join(map(self._grammars.spelling, tokens)) == text
         if not whole or all(
-            m.validate_tokens(tokens) < len(tokens) for m in self._matchers.values()
+            each.matcher.validate_tokens(tokens) < len(tokens) for each in self._positions
         ):
             return False
         for token in tokens:
@@ -138,12 +187,11 @@ class Guide:
 
     def _computed_mask(self) -> bytes:
         masks = []
-        for source, matcher in self._matchers.items():
-            mask = matcher.compute_bitmask()
-            if matcher.is_error():
-                matcher = self._renewed(source)
-                mask = matcher.compute_bitmask()
-                self._fault = self._fault or matcher.get_error()
+        for position in self._positions:
+            mask = position.matcher.compute_bitmask()
+            while position.matcher.is_error() and self._mend(position):
+                mask = position.matcher.compute_bitmask()
+            self._fault = self._fault or position.matcher.get_error()
             masks.append(mask)
         if len(masks) == 1:
             return masks[0]
@@ -153,19 +201,19 @@ class Guide:
         return union.to_bytes(len(masks[0]))
 
     def take(self, token: int) -> None:
-        alive = {s: m for s, m in self._matchers.items() if m.consume_token(token)}
+        alive = [each for each in self._positions if each.matcher.consume_token(token)]
         if not alive and not self._fault:
-            alive = {s: m for s in self._matchers if (m := self._renewed(s)).consume_token(token)}
+            mended = filter(self._mend, self._positions)
+            alive = [each for each in mended if each.matcher.consume_token(token)]
         if self._fault or not alive:
-            fault = self._fault or next(iter(self._matchers.values())).get_error()
+            fault = self._fault or self._positions[0].matcher.get_error()
             cause = fault.partition("\n")[0]
             raise SlotwiseError.refusal("constraint", f"the grammar could not go on: {cause}")
-        self._matchers, self._mask = alive, b""
+        self._positions, self._mask = alive, b""
         self._tokens.append(token)
 
-    def _renewed(self, source: str) -> LLMatcher:
-        """Copies of a matcher share one lexer, and its limits. This one has a lexer of its own."""
-        self._grammars.cached.cache_clear()
-        self._matchers[source] = matcher = self._grammars.compile(source)
-        matcher.consume_tokens(self._tokens)
-        return matcher
+    def _mend(self, position: _Position) -> bool:
+        if fresh := position.grammar.mended(position):
+            position.compiled, position.matcher = fresh.compiled, fresh.matcher
+            position.matcher.consume_tokens(self._tokens)
+        return fresh is not None

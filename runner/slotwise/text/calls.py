@@ -6,10 +6,31 @@ A call is constrained from its trigger on, so the parser meets only what the gra
 import json
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from itertools import chain
+from typing import NamedTuple
 
 from slotwise.text import lark, xml_arguments
+from slotwise.text.arguments import Arguments
 from slotwise.text.scanner import Scan, Scanner, Sink
-from slotwise.text.schema import Schema
+from slotwise.text.xml_arguments import Fields
+
+
+class Openings(NamedTuple):
+    """The ways to open the calls, each with what it stands for after the trigger."""
+
+    # At the start of an answer, however they are spaced.
+    first: dict[bytes, bytes]
+    in_text: dict[bytes, bytes]
+    # A model may forget to close its thinking. But it may also only mention the trigger there.
+    in_thinking: dict[bytes, bytes]
+    # Those to which an answer is held if it must be a call.
+    proper: list[str]
+
+
+class CallRule(NamedTuple):
+    expression: str
+    rules: list[str]
+    fields: Fields
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,7 +44,7 @@ class CallFormat:
     between: str
     start: str = ""
     end: str = ""
-    # Llama 3 mostly leaves its trigger out, so an answer that opens like a call is one.
+    # Llama 3 mostly leaves its trigger out. Others do by mistake, which is read but never forced.
     bare: bool = False
     xml: bool = False
 
@@ -33,48 +54,64 @@ class CallFormat:
     def write(self, name: str, arguments: str) -> str:
         return self.trigger + self.start + self.head(name) + arguments + self.after_arguments
 
-    def openings(self, names: list[str]) -> dict[bytes, bytes]:
-        """The ways to open the calls, each with what it stands for after the trigger."""
-        openings = {self.trigger: ""}
-        for head in (self.head(name).rstrip() for name in names if self.bare):
-            typed = head.replace("{", '{"type": "function", ')
-            renamed = head.removesuffix('"parameters":') + '"arguments":'
-            openings |= dict.fromkeys((head, typed, renamed), head)
-        return {opening.encode(): meaning.encode() for opening, meaning in openings.items()}
+    def openings(self, names: list[str]) -> Openings:
+        in_text = {self.trigger: ""}
+        headless: dict[str, str] = {}
+        for head in (self.head(name).rstrip() for name in names):
+            if self.xml:
+                in_text[head.lstrip()] = head
+            elif self.before_name and not self.start:
+                typed = head.replace("{", '{"type": "function", ')
+                renamed = head.replace('"parameters":', '"arguments":')
+                headless |= dict.fromkeys((head, typed, renamed), head)
+        lead = (self.start + self.before_name).partition('"')[0]
+        in_thinking = {self.trigger + each: lead for each in (lead, lead.lstrip())}
+        first = in_text | headless
+        proper = list(first) if self.bare else [self.trigger]
+        return Openings(_encoded(first), _encoded(in_text), _encoded(in_thinking), proper)
 
-    def rule(self, name: str, schema: Schema, lenient: bool) -> str:
+    def rule(self, name: str, arguments: Arguments) -> CallRule:
         """The grammar of one call to this tool."""
-        if not self.xml:
-            arguments = lark.json_value(schema, lenient)
-        else:
-            arguments = xml_arguments.rule(schema, lenient)
-        return f"{lark.literal(self.head(name))} {arguments} {lark.literal(self.after_arguments)}"
+        if not self.xml or not (made := xml_arguments.rule(arguments)):
+            made = arguments.value(arguments.root) + r' "\n"' * self.xml, {}
+        expression, fields = made
+        head, tail = lark.literal(self.head(name)), lark.literal(self.after_arguments)
+        return CallRule(f"{head} {expression} {tail}", arguments.rules(), fields)
 
-    def grammar(self, rules: list[str], parallel: bool) -> str:
+    def grammar(self, calls: list[CallRule], parallel: bool) -> str:
         """All that follows the trigger."""
-        more = f"({lark.literal(self.between)} call)*" if parallel else ""
+        betweens = [self.between]
+        if self.between.startswith("\n"):
+            # Were a sloppy start of the next call masked, the model might end without it.
+            betweens += [self.trigger, f"\n{self.between}", *[""] * self.xml]
+        more = f"({lark.any_of(betweens)} call)*" if parallel else ""
         # A line break after a call must not commit the model to another.
         end = lark.literal(self.end) if self.end else r'"\n"?'
         return lark.grammar(
             f"{lark.literal(self.start)} call {more} {end}",
-            f"call: {' | '.join(rules)}",
+            f"call: {' | '.join(each.expression for each in calls)}",
+            *dict.fromkeys(chain.from_iterable(each.rules for each in calls)),
             xml_arguments.TEXT_RULE,
         )
 
     def read(
-        self, scanner: Scanner, texts: Mapping[str, frozenset[str]], begin: Callable[[str], Sink]
+        self, scanner: Scanner, fields: Mapping[str, Fields], begin: Callable[[str], Sink]
     ) -> Scan[None]:
         """`begin` gets each call's name, and gives the sink for its arguments as JSON."""
-        lead = self.start
+        lead = self.before_name
         while True:
-            if lead + self.before_name:
-                yield from scanner.until((lead + self.before_name).encode())
+            if lead:
+                yield from scanner.until(lead.encode())
             name = (yield from scanner.word(self.before_arguments.encode())).decode()
             if self.xml:
-                yield from xml_arguments.read(scanner, texts[name], begin(name))
+                yield from xml_arguments.read(scanner, fields[name], begin(name))
             else:
                 yield from scanner.json_object(begin(name))
-            lead = self.between
+            lead = self.before_name or self.between
+
+
+def _encoded(openings: dict[str, str]) -> dict[bytes, bytes]:
+    return {opening.encode(): meaning.encode() for opening, meaning in openings.items()}
 
 
 _NAME, _ARGUMENTS = '{"name": "', '", "arguments": '

@@ -108,12 +108,11 @@ class ChatFormat:
         elif self.tags:
             thinking = self.tags.state_after(ending)
         forced = chat.forced_tool is not None
-        offered = [replace(t, description="", strict=t.strict or forced) for t in _callable(chat)]
+        offered = [replace(tool, description="") for tool in _callable(chat)]
         if thinking == "none" and not offered:
             return None
-        return Reading(
-            thinking, tuple(offered), _must_call(chat), chat.parallel_tools and not forced
-        )
+        parallel = chat.parallel_tools and not forced
+        return Reading(thinking, tuple(offered), _must_call(chat), parallel, forced)
 
     def _arranged(self, chat: Chat) -> tuple[Sequence[Message], dict[str, Any]]:
         """The chat in a form that the template takes. One that it takes already is unchanged."""

@@ -5,8 +5,8 @@ from bisect import bisect_left
 from collections.abc import Sequence
 
 _Utf8Decoder = codecs.getincrementaldecoder("utf-8")
-# A lone surrogate, which no decoded text holds.
-_HIDDEN = "\ud800"
+# A control token is held as one lone surrogate, which no decoded text has.
+_MARKS = range(0xD800, 0xE000)
 
 
 class Holdback:
@@ -14,12 +14,12 @@ class Holdback:
 
     def __init__(self, stop: Sequence[str]) -> None:
         self.stopped = False
+        self._given = self._marked = stop
+        self._marks: dict[str, str] = {}
         self._stops = sorted(stop)
         self._initials = {string[0] for string in stop}
         self._decoder = _Utf8Decoder(errors="replace")
         self._held = ""
-        # The held text again, with each character of a control token hidden.
-        self._visible = ""
 
     def push(self, piece: bytes) -> str:
         """Returns the text that is now safe. Nothing follows a stop string."""
@@ -28,42 +28,44 @@ class Holdback:
         new = self._decoder.decode(piece)
         if not new or (not self._held and self._initials.isdisjoint(new)):
             return new
-        return self._extend(new, new)
+        return self._unmarked(self._extend(new))
 
     def is_sought(self, control: bytes) -> bool:
         """Whether a stop string spells this control token."""
         text = control.decode(errors="replace")
-        return bool(text) and any(text in stop for stop in self._stops)
+        return bool(text) and any(text in stop for stop in self._given)
 
     def push_control(self, control: bytes) -> str:
         """A control token may be part of a stop string, but is never part of the text."""
         if self.stopped or not self.is_sought(control):
             return ""
-        new = control.decode(errors="replace")
-        return self._extend(new, _HIDDEN * len(new))
+        text = control.decode(errors="replace")
+        if text not in self._marks:
+            mark = self._marks[text] = chr(_MARKS[len(self._marks) % len(_MARKS)])
+            self._marked = [stop.replace(text, mark) for stop in self._marked]
+            self._stops = sorted({*self._given, *self._marked})
+        return self._unmarked(self._extend(self._marks[text]))
 
     def flush(self) -> str:
         """Ends the answer: releases what was no stop after all, and drops a cut character."""
+        text, self._held = self._held, ""
         self._decoder.reset()
-        return self._release(len(self._held))
+        return self._unmarked(text)
 
-    def _extend(self, new: str, visible: str) -> str:
-        text = self._held = self._held + new
-        self._visible += visible
+    def _extend(self, new: str) -> str:
+        text = self._held + new
         # A match that ends before the new text would have been found by an earlier push.
         starts = [text.find(stop, 1 - len(stop) - len(new)) for stop in self._stops]
         if max(starts) >= 0:
             self.stopped = True
-            said = self._release(min(start for start in starts if start >= 0))
-            self._held = self._visible = ""
-            return said
+            self._held = ""
+            return text[: min(start for start in starts if start >= 0)]
         safe = next((at for at in range(len(text)) if self._begins_stop(text[at:])), len(text))
-        return self._release(safe)
+        self._held = text[safe:]
+        return text[:safe]
 
-    def _release(self, count: int) -> str:
-        said = self._visible[:count].replace(_HIDDEN, "")
-        self._held, self._visible = self._held[count:], self._visible[count:]
-        return said
+    def _unmarked(self, text: str) -> str:
+        return text.encode(errors="ignore").decode() if self._marks else text
 
     def _begins_stop(self, text: str) -> bool:
         index = bisect_left(self._stops, text)

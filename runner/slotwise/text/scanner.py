@@ -42,10 +42,13 @@ class Scanner:
 
     def until(self, *markers: bytes, sink: Sink = len, trim: bool = False) -> Scan[bytes]:
         """Takes the next marker. `sink` gets what is before it, less the white space if `trim`."""
+        initials = {marker[0] for marker in markers}
         while True:
             text = self.unread
-            found = [(at, marker) for marker in markers if (at := text.find(marker)) >= 0]
-            end, marker = min(found, default=(min(_undecided(text, m) for m in markers), b""))
+            near = () if initials.isdisjoint(text) else markers
+            found = [(at, marker) for marker in near if (at := text.find(marker)) >= 0]
+            safe = min((_undecided(text, marker) for marker in near), default=len(text))
+            end, marker = min(found, default=(safe, b""))
             sink(self.take(len(text[:end].rstrip()) if trim else end))
             if found:
                 self.unread = text[end + len(marker) :]

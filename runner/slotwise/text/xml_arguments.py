@@ -1,82 +1,185 @@
-"""Qwen's `<parameter=key>` arguments. A plain string is written bare, and all else as JSON."""
+"""Qwen's `<parameter=key>` arguments. A string is written bare, and all else as JSON."""
 
 import json
 import re
+from collections.abc import Mapping
+from functools import reduce
+from typing import Any, NamedTuple
+
+import msgspec
 
 from slotwise.text import lark
+from slotwise.text.arguments import Arguments
 from slotwise.text.scanner import Scan, Scanner, Sink
-from slotwise.text.schema import Schema, references
+from slotwise.text.schema import Schema, as_full_match, assertions
 
 _OPEN, _CLOSE = "<parameter=", "</parameter>"
 TEXT_RULE = r"text[lazy]: /(?s:.*)<\/parameter>/"
+# Text without the closing tag. Written with `~`, it would use up llguidance's work limit.
+_UNCLOSED = "/[^<]*(<({}))*/".format(
+    reduce(
+        lambda rest, sign: f"|[^<{sign}][^<]*|{sign}({rest})", reversed(_CLOSE[1:-1]), "|[^<>][^<]*"
+    ).replace("/", r"\/")
+)
 
-_NOTES = {"type", "title", "description", "default", "examples"}
-_DEFINITIONS = ("$defs", "definitions")
-_FLAT = {*_NOTES, *_DEFINITIONS, "properties", "required", "additionalProperties"}
 _KEY = re.compile(r"[^<>\n]+")
 _ESCAPED = re.compile(rb'["\\\x00-\x1f]')
+_KINDS = {
+    str: "string",
+    type(None): "null",
+    bool: "boolean",
+    int: "integer",
+    float: "number",
+    list: "array",
+    dict: "object",
+}
+_INITIALS = {"null": b"nN", "boolean": b"tfTF", "array": b"[", "object": b"{"}
+_DIGITS = b"-0123456789"
+# Qwen's own templates print these as Python does, so its models have learnt to.
+_FROM_PYTHON = {b"None": b"null", b"True": b"true", b"False": b"false"}
+_STRING = {"type", "minLength", "maxLength", "pattern", "allOf"}
 
 
-def rule(schema: Schema, lenient: bool) -> str:
-    if not _is_flat(schema):
-        return rf'{lark.json_value(schema, lenient)} "\n"'
-    shared = {key: schema[key] for key in _DEFINITIONS if key in schema}
-    texts, parts = text_keys(schema), ['""']
-    for key, field in schema["properties"].items():
-        if key not in texts:
-            value = lark.json_value(field | shared, lenient) + lark.literal(f"\n{_CLOSE}")
-        elif "enum" in field:
-            value = lark.any_of(f"{choice}\n{_CLOSE}" for choice in field["enum"])
-        else:
-            value = "text"
-        opening = lark.literal(f"{_OPEN}{key}>\n")
-        parts.append(rf'({opening} {value} "\n")' + "?" * (key not in schema.get("required", ())))
-    return " ".join(parts)
+class Field(NamedTuple):
+    """How to read a parameter's text."""
+
+    # Text that is JSON of one of these types is taken as such.
+    kinds: frozenset[str] = frozenset()
+    bare: bool = False
+    # Strings of its enum, which stay strings even if they look like another type.
+    words: frozenset[bytes] = frozenset()
+    # Free text also ends at a closing tag that has no line of its own.
+    free: bool = False
 
 
-def text_keys(schema: Schema) -> frozenset[str]:
-    fields = schema["properties"] if _is_flat(schema) else {}
-    return frozenset(key for key, field in fields.items() if _is_text(field))
+# Under the key "" is that of any undeclared parameter.
+Fields = Mapping[str, Field]
 
 
-def read(scanner: Scanner, texts: frozenset[str], sink: Sink) -> Scan[None]:
+def rule(arguments: Arguments) -> tuple[str, Fields] | None:
+    """None if the properties cannot be enforced one by one."""
+    root, *others = list(arguments.branches(arguments.root)) or [{}]
+    keys = arguments.keys_of(root)
+    if others or keys is None or not all(map(_KEY.fullmatch, keys)):
+        return None
+    openings = {key: lark.literal(f"{_OPEN}{key}>\n") for key in keys}
+    if (undeclared := root.get("additionalProperties", True)) is not False:
+        taken = f" & ~({' | '.join(openings.values())})" if keys else ""
+        openings[""] = arguments.named(rf"/{_OPEN}[^<>\n]+>\n/{taken}", terminal=True)
+    entries, fields = {}, {}
+    for key, opening in openings.items():
+        value, fields[key] = _value(arguments, keys.get(key, undeclared))
+        entries[key] = rf'{opening} {value} "\n"'
+    other = entries.pop("", "")
+    return arguments.members(entries, root.get("required", ()), other, ""), fields
+
+
+def read(scanner: Scanner, fields: Fields, sink: Sink) -> Scan[None]:
     yield from scanner.skip_space()
     if scanner.unread.startswith(b"{"):
         yield from scanner.json_object(sink)
         return
     sink(b"{")
-    separator, close = "", _CLOSE.encode()
+    separator = ""
     while (yield from scanner.until(_OPEN.encode(), b"</function>")) == _OPEN.encode():
         key = (yield from scanner.word(b">\n")).decode()
         sink(f"{separator}{json.dumps(key, ensure_ascii=False)}: ".encode())
-        if key in texts:
-            sink(b'"')
-            yield from scanner.until(b"\n" + close, close, sink=lambda text: sink(_quoted(text)))
-            sink(b'"')
-        else:
-            yield from scanner.until(b"\n" + close, sink=sink)
+        yield from _read_value(scanner, fields[key if key in fields else ""], sink)
         separator = ", "
     sink(b"}")
 
 
-def _is_flat(schema: Schema) -> bool:
-    """Whether each property can be enforced alone. If not, the call's body is one JSON object."""
-    fields, required = schema.get("properties"), schema.get("required", [])
-    return (
-        isinstance(fields, dict)
-        and schema.keys() <= _FLAT
-        and schema.get("additionalProperties", False) is False
-        and all(_KEY.fullmatch(key) and isinstance(field, dict) for key, field in fields.items())
-        and all(key in fields for key in required)
-        and all(each.startswith(("#/$defs/", "#/definitions/")) for each in references(schema))
-    )
+def _value(arguments: Arguments, node: Any) -> tuple[str, Field]:
+    """The expression for a parameter's value and its closing tag."""
+    branches = list(arguments.branches(node))
+    texts = [_bare(arguments, each) for each in branches if "string" in _kinds(each)]
+    kinds = frozenset(kind for each in branches for kind in _kinds(each)) - {"string"}
+    # Free text that looks like a number or a list is read as one, which no grammar has checked.
+    exact = kinds <= {"null", "boolean"} or any(not assertions(each) for each in branches)
+    close = lark.literal(f"\n{_CLOSE}")
+    if None in texts or (texts and not exact and not arguments.lenient):
+        return f"{arguments.value(node)} {close}", Field()
+    words = [each for branch in branches for each in _constants(branch) or ()]
+    field = Field(kinds, bool(texts), frozenset(w.encode() for w in words if isinstance(w, str)))
+    if "text" in texts:
+        return "text", field._replace(free=True)
+    values = [f"{arguments.value(b)} {close}" for b in branches if "string" not in _kinds(b)]
+    for kind, spellings in ("null", ["None"]), ("boolean", ["True", "False"]):
+        if any(each.get("type") == kind and not _constants(each) for each in branches):
+            values.append(f"{lark.any_of(spellings)} {close}")
+    return f"({arguments.either([*filter(None, texts), *values])})", field
 
 
-def _is_text(field: Schema) -> bool:
-    choices = field.get("enum", [""])
-    plain = choices and all(isinstance(each, str) and _CLOSE not in each for each in choices)
-    return bool(plain) and field.get("type") == "string" and field.keys() <= {*_NOTES, "enum"}
+def _bare(arguments: Arguments, node: Schema) -> str | None:
+    """The expression for a branch that takes strings, if they can be written without quotes."""
+    keywords = assertions(node, arguments.lenient)
+    if (constants := _constants(node)) is not None:
+        texts = [each if isinstance(each, str) else json.dumps(each) for each in constants]
+        alone = keywords - {"type"} in ({"enum"}, {"const"}) or arguments.lenient
+        if not alone or any(_CLOSE in each for each in texts):
+            return None
+        return lark.any_of(f"{each}\n{_CLOSE}" for each in texts)
+    parts = [node, *node.get("allOf", ())]
+    simple = all(isinstance(each, dict) and each.keys() == {"pattern"} for each in parts[1:])
+    if not simple or not keywords.isdisjoint(("$ref", "anyOf", "oneOf")):
+        return "text" if arguments.lenient and node.get("type") == "string" else None
+    patterns = [as_full_match(each["pattern"]) for each in parts if "pattern" in each]
+    if not arguments.lenient and (None in patterns or not keywords <= _STRING):
+        return None
+    limits = [lark.regex(each, ascii_classes="dw") for each in patterns if each is not None]
+    if keywords & {"minLength", "maxLength"}:
+        most = f"{node['maxLength']:d}" if "maxLength" in node else ""
+        limits.append(f"/(?s:.{{{node.get('minLength', 0):d},{most}}})/")
+    if not limits:
+        return "text"
+    body = " & ".join([*limits, _UNCLOSED])
+    return arguments.named(f"({body}) " + lark.literal(f"\n{_CLOSE}"), terminal=True)
 
 
-def _quoted(text: bytes) -> bytes:
+def _constants(node: Schema) -> list[object] | None:
+    listed = [node["const"]] if "const" in node else node.get("enum")
+    kinds = _declared_kinds(node)
+    return listed and [each for each in listed if _KINDS[type(each)] in kinds]
+
+
+def _kinds(node: Schema) -> set[str]:
+    if (constants := _constants(node)) is not None:
+        return {_KINDS[type(each)] for each in constants}
+    return _declared_kinds(node)
+
+
+def _declared_kinds(node: Schema) -> set[str]:
+    declared = node.get("type", "object" if "properties" in node else list(_KINDS.values()))
+    kinds = set(declared) if isinstance(declared, list) else {declared}
+    return kinds | {"integer"} if "number" in kinds else kinds
+
+
+def _read_value(scanner: Scanner, field: Field, sink: Sink) -> Scan[None]:
+    """A value streams, unless only its end can tell its type."""
+    ends = [f"\n{_CLOSE}".encode(), *[_CLOSE.encode()] * field.free]
+    while not scanner.unread:
+        yield
+    initial = scanner.unread[:1]
+    if field.bare and not any(initial in _INITIALS.get(kind, _DIGITS) for kind in field.kinds):
+        sink(b'"')
+        yield from scanner.until(*ends, sink=lambda text: sink(_escaped(text)))
+        sink(b'"')
+    elif not field.bare and initial not in b"NTF":
+        yield from scanner.until(*ends, sink=sink)
+    else:
+        text = bytearray()
+        yield from scanner.until(*ends, sink=text.extend)
+        sink(_typed(bytes(text), field))
+
+
+def _typed(text: bytes, field: Field) -> bytes:
+    value = _FROM_PYTHON.get(text, text)
+    try:
+        kind = _KINDS[type(msgspec.json.decode(value))]
+    except (msgspec.DecodeError, RecursionError):
+        kind = "string"
+    return value if kind in field.kinds and text not in field.words else b'"%s"' % _escaped(text)
+
+
+def _escaped(text: bytes) -> bytes:
     return _ESCAPED.sub(lambda sign: json.dumps(sign[0].decode())[1:-1].encode(), text)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from slotwise.core.sequence import TokenArray
 from slotwise.llama.embedder import MAX_INPUTS, Embedder
-from slotwise.llama.tokenizer import Tokenizer
+from slotwise.llama.tokenizer import Tokenizer, TooManyTokens
 from slotwise.worker.outbox import CANCELLED, Outbox
 from slotwise_protocol.errors import SlotwiseError
 from slotwise_protocol.messages import Accepted, Embed, Embedded, Failed, Started
@@ -24,10 +24,11 @@ class Input(NamedTuple):
 
 
 def accept(embed: Embed, tokenizer: Tokenizer, embedder: Embedder) -> tuple[Accepted, Input]:
-    """Runs on the intake thread."""
+    """Runs on an intake thread."""
     window = min(embed.window or embedder.window, embedder.window)
     if isinstance(embed.prompt, Text):
-        ids, suffix = _encode(embed.prompt.text, tokenizer, embedder.prefix), embedder.suffix
+        limit = None if embed.truncate else window
+        ids, suffix = _encode(embed.prompt.text, tokenizer, embedder.prefix, limit), embedder.suffix
     else:
         ids, suffix = embed.prompt.ids, []
         tokenizer.check(ids, "input")
@@ -35,21 +36,28 @@ def accept(embed: Embed, tokenizer: Tokenizer, embedder: Embedder) -> tuple[Acce
     if not count:
         raise SlotwiseError.refusal("input", "it is empty")
     if count > window and not embed.truncate:
-        cause = f"the input has {count}. Shorten it, or set truncate."
-        raise SlotwiseError.overflow("input", window, cause)
+        raise _too_long(window, str(count))
     ids = ids[: window - len(suffix)] + suffix
     cut = count - len(ids)
     accepted = Accepted(embed.id, ids, seed=0, window=window, keep=0, truncated_tokens=cut)
     return accepted, Input(embed.id, array("i", ids), cut, embed.priority)
 
 
-def _encode(text: str, tokenizer: Tokenizer, prefix: list[int]) -> list[int]:
+def _encode(text: str, tokenizer: Tokenizer, prefix: list[int], limit: int | None) -> list[int]:
     try:
-        ids = tokenizer.encode(text, add_bos=True)
+        ids = tokenizer.encode(text, add_bos=True, limit=limit)
+    except TooManyTokens as error:
+        assert limit is not None
+        raise _too_long(limit, f"at least {error.at_least}") from None
     except SlotwiseError as error:
         message = "input" + error.message.removeprefix(error.field or "")
         raise SlotwiseError(error.code, message, "input") from None
     return ids if ids[: len(prefix)] == prefix else prefix + ids
+
+
+def _too_long(window: int, count: str) -> SlotwiseError:
+    cause = f"the input has {count}. Shorten it, or set truncate."
+    return SlotwiseError.overflow("input", window, cause)
 
 
 class Embeddings:

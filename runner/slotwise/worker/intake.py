@@ -1,10 +1,17 @@
-"""The intake thread: templates, the tokenizer and grammars, one question at a time and in order."""
+"""Templates, the tokenizer and grammars, away from the step thread.
+
+Questions are sorted into lanes by what they may cost, so that a small one never waits for a large
+one or for a grammar. Each lane has a thread, and takes its questions one at a time and in order.
+"""
 
 import threading
+import time
 from collections import OrderedDict
+from concurrent.futures import as_completed
 from typing import NoReturn
 
 from slotwise.llama.embedder import Embedder
+from slotwise.llama.stack import deep_thread
 from slotwise.llama.tokenizer import Tokenizer
 from slotwise.worker import embeddings
 from slotwise.worker.engine import Engine, Work
@@ -25,10 +32,23 @@ from slotwise_protocol.messages import (
     Tokenize,
     Tokenized,
 )
+from slotwise_protocol.request import Chat
 
-# Some of libllama's splitters recurse once for each character.
-STACK_BYTES = 512 << 20
+# The lanes have deep stacks of their own, so the caller of `run_forever` needs only the default.
+STACK_BYTES = 0
 MAX_WAITING_BYTES = 512 << 20
+# Text of these sizes takes about 30 ms and 1 s to tokenize.
+SMALL_BYTES, LARGE_BYTES = 32 << 10, 1 << 20
+_SPARE_BYTES = 32 << 20
+_ROOM_POLL_S = 0.05
+
+
+class _Lane:
+    def __init__(self, lock: threading.Lock) -> None:
+        # The question being answered stays here, so that a cancel always finds its request.
+        self.waiting: OrderedDict[int, tuple[Question, int]] = OrderedDict()
+        self.changed = threading.Condition(lock)
+        self.stopwatch = Stopwatch()
 
 
 class Intake:
@@ -41,7 +61,6 @@ class Intake:
         send: Send,
         max_waiting: int,
     ) -> None:
-        self.stopwatch = Stopwatch()
         self._tokenizer = tokenizer
         self._prompts = prompts
         self._rulebook = Rulebook(tokenizer, prompts.format)
@@ -49,48 +68,66 @@ class Intake:
         self._engine = engine
         self._send = send
         self._max_waiting = max_waiting
-        # The question being answered stays here, so that a cancel always finds its request.
-        self._waiting: OrderedDict[int, tuple[Question, int]] = OrderedDict()
         self._waiting_bytes = 0
-        self._changed = threading.Condition()
+        self._lock = threading.Lock()
+        self._lanes = {name: _Lane(self._lock) for name in ("small", "grammar", "large", "huge")}
+        self._threads = [deep_thread(self._serve, lane) for lane in self._lanes.values()]
 
     def __len__(self) -> int:
-        return len(self._waiting)
+        return sum(len(lane.waiting) for lane in self._lanes.values())
+
+    @property
+    def stopwatch(self) -> Stopwatch:
+        """That of the oldest call in progress."""
+        stopwatches = (lane.stopwatch for lane in self._lanes.values())
+        return max(stopwatches, key=lambda each: each.elapsed_s)
 
     def ask(self, question: Question, size_bytes: int) -> None:
-        with self._changed:
-            if (
-                len(self._waiting) >= self._max_waiting
-                or self._waiting_bytes + size_bytes > MAX_WAITING_BYTES
-            ):
+        lane = self._lanes[_lane_for(question, size_bytes)]
+        with self._lock:
+            # What large questions take up must not shut out a small one.
+            most_bytes = MAX_WAITING_BYTES + _SPARE_BYTES * (size_bytes <= SMALL_BYTES)
+            if len(self) >= self._max_waiting or self._waiting_bytes + size_bytes > most_bytes:
                 self._send([Failed(question.id, SlotwiseError.queue_full().problem)])
                 return
-            self._waiting[question.id] = question, size_bytes
+            lane.waiting[question.id] = question, size_bytes
             self._waiting_bytes += size_bytes
-            self._changed.notify()
+            lane.changed.notify()
 
     def cancel(self, cancel: Cancel) -> None:
-        with self._changed:
-            if self._remove(cancel.id):
+        with self._lock:
+            if any(self._remove(lane, cancel.id) for lane in self._lanes.values()):
                 self._send([Failed(cancel.id, CANCELLED)])
             else:
                 self._engine.inbox.put(cancel)
 
     def run_forever(self) -> NoReturn:
+        """Raises whatever ends a lane."""
+        next(as_completed(self._threads)).result()
+
+    def _serve(self, lane: _Lane) -> NoReturn:
         while True:
-            with self._changed:
-                self._changed.wait_for(lambda: self._waiting)
-                question, _ = next(iter(self._waiting.values()))
-            try:
-                with self.stopwatch:
-                    reply, work = self._answer(question)
-            except SlotwiseError as error:
-                reply, work = Failed(question.id, error.problem), None
-            with self._changed:
-                if self._remove(question.id):
-                    self._reply(reply)
-                    if work is not None:
-                        self._engine.inbox.put(work)
+            with self._lock:
+                lane.changed.wait_for(lambda: lane.waiting)
+                question, _ = next(iter(lane.waiting.values()))
+            # Each request in the queue holds its grammars. Past their bound, new ones wait here.
+            queued = self._engine.stats.waiting
+            if queued and _has_grammar(question) and not self._rulebook.make_room():
+                time.sleep(_ROOM_POLL_S)
+            else:
+                self._take(lane, question)
+
+    def _take(self, lane: _Lane, question: Question) -> None:
+        try:
+            with lane.stopwatch:
+                reply, work = self._answer(question)
+        except SlotwiseError as error:
+            reply, work = Failed(question.id, error.problem), None
+        with self._lock:
+            if self._remove(lane, question.id):
+                self._reply(reply)
+                if work is not None:
+                    self._engine.inbox.put(work)
 
     def _answer(self, question: Question) -> tuple[Reply, Work | None]:
         if isinstance(question, Embed):
@@ -113,7 +150,20 @@ class Intake:
         except SlotwiseError as too_large:
             self._send([Failed(reply.id, too_large.problem)])
 
-    def _remove(self, request_id: int) -> bool:
-        if entry := self._waiting.pop(request_id, None):
+    def _remove(self, lane: _Lane, request_id: int) -> bool:
+        if entry := lane.waiting.pop(request_id, None):
             self._waiting_bytes -= entry[1]
         return entry is not None
+
+
+def _lane_for(question: Question, size_bytes: int) -> str:
+    if size_bytes > SMALL_BYTES:
+        return "large" if size_bytes <= LARGE_BYTES else "huge"
+    return "grammar" if _has_grammar(question) else "small"
+
+
+def _has_grammar(question: Question) -> bool:
+    if not isinstance(question, Submit):
+        return False
+    offer = question.prompt if isinstance(question.prompt, Chat) else question.reading
+    return question.options.constraint is not None or bool(offer and offer.tools)

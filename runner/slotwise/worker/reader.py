@@ -6,13 +6,13 @@ Its state is a function of the tokens, so feeding them to a new reader replays i
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from slotwise.llama.grammar import Guide
+from slotwise.llama.grammar import Grammar, Guide
 from slotwise.llama.tokenizer import Tokenizer
-from slotwise.text import lark
 from slotwise.text.holdback import Holdback
 from slotwise.text.scanner import Scan, Scanner, Sink
 from slotwise.text.thinking import Tags
-from slotwise.worker.rules import Calls, Rules
+from slotwise.worker.rules import Rules
+from slotwise.worker.tool_rules import Calls
 from slotwise_protocol.messages import CallDelta
 
 
@@ -114,62 +114,70 @@ class Reader(PlainReader):
 
     def _read(self) -> Scan[None]:
         rules, scanner = self._rules, self._scanner
+        opened = None
         if rules.tags and rules.thinking != "none":
-            yield from self._read_thinking(rules.tags)
+            opened = yield from self._read_thinking(rules.tags)
         else:
             self._begin_answer()
         if rules.calls:
-            yield from self._read_calls(rules.calls)
+            yield from self._read_calls(rules.calls, opened)
         yield from scanner.rest(self._say)
 
-    def _read_thinking(self, tags: Tags) -> Scan[None]:
-        bound, scanner = self._rules.bound, self._scanner
-        if self._rules.thinking == "possible":
+    def _read_thinking(self, tags: Tags) -> Scan[bytes | None]:
+        """If a call ends the thinking, returns what has been taken of it after its trigger."""
+        rules, bound, scanner = self._rules, self._rules.bound, self._scanner
+        if rules.thinking == "possible":
             if bound:
-                self._begin_answer(_exactly(tags.open))
+                self._begin_answer(rules.literals[tags.open])
             if not (yield from scanner.opening([tags.open.encode()])):
-                return
+                return None
         self._follow()
         self._leftovers, self.may_end = self._think, not bound
+        # A model may open its thinking again, though the prompt has.
+        yield from scanner.opening([tags.open.encode()])
         yield from scanner.skip_space()
-        yield from scanner.until(tags.close.encode(), sink=self._think, trim=True)
+        openings = rules.calls.openings.in_thinking if rules.calls else {}
+        end = yield from scanner.until(tags.close.encode(), *openings, sink=self._think, trim=True)
         self._leftovers, self.may_end = len, True
+        if end in openings:
+            return openings[end]
         if not bound:
             yield from scanner.skip_space()
         elif tags.gap:
             # Exactly this much is skipped, as the answer itself may start with white space.
-            self._follow(_exactly(tags.gap))
+            self._follow(rules.literals[tags.gap])
             yield from scanner.until(tags.gap.encode())
         self._begin_answer()
         self._leftovers = self._say
+        return None
 
-    def _read_calls(self, calls: Calls) -> Scan[None]:
-        scanner = self._scanner
-        if opening := (yield from scanner.opening(calls.openings)):
-            scanner.unread = calls.openings[opening] + scanner.unread
-        elif self._rules.answers:
-            # A constrained answer may quote the trigger.
-            return
-        else:
-            yield from scanner.until(calls.format.trigger.encode(), sink=self._say, trim=True)
+    def _read_calls(self, calls: Calls, opened: bytes | None) -> Scan[None]:
+        scanner, (first, in_text, *_) = self._scanner, calls.openings
+        if opened is None and (opening := (yield from scanner.opening(first))):
+            opened = first[opening]
+        if opened is None:
+            if self._rules.bound:
+                # A constrained answer may quote the trigger.
+                return
+            opened = in_text[(yield from scanner.until(*in_text, sink=self._say, trim=True))]
             if self._answer.stopped:
                 return
         self._text += self._answer.flush()
         self._leftovers = len
-        self._follow(calls.grammar, sure=calls.openings.get(opening or b"", b""))
-        yield from calls.format.read(scanner, calls.text_keys, self._begin_call)
+        scanner.unread = opened + scanner.unread
+        self._follow(calls.grammar, sure=opened)
+        yield from calls.format.read(scanner, calls.fields, self._begin_call)
 
-    def _begin_answer(self, *instead: str) -> None:
+    def _begin_answer(self, *instead: Grammar) -> None:
         self._follow(*self._rules.answers, *instead)
         if self._rules.labels and not (self.guide and self._scanner.unread):
             self.choosing, self._scanner.unread = True, b""
 
-    def _follow(self, *sources: str, sure: bytes = b"") -> None:
+    def _follow(self, *grammars: Grammar, sure: bytes = b"") -> None:
         """From the unread bytes on, output follows one of these grammars, or is free."""
         self.guide = None
-        if sources:
-            assert self._rules.grammars
-            self.guide = Guide(self._rules.grammars, sources)
+        if grammars:
+            self.guide = Guide(grammars)
             if self._scanner.unread and not self.guide.begin_with(self._scanner.unread):
                 self._scanner.unread = sure
                 self.guide.begin_with(sure)
@@ -192,7 +200,3 @@ class Reader(PlainReader):
                 self._calls.append(CallDelta(index, last.id, last.name, last.arguments + text))
 
         return extend
-
-
-def _exactly(text: str) -> str:
-    return lark.grammar(lark.literal(text))

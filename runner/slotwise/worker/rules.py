@@ -1,37 +1,34 @@
 """Turns a request's constraint and tools into grammars, or refuses them. It runs at intake."""
 
 import re
+import threading
+import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 
-from slotwise.llama.grammar import Grammars, regex_rule
+from msgspec.structs import replace
+
+from slotwise.llama.grammar import Grammar, Grammars
 from slotwise.llama.tokenizer import Tokenizer
-from slotwise.text import lark, schema, xml_arguments
-from slotwise.text.calls import CallFormat
+from slotwise.text import lark, schema
 from slotwise.text.chat import ChatFormat
 from slotwise.text.schema import Unenforceable
 from slotwise.text.thinking import Tags
 from slotwise.worker.labels import Labels
-from slotwise_protocol.errors import SlotwiseError
+from slotwise.worker.tool_rules import Calls, Compile, compile_calls, located, schema_grammar
+from slotwise_protocol.errors import Problem, SlotwiseError
 from slotwise_protocol.messages import Reading, Thinking
-from slotwise_protocol.request import Constraint, JsonSchema, OneOf, Regex, Tool
+from slotwise_protocol.request import Constraint, JsonSchema, OneOf, Regex
 
 MAX_REGEX_BYTES = 16 << 10
 MAX_CHOICES = 10_000
-MAX_TOOLS = 256
-MAX_TOOLS_BYTES = 512 << 10
+COMPILE_LIMIT_S = 5.0
+# Of the grammars that all requests hold together. Compiled, that is about 500 MB.
+MAX_HELD_SOURCE_BYTES = 8 << 20
 _CACHED = 64
 _MAX_ERROR_CHARACTERS = 300
-
-
-@dataclass(frozen=True, slots=True)
-class Calls:
-    format: CallFormat
-    openings: dict[bytes, bytes]
-    grammar: str
-    text_keys: dict[str, frozenset[str]]
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,9 +41,10 @@ class Rules:
     thinking: Thinking
     calls: Calls | None
     # The grammars that the answer may follow from its start, and the labels that it may be.
-    answers: tuple[str, ...]
+    answers: tuple[Grammar, ...]
     labels: Labels | None
-    grammars: Grammars | None
+    # For a bound answer, the grammars of the tag that opens the thinking and of the gap after it.
+    literals: dict[str, Grammar]
 
     @property
     def bound(self) -> bool:
@@ -54,70 +52,88 @@ class Rules:
 
 
 class Rulebook:
+    """Threads may share it."""
+
     def __init__(self, tokenizer: Tokenizer, chat_format: ChatFormat) -> None:
         self._tokenizer = tokenizer
         self._format = chat_format
-        self.rules = lru_cache(_CACHED)(self._rules)
+        self._cached = lru_cache(_CACHED)(self._rules_or_problem)
         self._calls = lru_cache(_CACHED)(self._offered)
+        self._grammars: Grammars | None = None
+        self._indexing = threading.Lock()
 
-    def _rules(self, constraint: Constraint | None, reading: Reading | None) -> Rules | None:
+    def rules(self, constraint: Constraint | None, reading: Reading | None) -> Rules | None:
+        """All is compiled here, and a request holds what it needs until it ends."""
         if constraint is None and reading is None:
             return None
-        reading = reading or Reading()
-        answers, calls, labels = [], None, None
-        with _refusing("constraint"):
-            if isinstance(constraint, OneOf):
-                labels = Labels(self._tokenizer, _within_limits(constraint.choices))
-            elif constraint is not None:
-                answers.append(self._checked(lark.grammar(_rule(constraint))))
+        rules = self._cached(constraint, reading or Reading())
+        if isinstance(rules, Problem):
+            raise SlotwiseError.of(rules)
+        for grammar in (*rules.answers, *([rules.calls.grammar] if rules.calls else ())):
+            grammar.refresh()
+        return rules
+
+    def make_room(self) -> bool:
+        """Whether there is memory for more grammars, once those that are only cached are gone."""
+        if self._is_full():
+            self._cached.cache_clear()
+            self._calls.cache_clear()
+        return not self._is_full()
+
+    def _is_full(self) -> bool:
+        return self._grammars is not None and self._grammars.source_bytes > MAX_HELD_SOURCE_BYTES
+
+    def _rules_or_problem(self, constraint: Constraint | None, reading: Reading) -> Rules | Problem:
+        """A refusal is cached too, as every row of a job may bring the same bad schema."""
+        try:
+            return self._rules(constraint, reading)
+        except SlotwiseError as refusal:
+            return refusal.problem
+
+    def _rules(self, constraint: Constraint | None, reading: Reading) -> Rules:
+        answers, labels, calls, literals = [], None, None, {}
+        if isinstance(constraint, OneOf):
+            labels = Labels(self._tokenizer, _within_limits(constraint.choices))
+        elif constraint is not None:
+            with self._compiling("constraint") as compile_:
+                answers.append(_compiled(constraint, compile_))
         if reading.tools:
-            with _refusing("tools"):
-                calls = self._calls(reading.tools, reading.parallel)
-            opening = lark.grammar(lark.any_of(each.decode() for each in calls.openings))
+            calls = self._calls(replace(reading, thinking="none", required=False))
             if reading.required:
-                answers, labels = [opening], None
-            elif constraint is not None:
-                answers.append(opening)
+                answers, labels = [], None
+            if reading.required or constraint is not None:
+                answers.append(self._literal(*calls.openings.proper))
         tags, thinking = self._format.tags, reading.thinking
-        guided = answers or calls or (labels and thinking != "none")
-        grammars = self._grammars if guided else None
-        return Rules(self._tag_tokens, tags, thinking, calls, tuple(answers), labels, grammars)
+        if (answers or labels) and tags and thinking != "none":
+            literals = {text: self._literal(text) for text in (tags.open, tags.gap) if text}
+        return Rules(self._tag_tokens, tags, thinking, calls, tuple(answers), labels, literals)
 
-    def _offered(self, tools: tuple[Tool, ...], parallel: bool) -> Calls:
-        if len(tools) > MAX_TOOLS:
-            raise Unenforceable(f"there are more than {MAX_TOOLS}")
-        if sum(len(tool.parameters.encode()) for tool in tools) > MAX_TOOLS_BYTES:
-            raise Unenforceable(f"their schemas are over the limit of {MAX_TOOLS_BYTES:,} bytes")
-        form, rules, text_keys = self._format.calls, [], {}
-        ranged = schema.has_few_numbers(tool.parameters for tool in tools)
-        for tool in tools:
-            try:
-                rule, parameters = self._call_rule(tool, ranged)
-            except Unenforceable as cause:
-                raise Unenforceable(f"{tool.name}: {cause}") from None
-            rules.append(rule)
-            text_keys[tool.name] = xml_arguments.text_keys(parameters)
-        grammar = self._checked(form.grammar(rules, parallel))
-        return Calls(form, form.openings(list(text_keys)), grammar, text_keys)
+    def _offered(self, reading: Reading) -> Calls:
+        with self._compiling("tools") as compile_:
+            return compile_calls(reading, self._format.calls, compile_)
 
-    def _call_rule(self, tool: Tool, ranged: bool) -> tuple[str, schema.Schema]:
-        """A tool that is not strict gets as much of its schema as can be enforced."""
-        form, parameters = self._format.calls, schema.parsed(tool.parameters)
-        if parameters.setdefault("type", "object") != "object":
-            raise Unenforceable('the type of its parameters must be "object"')
-        schema.close_if_bare(parameters)
-        with suppress(*() if tool.strict else (Unenforceable,)):
-            schema.narrow(parameters, ranged)
-            rule = form.rule(tool.name, parameters, lenient=not tool.strict)
-            self._checked(form.grammar([rule], parallel=False), keep=False)
-            return rule, parameters
-        parameters = {"type": "object"}
-        return form.rule(tool.name, parameters, lenient=False), parameters
+    def _literal(self, *texts: str) -> Grammar:
+        return self._indexed().grammar(lark.grammar(lark.any_of(texts)))
 
-    def _checked(self, source: str, keep: bool = True) -> str:
-        if fault := self._grammars.fault(source, keep):
-            raise Unenforceable(_plainly(fault, in_schema="%json" in source))
-        return source
+    @contextmanager
+    def _compiling(self, field: str) -> Iterator[Compile]:
+        """Gives a way to compile in limited time, and turns a failure into a refusal."""
+        grammars = self._indexed()
+        deadline = time.thread_time() + COMPILE_LIMIT_S
+
+        def compile_(source: str) -> Grammar:
+            if time.thread_time() > deadline:
+                cause = f"it takes over {COMPILE_LIMIT_S:g} s to compile: simplify its patterns"
+                raise SlotwiseError.refusal(field, cause)
+            grammar = grammars.grammar(source)
+            if grammar.fault:
+                raise Unenforceable(_plainly(grammar.fault, in_schema="%json" in source))
+            return grammar
+
+        try:
+            yield compile_
+        except Unenforceable as cause:
+            raise SlotwiseError.refusal(field, str(cause)) from None
 
     @cached_property
     def _tag_tokens(self) -> frozenset[int]:
@@ -126,30 +142,36 @@ class Rulebook:
         tokens = {token for tag in tags for token in self._tokenizer.encode(tag)}
         return frozenset(token for token in tokens if not self._tokenizer.piece(token))
 
-    @cached_property
-    def _grammars(self) -> Grammars:
+    def _indexed(self) -> Grammars:
         """It takes a second and 60 MB for a large vocabulary, so it waits until it is needed."""
-        return Grammars(self._tokenizer, self._tag_tokens)
+        with self._indexing:
+            self._grammars = self._grammars or Grammars(self._tokenizer, self._tag_tokens)
+            return self._grammars
 
 
-def _rule(constraint: JsonSchema | Regex) -> str:
-    if isinstance(constraint, JsonSchema):
-        parsed = schema.parsed(constraint.schema)
-        schema.narrow(parsed, schema.has_few_numbers([constraint.schema]))
-        return lark.json_value(parsed)
-    pattern = constraint.pattern
+def _compiled(constraint: JsonSchema | Regex, compile_: Compile) -> Grammar:
+    if isinstance(constraint, Regex):
+        return compile_(_regex_grammar(constraint.pattern))
+    try:
+        return compile_(schema_grammar(constraint.schema))
+    except Unenforceable as cause:
+        raise located(cause, constraint.schema, compile_) from None
+
+
+def _regex_grammar(pattern: str) -> str:
     if len(pattern.encode()) > MAX_REGEX_BYTES:
         raise Unenforceable(f"the regex is over the limit of {MAX_REGEX_BYTES:,} bytes")
     if (len(pattern) - len(pattern.rstrip("\\"))) % 2:
         raise Unenforceable("the regex ends in a lone backslash")
-    return regex_rule(pattern)
+    return lark.grammar(lark.regex(pattern))
 
 
 def _within_limits(choices: tuple[str, ...]) -> tuple[str, ...]:
     if not 0 < len(choices) <= MAX_CHOICES:
-        raise Unenforceable(f"there must be 1 to {MAX_CHOICES:,} choices")
+        raise SlotwiseError.refusal("constraint", f"there must be 1 to {MAX_CHOICES:,} choices")
     if sum(len(choice.encode()) for choice in choices) > schema.MAX_BYTES:
-        raise Unenforceable(f"the choices are over the limit of {schema.MAX_BYTES:,} bytes")
+        cause = f"the choices are over the limit of {schema.MAX_BYTES:,} bytes"
+        raise SlotwiseError.refusal("constraint", cause)
     return choices
 
 
@@ -166,11 +188,3 @@ def _plainly(fault: str, in_schema: bool) -> str:
         return "no answer can satisfy it"
     keyword = "pattern: " if in_schema and re.search("regex (parse|/|is)", fault, re.I) else ""
     return keyword + " ".join(fault.split())[:_MAX_ERROR_CHARACTERS]
-
-
-@contextmanager
-def _refusing(field: str) -> Iterator[None]:
-    try:
-        yield
-    except Unenforceable as cause:
-        raise SlotwiseError.refusal(field, str(cause)) from None

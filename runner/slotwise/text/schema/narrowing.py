@@ -3,7 +3,7 @@
 from slotwise.text.schema.limits import check_counts
 from slotwise.text.schema.one_of import settle_one_of
 from slotwise.text.schema.strings import spell_format, spell_patterns
-from slotwise.text.schema.tree import CHILDREN, Schema, Unenforceable, subschemas
+from slotwise.text.schema.tree import CHILDREN, Schema, Unenforceable, checking_types, subschemas
 from slotwise.text.schema.values import bound_numbers, check_constants
 
 _OBJECT_KEYWORDS = {"properties", "required", "minProperties", "additionalProperties"}
@@ -13,7 +13,7 @@ _KEY_SOURCES = {*_OBJECT_KEYWORDS, "patternProperties", "$ref", "const", "enum",
 def narrow(root: Schema, ranged: bool) -> None:
     """`ranged` gives numbers the bounds that they lack."""
     nodes = subschemas(root)
-    try:
+    with checking_types():
         check_counts(nodes)
         for node in nodes:
             _drop_idle(node)
@@ -25,8 +25,6 @@ def narrow(root: Schema, ranged: bool) -> None:
             spell_patterns(node)
             spell_format(node)
             _limit_keys(node, closing)
-    except (TypeError, AttributeError):
-        raise Unenforceable("a keyword of the schema has a value of the wrong type") from None
 
 
 def close_if_bare(parameters: Schema) -> None:

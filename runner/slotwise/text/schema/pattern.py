@@ -11,6 +11,7 @@ UNSPELLABLE = re.compile(r"[\x00-\x07\x0b\x0e-\x1f\x7f]")
 _PIECE = re.compile(
     r"\\[xuUpP]\{[^{}]*\}|\\x\w{2}|\\u\w{4}|\\U\w{8}|\\[pP]?.|\[\^?\]?|\(\?[a-zA-Z-]*[:)]|.", re.S
 )
+_FLAGS = re.compile(r"\(\?[a-zA-Z-]*\)")
 _NAMED_CLASS = re.compile(r"\\[sSWDpP]")
 _CODE = re.compile(r"\\[xuU]\{?0*([0-9a-fA-F]{1,2})\}?")
 _NAMED_CONTROLS = {r"\a": "\a", r"\v": "\v"}
@@ -37,6 +38,31 @@ def spellable(pattern: str) -> str:
     if depth:
         raise ValueError("an unclosed character class")
     return "".join(pieces)
+
+
+def as_full_match(pattern: str) -> str | None:
+    """A pattern that matches whole the strings in which this one is found, if that is simple."""
+    branches: list[list[str]] = [[]]
+    groups = classes = 0
+    for piece in _PIECE.findall(pattern):
+        if piece.startswith("[") or classes:
+            classes += piece.startswith("[") - (piece == "]")
+            # Within a class, these are no anchors.
+            piece = {"^": r"\^", "$": r"\$"}.get(piece, piece)
+        elif piece == "|" and not groups:
+            branches.append([])
+            continue
+        else:
+            groups += piece.startswith("(") - piece.endswith(")") * (piece != r"\)")
+        branches[-1].append(piece)
+    anything, whole = "(?s:.*)", []
+    for pieces in branches:
+        starts, ends = pieces[:1] == ["^"], pieces[-1:] == ["$"]
+        inner = pieces[starts : len(pieces) - ends]
+        if any(each in ("^", "$", r"\A", r"\z") or _FLAGS.fullmatch(each) for each in inner):
+            return None
+        whole.append(anything * (not starts) + "".join(inner) + anything * (not ends))
+    return "|".join(whole)
 
 
 def _meaning(piece: str) -> str:

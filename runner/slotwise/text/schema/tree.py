@@ -1,6 +1,7 @@
 """A schema as a tree of subschemas."""
 
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 from urllib.parse import unquote
 
@@ -8,10 +9,34 @@ Schema = dict[str, Any]
 
 _MAPS = ("properties", "patternProperties", "$defs", "definitions")
 CHILDREN = ("anyOf", "oneOf", "allOf", "prefixItems", "items", "additionalItems")
+_ENFORCED = {*CHILDREN, *_MAPS[:2]} | set(
+    """type enum const $ref required additionalProperties minProperties maxProperties minItems
+    maxItems minLength maxLength pattern format minimum maximum exclusiveMinimum exclusiveMaximum
+    multipleOf""".split()  # noqa: SIM905
+)
+_UNENFORCED = set(
+    """not if then else uniqueItems contains minContains maxContains propertyNames dependencies
+    dependentRequired dependentSchemas unevaluatedItems unevaluatedProperties $dynamicRef
+    $recursiveRef""".split()  # noqa: SIM905
+)
 
 
 class Unenforceable(Exception):
     """Its text names the keyword or the limit."""
+
+
+@contextmanager
+def checking_types() -> Iterator[None]:
+    """A schema is read as if each keyword's value had the right type."""
+    try:
+        yield
+    except (TypeError, AttributeError, ValueError):
+        raise Unenforceable("a keyword of the schema has a value of the wrong type") from None
+
+
+def assertions(node: Schema, lenient: bool = False) -> set[str]:
+    """The keywords that limit a node's values. `lenient` leaves out those never enforced."""
+    return {key for key in node if key in _ENFORCED or (key in _UNENFORCED and not lenient)}
 
 
 def subschemas(root: Schema) -> list[Schema]:

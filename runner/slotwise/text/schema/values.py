@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from decimal import ROUND_FLOOR, Context, Decimal
 
 from slotwise.text.schema.pattern import UNSPELLABLE
-from slotwise.text.schema.tree import Schema, Unenforceable
+from slotwise.text.schema.tree import Schema, Unenforceable, assertions
 
 # Each range takes a millisecond to compile, and a thousand overflow the lexer.
 MAX_DEFAULT_RANGES = 200
@@ -36,6 +36,12 @@ def bound_numbers(node: Schema, ranged: bool) -> None:
             exclusive = key != name.lower() or node.get(f"exclusive{name}") is True
             if exclusive and node.get("type") != "integer":
                 node[key] = sign * _just_under(sign * bound)
+
+
+def is_unbounded(node: Schema) -> bool:
+    """Whether a number has no limits but those that `bound_numbers` gives to all."""
+    limits = {key: node[key] for key in assertions(node) - {"type"}}
+    return limits == {"minimum": -_LARGEST, "maximum": _LARGEST}
 
 
 def check_constants(node: Schema) -> None:

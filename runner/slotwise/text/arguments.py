@@ -1,0 +1,203 @@
+"""The grammar of a tool's arguments, with an object's keys in any order.
+
+llguidance's `%json` keeps to the schema's order, so a model that writes a later key first can no
+longer write an earlier one. Here objects, and what holds them, become rules of their own, and
+`%json` gets the rest. An object's rule has a parameter with a bit for each key that was written.
+"""
+
+import json
+from collections.abc import Collection, Iterator, Mapping
+from hashlib import blake2b
+from typing import Any
+
+from slotwise.text import lark
+from slotwise.text.schema import (
+    Schema,
+    Unenforceable,
+    assertions,
+    is_unbounded,
+    references,
+    target_of,
+)
+
+# Keys past these may come twice, which JSON allows.
+_BITS = 64
+_MAX_CHARACTERS = 2 << 20
+_MAX_COUNTED_ITEMS = 10_000
+_DEFINITIONS = ("$defs", "definitions")
+_OBJECT = {"type", "properties", "required", "additionalProperties"}
+_ARRAY = {"type", "items", "minItems", "maxItems"}
+_NUMBER = r"/-?(0|[1-9][0-9]{0,15})(\.[0-9]{1,22})?([eE][+-]?[0-9]{1,2})?/"
+_KEY = r'/"([^"\\\x00-\x1f\x7f]|\\["\\bfnrt])*"/'
+
+
+class Arguments:
+    """Gathers the rules for one tool. `lenient` skips the keywords that cannot be enforced."""
+
+    def __init__(self, root: Schema, prefix: str, ordered: bool, lenient: bool) -> None:
+        self.root = root
+        self.lenient = lenient
+        self._prefix = prefix
+        self._ordered = ordered
+        self._rules: dict[str, str] = {}
+        self._characters = 0
+        # By the identity of a subschema, which is kept so that no other can take it.
+        self._names: dict[int, tuple[str, Schema]] = {}
+        self._by_type: dict[int, list[Schema]] = {}
+        self._unwritten: list[tuple[str, Schema]] = []
+
+    def rules(self) -> list[str]:
+        """All that the expressions given out so far refer to. Tools may have some in common."""
+        while self._unwritten:
+            name, node = self._unwritten.pop()
+            self._add(name, self._body(node))
+        return [f"{name}: {body}" for name, body in self._rules.items()]
+
+    def value(self, node: Any) -> str:
+        """The expression for a subschema's values, as JSON."""
+        if self._ordered and isinstance(node, dict):
+            return self._whole(node)
+        return self.either([self._name(branch) for branch in self.branches(node)])
+
+    def either(self, expressions: list[str]) -> str:
+        if not expressions:
+            raise Unenforceable("no value can satisfy a part of it")
+        return expressions[0] if len(expressions) == 1 else self.named(" | ".join(expressions))
+
+    def named(self, body: str, terminal: bool = False) -> str:
+        name = f"v{blake2b(body.encode(), digest_size=10).hexdigest()}"
+        return self._add(name.upper() if terminal else name, body)
+
+    def branches(self, start: Any) -> Iterator[Schema]:
+        """The subschemas of which a value must fit one, past references and unions."""
+        stack, seen = [start], set()
+        while stack:
+            node = stack.pop()
+            if node is True:
+                yield {}
+            elif isinstance(node, dict) and id(node) not in seen:
+                seen.add(id(node))
+                self._spend(1)
+                if (parts := self._parts(node)) is None:
+                    yield node
+                else:
+                    stack += reversed(parts)
+            elif node is not False and not isinstance(node, dict):
+                raise Unenforceable("a subschema must be a JSON object")
+
+    def keys_of(self, node: Schema) -> dict[str, Any] | None:
+        """An object's declared keys with their subschemas, if each can be enforced alone."""
+        required, others = node.get("required", []), node.get("additionalProperties", True)
+        declared = node.get("properties", {})
+        if (
+            node.get("type", "object" if declared else None) != "object"
+            or not assertions(node, self.lenient) <= _OBJECT
+            or not (isinstance(declared, dict) and isinstance(required, list))
+            or not all(isinstance(key, str) for key in required)
+        ):
+            return None
+        keys = declared | {key: others for key in required if key not in declared}
+        return {key: each for key, each in keys.items() if each is not False or key in required}
+
+    def members(
+        self, entries: Mapping[str, str], required: Collection[str], other: str, separator: str
+    ) -> str:
+        """The expression for an object's entries. `other` is that of an undeclared key, if any."""
+        if self._ordered or len(required) > _BITS:
+            assert not separator
+            listed = (f"({entry})" + "?" * (key not in required) for key, entry in entries.items())
+            return " ".join(['""', *listed, f"({other})*" * bool(other)])
+        if not entries:
+            return f"({other} ({separator} {other})*)?" if other else '""'
+        rest = f"{self._prefix}r{len(self._rules)}"
+        first = [] if required else ['""']
+        later = [f'"" %if is_ones([0:{len(set(required))}])' if required else '""']
+        listed_first = [
+            entries[key] for key in sorted(entries, key=lambda key: key not in required)
+        ]
+        for bit, entry in enumerate(listed_first[:_BITS]):
+            first.append(f"{entry} {rest}::{1 << bit:#x}")
+            later.append(f"{separator} {entry} {rest}::set_bit({bit}) %if bit_clear({bit})")
+        for entry in listed_first[_BITS:] + [other] * bool(other):
+            first.append(f"{entry} {rest}::0x0")
+            later.append(f"{separator} {entry} {rest}::_")
+        self._add(f"{rest}::_", " | ".join(later))
+        return f"({' | '.join(first)})"
+
+    def _parts(self, node: Schema) -> list[Any] | None:
+        keywords = assertions(node, self.lenient)
+        if keywords - {"type"} == {"$ref"} and (target := target_of(node, self.root)) is not node:
+            agrees = isinstance(target, dict) and target.get("type") == node.get("type")
+            return [target] if agrees or "type" not in node else None
+        for union in ("anyOf", "oneOf") if self.lenient else ("anyOf",):
+            if keywords == {union}:
+                return list(node[union])
+        if keywords == {"allOf"} and len(node["allOf"]) == 1:
+            return list(node["allOf"])
+        if isinstance(kinds := node.get("type"), list) and keywords.isdisjoint(("enum", "const")):
+            return self._by_type.setdefault(id(node), [_of_type(node, kind) for kind in kinds])
+        return None
+
+    def _name(self, node: Schema) -> str:
+        if id(node) not in self._names:
+            self._names[id(node)] = entry = f"{self._prefix}n{len(self._names)}", node
+            self._unwritten.append(entry)
+        return self._names[id(node)][0]
+
+    def _body(self, node: Schema) -> str:
+        keys, required = self.keys_of(node), node.get("required", ())
+        if keys and len(required) <= _BITS:
+            return self._object(keys, required, node.get("additionalProperties", True))
+        if node.get("type") == "array" and assertions(node, self.lenient) <= _ARRAY:
+            least, most = node.get("minItems", 0), node.get("maxItems")
+            counts = least, _MAX_COUNTED_ITEMS if most is None else most
+            simple = all(type(each) is int for each in counts) and counts[1] > 1
+            if simple and 0 <= least <= counts[1] <= _MAX_COUNTED_ITEMS and _has_items(node):
+                item, upper = self.value(node["items"]), "" if most is None else most - 1
+                items = f'({item} (", " {item}){{{max(least - 1, 0)},{upper}}})' + "?" * (not least)
+                return f'"[" {items} "]"'
+        if self.lenient and node.get("type") == "number" and is_unbounded(node):
+            # With a range there is no exponent, and 1e-5 would be cut to 1.
+            return _NUMBER
+        return self._whole(node)
+
+    def _object(self, keys: dict[str, Any], required: Collection[str], others: Any) -> str:
+        # The pieces are cut as %json cuts them: where both may match, the lexer takes the longer.
+        quoted = {key: lark.literal(json.dumps(key, ensure_ascii=False)) for key in keys}
+        entries = {key: f'{quoted[key]} ": " {self.value(each)}' for key, each in keys.items()}
+        other = ""
+        if others is not False:
+            key = self.named(f"{_KEY} & ~({' | '.join(quoted.values())})", terminal=True)
+            other = f'{key} ": " {self.value(others)}'
+        members = self.members(entries, required, other, '", "')
+        return f'"{{" {members} "}}"'
+
+    def _whole(self, node: Schema) -> str:
+        if node is not self.root and (targets := references(node)):
+            if not all(each.startswith(("#/$defs/", "#/definitions/")) for each in targets):
+                raise Unenforceable("a part of it refers to another outside $defs")
+            node = node | {key: self.root[key] for key in _DEFINITIONS if key in self.root}
+        asserted = {key: node[key] for key in node if key not in ("title", "description")}
+        return self.named(lark.json_value(asserted, self.lenient))
+
+    def _add(self, name: str, body: str) -> str:
+        self._spend(len(body))
+        self._rules[name] = body
+        return name
+
+    def _spend(self, characters: int) -> None:
+        self._characters += characters
+        if self._characters > _MAX_CHARACTERS:
+            raise Unenforceable("it is too large to take apart")
+
+
+def _of_type(node: Schema, kind: object) -> Schema:
+    """Null and booleans are bound by none of the keywords that are meant for the other types."""
+    free = kind in ("null", "boolean") and node.keys().isdisjoint(
+        ("$ref", "anyOf", "allOf", "oneOf")
+    )
+    return {"type": kind} if free else node | {"type": kind}
+
+
+def _has_items(node: Schema) -> bool:
+    return isinstance(node.get("items"), dict)

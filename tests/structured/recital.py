@@ -1,0 +1,56 @@
+"""Puts an answer through the real grammars and reader, a byte at a time, with no runner."""
+
+import json
+from contextlib import closing, contextmanager
+
+from slotwise.llama.model import Model
+from slotwise.llama.stack import deep_thread
+from slotwise.llama.tokenizer import Tokenizer
+from slotwise.settings import Settings
+from slotwise.text.chat import ChatFormat
+from slotwise.worker.reader import Reader, Words
+from slotwise.worker.rules import Rulebook
+from tests.structured.actors import TEMPLATES
+
+
+class Masked(Exception):
+    """The grammar does not allow what the model wanted to write."""
+
+
+@contextmanager
+def recitals(path):
+    """Gives `recite(template's name, script, chat, constraint)`, for a model of byte tokens."""
+    with closing(Model(path, Settings())) as model:
+        tokenizer = Tokenizer(model.pointer)
+        formats = {name: ChatFormat(source, None, None) for name, source in TEMPLATES.items()}
+        rulebooks = {name: Rulebook(tokenizer, each) for name, each in formats.items()}
+
+        def recite(name, script, chat, constraint=None):
+            reading = formats[name].reading(chat, formats[name].render(chat))
+            rules = deep_thread(rulebooks[name].rules, constraint, reading).result()
+            return _read(Reader(tokenizer, (), rules, str), script, min(tokenizer.end_tokens))
+
+        yield recite
+
+
+def _read(reader, script, end):
+    """Returns the reasoning, the text, and each call's name and arguments."""
+    said, data = [], script.encode()
+    for at, token in enumerate([*data, end]):
+        if reader.stopped and token == end:
+            break
+        if guide := reader.guide:
+            if not guide.allowed()[token // 8] >> token % 8 & 1:
+                raise Masked(data[: at + 1][-200:])
+            guide.take(token)
+        if token != end:
+            said.append(reader.push(token))
+    said.append(reader.flush(Words()))
+    calls = {}
+    for piece in (piece for words in said for piece in words.calls):
+        calls.setdefault(piece.index, [piece.name, ""])[1] += piece.arguments
+    return (
+        "".join(words.reasoning for words in said),
+        "".join(words.text for words in said),
+        [(name, json.loads(arguments)) for name, arguments in calls.values()],
+    )
