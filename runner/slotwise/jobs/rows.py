@@ -31,12 +31,15 @@ def refusal(message: str) -> SlotwiseError:
 
 
 def json_line(value: object) -> bytes:
-    """Escapes the other characters at which `str.splitlines` breaks, which JSON allows raw."""
-    line = msgspec.json.encode(value)
-    if not line.isascii():
+    return escape_breaks(msgspec.json.encode(value)) + b"\n"
+
+
+def escape_breaks(json: bytes) -> bytes:
+    """JSON lets these stand raw in a string, but readers that use str.splitlines cut there."""
+    if not json.isascii():
         for character in "\x85\u2028\u2029":
-            line = line.replace(character.encode(), b"\\u%04x" % ord(character))
-    return line + b"\n"
+            json = json.replace(character.encode(), b"\\u%04x" % ord(character))
+    return json
 
 
 def excerpt(text: str) -> str:
