@@ -289,7 +289,10 @@ def test_a_real_model_picks_by_meaning_and_in_its_usual_tokens(bench_of, smollm)
     assert delta.text == bench.likeliest(task, labels)
     assert delta.tokens == bench.tokenizer.encode(delta.text)
     cities = ("a city", "Par", "Paris", "Paris Hilton", "Rome")
-    assert bench.ask(Text("Italy: Rome\nSpain: Madrid\nFrance:"), cities) == ["Paris"]
+    capitals = Text("Italy: Rome\nSpain: Madrid\nFrance:")
+    (delta,) = bench.deltas(bench.submit(capitals, cities, logprobs=0))
+    assert (delta.text, delta.tokens) == ("Paris", bench.tokenizer.encode(" Paris"))
+    assert [score.chosen.piece for score in delta.scores] == [b"Paris"]
     before = bench.generator.stats()
     years = tuple(map(str, range(10_000)))
     assert bench.ask(Text("Q: In which year did World War II end?\nA:"), years) == ["1945"]

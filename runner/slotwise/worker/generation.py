@@ -102,8 +102,7 @@ class Generation:
         count = sequence.conclude(label.tokens)
         text, tokens = label.text, label.tokens[:count]
         if count < len(label.tokens):
-            spelled = b"".join(map(self._tokenizer.piece, tokens)).decode(errors="ignore")
-            text = spelled if text.startswith(spelled) else spelled.removeprefix(" ")
+            text = b"".join(label.pieces[:count]).decode(errors="ignore")
         delta = self.delta(sequence, Words(text), None)
         return replace(delta, tokens=tokens, scores=label.scores[:count])
 

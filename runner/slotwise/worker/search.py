@@ -32,6 +32,8 @@ class Probe(NamedTuple):
 class Label(NamedTuple):
     text: str
     tokens: list[int]
+    # What each token adds to the text, which leaves out a space that the spelling put in front.
+    pieces: list[bytes]
     # One for each token that fits the window, if they were asked for.
     scores: list[Score]
 
@@ -128,9 +130,12 @@ class Search:
         spelling, tokenizer = labels.spelling(index), labels.tokenizer
         # An answer has at least one token, so an empty label is an end token.
         tokens = list(spelling) or [min(tokenizer.end_tokens, default=0)]
+        text, pieces = labels.texts[labels.label_of[index]], list(map(tokenizer.piece, tokens))
+        if b"".join(pieces) == f" {text}".encode():
+            pieces[0] = pieces[0][1:]
         if self._scoring:
             for depth, token in enumerate(tokens[: self._known[index]]):
                 logprob = float(self._logprobs[labels.starts[index] + depth])
                 top = self._tops[spelling[:depth].tobytes()]
-                scores.append(Score(Candidate(token, tokenizer.shown(token), logprob), top))
-        return Label(labels.texts[labels.label_of[index]], tokens, scores)
+                scores.append(Score(Candidate(token, pieces[depth], logprob), top))
+        return Label(text, tokens, pieces, scores)
