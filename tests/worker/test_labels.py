@@ -22,7 +22,7 @@ from slotwise.worker.labels import Labels
 from slotwise.worker.outbox import Outbox
 from slotwise.worker.prompts import Prompts
 from slotwise.worker.rules import Rulebook
-from slotwise_protocol.errors import ErrorCode
+from slotwise_protocol.errors import ErrorCode, SlotwiseError
 from slotwise_protocol.messages import Delta, Failed, Finished, Submit
 from slotwise_protocol.request import Chat, Message, OneOf, Options, Text
 from tests.llama.vocabularies import load_vocabulary
@@ -232,6 +232,16 @@ def test_a_search_of_many_long_labels_is_exact(bench_of, tiny_model):
     bench = bench_of(tiny_model(), slots=64)
     labels = tuple(noise(seed, 3) + "long" * 5 for seed in range(100))
     assert [bench.likeliest(chat("x"), labels)] == bench.ask(chat("x"), labels)
+
+
+def test_labels_are_taken_up_to_their_limits(bench):
+    # 10,000 of them are searched below, on a real model.
+    with pytest.raises(SlotwiseError, match="1 to 10,000 choices"):
+        bench.submit(chat("x"), tuple(map(str, range(10_001))))
+    labels = ("a", "b" * ((256 << 10) - 1))
+    assert bench.ask(chat("x"), labels) == ["a"]
+    with pytest.raises(SlotwiseError, match="262,144 bytes"):
+        bench.submit(chat("x"), (*labels, "c"))
 
 
 def test_a_cancel_in_a_search_leaves_nothing_running(bench):
