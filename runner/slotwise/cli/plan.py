@@ -68,6 +68,7 @@ def _show(found: "Plan", kv_type: str) -> None:
     print(f"window       {found.window:,} tokens")
     print(f"micro-batch  {found.batch_tokens:,} tokens")
     print(f"threads      {found.threads}")
+    print(f"runs on      {found.kernels}")
     if found.cpu_experts:
         print(f"experts      on the CPU for {len(found.cpu_experts)} of the GPU layers")
     for warning in found.warnings:

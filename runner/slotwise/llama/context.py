@@ -19,7 +19,7 @@ from slotwise.placement.sizing import Sizes
 from slotwise.settings import KvType
 from slotwise_protocol.errors import ErrorCode, SlotwiseError
 
-_GGML_TYPES: dict[KvType, int] = {"f32": 0, "f16": 1, "q4_0": 2, "q8_0": 8, "bf16": 30}
+GGML_TYPES: dict[KvType, int] = {"f32": 0, "f16": 1, "q4_0": 2, "q8_0": 8, "bf16": 30}
 # Scoring a prompt takes a row of logits for each token, however few the slots.
 _LEAST_OUTPUTS = 64
 # The proof takes two sequences.
@@ -45,13 +45,13 @@ def open_context(
     params.kv_unified = True
     params.flash_attn_type = llama_cpp.LLAMA_FLASH_ATTN_TYPE_AUTO
     params.n_threads = params.n_threads_batch = sizes.threads
-    params.type_k = params.type_v = _GGML_TYPES[kv_type]
+    params.type_k = params.type_v = GGML_TYPES[kv_type]
     if not model.generates_text:
         # Only a dry run comes here, for the buffers of an Embedder.
         params.embeddings, params.n_outputs_max = True, 0
         params.pooling_type = model.pooling or llama_cpp.LLAMA_POOLING_TYPE_MEAN
     Log()
-    pointer = llama_cpp.llama_init_from_model(model.pointer, params)
+    pointer = model.new_context(params)
     log = Log()
     if not pointer:
         log.raise_for_shortage()

@@ -6,8 +6,8 @@ import platform
 from ctypes import c_char_p, c_size_t, c_void_p
 
 import llama_cpp
-from llama_cpp._ggml import libggml
 
+from slotwise.llama.native import ggml
 from slotwise.placement import host, nvidia
 from slotwise.placement.discovery import discover
 from slotwise.placement.machine import Gpu, Machine
@@ -30,13 +30,6 @@ class _Properties(ctypes.Structure):
         ("bus_id", c_char_p),
         ("abilities", ctypes.c_bool * 64),
     )
-
-
-def ggml(name: str, *arguments: object) -> c_void_p:
-    """Calls a function of ggml's that gives a pointer or a size."""
-    function = libggml[f"ggml_{name}"]
-    function.restype = c_void_p
-    return c_void_p(function(*arguments))
 
 
 def device_named(name: str) -> c_void_p:

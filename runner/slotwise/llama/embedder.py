@@ -73,7 +73,7 @@ class Embedder:
         params.n_threads = params.n_threads_batch = self._sizes.threads
         params.kv_unified = params.embeddings = True
         params.pooling_type = self._model.pooling or llama_cpp.LLAMA_POOLING_TYPE_MEAN
-        context = llama_cpp.llama_init_from_model(self._model.pointer, params)
+        context = self._model.new_context(params)
         cause = Log().cause
         if not context:
             message = f"there is no room for embeddings: {cause}. Try a smaller --kv-tokens"

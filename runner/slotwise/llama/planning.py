@@ -7,14 +7,16 @@ from pathlib import Path
 import llama_cpp
 from msgspec.structs import replace
 
+from slotwise.llama.context import GGML_TYPES
 from slotwise.llama.devices import find_machine
 from slotwise.llama.dry_run import DryRun
+from slotwise.llama.kernels.checks import choose_kernels
 from slotwise.llama.survey import survey
-from slotwise.llama.weights import Placement
+from slotwise.llama.weights import Placement, amx_is_broken
 from slotwise.models.check import check_model
 from slotwise.models.header import Header
 from slotwise.placement.machine import HOST, Gpu, Machine
-from slotwise.placement.plan import Plan, make_plan
+from slotwise.placement.plan import KernelPlan, Plan, make_plan
 from slotwise.placement.shape import Compute, Shape
 from slotwise.placement.sizing import Sizes
 from slotwise.settings import RunnerSettings, Settings
@@ -31,27 +33,56 @@ def plan_model(path: Path, settings: Settings, imagined: Sequence[int] = ()) -> 
     if imagined:
         gpus = tuple(Gpu(f"GPU{index}", size, size) for index, size in enumerate(imagined))
         machine = machine._replace(gpus=gpus)
-    with closing(_Planner(path, machine, settings, bool(imagined))) as planner:
-        plan = planner.plan(header)
-    return replace(plan, warnings=[*warnings, *plan.warnings])
+    kernels = _kernels(header, settings, machine)
+    packs = _packs_most(header, kernels)
+    with closing(_Planner(path, machine, settings, bool(imagined), not packs)) as planner:
+        plan = planner.plan(header, kernels)
+    if kernels.formats and not plan.repack:
+        why = "there is no room to pack the weights"
+        kernels = replace(kernels, formats=[], left_out=[*kernels.left_out, why])
+    ggml_repacks = plan.repack and not packs
+    warnings += plan.warnings
+    return replace(plan, kernels=kernels, ggml_repacks=ggml_repacks, warnings=warnings)
+
+
+def _kernels(header: Header, settings: Settings, machine: Machine) -> KernelPlan:
+    if settings.kernels == "ggml":
+        return KernelPlan()
+    if machine.gpus:
+        # Our hook would make libllama wait after each GPU's part of the graph.
+        return KernelPlan(left_out=["slotwise's are for models that run on the CPU alone"])
+    cell_type = GGML_TYPES["f16" if settings.kv_type == "f32" else settings.kv_type]
+    return choose_kernels(header, cell_type, ggml_repacks=not amx_is_broken())
+
+
+def _packs_most(header: Header, kernels: KernelPlan) -> bool:
+    """ggml repacks all that it can or nothing, so it may only where our kernels take the less."""
+    ours = sum(tensor.size_bytes for tensor in header.tensors if tensor.type in kernels.formats)
+    return 2 * ours > sum(tensor.size_bytes for tensor in header.tensors)
 
 
 def placement_of(plan: Plan) -> Placement:
     split = tuple((gpu.name, gpu.layers) for gpu in plan.gpus)
-    return Placement(split, tuple(plan.cpu_experts), plan.repack)
+    return Placement(split, tuple(plan.cpu_experts), plan.ggml_repacks)
 
 
 class _Planner:
-    def __init__(self, path: Path, machine: Machine, settings: Settings, imagined: bool) -> None:
+    def __init__(
+        self, path: Path, machine: Machine, settings: Settings, imagined: bool, repack: bool
+    ) -> None:
+        """`repack` is whether ggml may copy weights into its own layouts."""
         self._path = path
         self._machine = machine
         self._settings = settings
         self._imagined = imagined
         self._runs: dict[Placement, DryRun] = {}
-        self._on_cpu = self._dry_run(Placement(repack=True))
+        self._on_cpu = self._dry_run(Placement(repack=repack))
 
-    def plan(self, header: Header) -> Plan:
+    def plan(self, header: Header, kernels: KernelPlan) -> Plan:
         shape = survey(header, self._on_cpu, self._machine.threads)
+        if kernels.formats:
+            # Our copy is the size of what it replaces.
+            shape = shape._replace(repack_bytes=shape.repack_bytes or 0)
         if self._on_cpu.generates_text:
             return self._checked(shape, self._settings)
         plan = self._checked(shape, replace(self._settings, kv_tokens=1, ctx=None, slots=1))

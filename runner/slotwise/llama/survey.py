@@ -6,8 +6,9 @@ from collections import Counter
 
 import llama_cpp
 
-from slotwise.llama.devices import ggml
 from slotwise.llama.dry_run import DryRun
+from slotwise.llama.kernels.graphs import fields
+from slotwise.llama.native import ggml
 from slotwise.llama.weights import EXPERTS
 from slotwise.models.header import Header, Tensor
 from slotwise.placement.shape import Layer, Shape
@@ -19,10 +20,6 @@ _BLOCK = re.compile(rf"blk\.(\d+)\.({EXPERTS})?")
 _CACHE_LINE = r"^llama_(kv_cache|memory_recurrent)[:,] (?:layer +(\d+): dev|size = +([\d.]+) MiB)"
 # llama_model::get_tensor. The C API does not tell which tensors are loaded, or into what.
 _GET_TENSOR = "_ZNK11llama_model10get_tensorEPKc"
-
-
-class _TensorHead(ctypes.Structure):
-    _fields_ = (("type", ctypes.c_int), ("buffer", ctypes.c_void_p))
 
 
 def survey(header: Header, run: DryRun, threads: int) -> Shape:
@@ -65,13 +62,13 @@ def _loaded(header: Header, run: DryRun) -> tuple[list[Tensor], dict[Tensor, int
     except AttributeError:
         # A build may hide its C++ names. Repacking is then allowed, and taken to add nothing.
         return list(header.tensors), {tensor: tensor.size_bytes for tensor in header.tensors[:1]}
-    get_tensor.restype = ctypes.POINTER(_TensorHead)
+    get_tensor.restype = ctypes.c_void_p
     plain = ggml("backend_cpu_buffer_type").value
     loaded, copies = [], {}
     for tensor in header.tensors:
-        if found := get_tensor(ctypes.c_void_p(run.pointer), tensor.name.encode()):
+        if found := ctypes.c_void_p(get_tensor(ctypes.c_void_p(run.pointer), tensor.name.encode())):
             loaded.append(tensor)
-            buffer = ctypes.c_void_p(found.contents.buffer)
+            buffer = ctypes.c_void_p(fields(found).buffer)
             if buffer and ggml("backend_buffer_get_type", buffer).value != plain:
                 copies[tensor] = ggml("backend_buffer_get_alloc_size", buffer, found).value or 0
     return loaded, copies

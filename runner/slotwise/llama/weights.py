@@ -10,8 +10,11 @@ from typing import NamedTuple
 import llama_cpp
 
 from slotwise.llama.amx import amx_works
-from slotwise.llama.devices import device_named, ggml
+from slotwise.llama.devices import device_named
+from slotwise.llama.kernels.runtime import Kernels
 from slotwise.llama.log import Log
+from slotwise.llama.native import ggml
+from slotwise.llama.paging import lazy_buffers
 from slotwise_protocol.errors import ErrorCode, SlotwiseError
 
 EXPERTS = r"ffn_(up|down|gate|gate_up)_(ch)?exps"
@@ -55,6 +58,7 @@ class Weights:
         self.pointer = pointer
         self.name = path.name
         self.placement = placement
+        self.kernels: Kernels | None = None
         self.architecture = metadata(pointer, "general.architecture")
         self.layers = llama_cpp.llama_model_n_layer(pointer)
         self.width = llama_cpp.llama_model_n_embd(pointer)
@@ -86,8 +90,18 @@ class Weights:
             or llama_cpp.llama_model_n_swa(self.pointer)
         )
 
+    def new_context(
+        self, params: llama_cpp.llama_context_params
+    ) -> llama_cpp.llama_context_p | None:
+        if self.kernels:
+            self.kernels.attach(params)
+        with lazy_buffers():
+            return llama_cpp.llama_init_from_model(self.pointer, params)
+
     def close(self) -> None:
         llama_cpp.llama_model_free(self.pointer)
+        if self.kernels:
+            self.kernels.close()
 
 
 class _Override(ctypes.Structure):

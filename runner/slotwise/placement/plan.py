@@ -16,6 +16,25 @@ from slotwise_protocol.errors import ErrorCode, SlotwiseError
 from slotwise_protocol.messages import DeviceMemory
 
 
+class KernelPlan(Struct, frozen=True):
+    """Which of slotwise's own CPU kernels a model gets. All else runs on ggml's."""
+
+    instruction_set: str = ""
+    # The formats of the weights whose products are ours.
+    formats: list[str] = []
+    attention: bool = False
+    # Why others are not used.
+    left_out: list[str] = []
+
+    def __str__(self) -> str:
+        parts = [f"{', '.join(self.formats)} products"] if self.formats else []
+        if self.attention:
+            parts.append("attention")
+        used = f"slotwise's {self.instruction_set} kernels for {' and '.join(parts)}"
+        notes = f" ({'; '.join(self.left_out)})" if self.left_out else ""
+        return (used if parts else "ggml's kernels") + notes
+
+
 class Plan(Struct, frozen=True, kw_only=True):
     cells: int
     window: int
@@ -29,6 +48,9 @@ class Plan(Struct, frozen=True, kw_only=True):
     cpu_experts: list[int]
     # Whether weights may be copied into the layout of the CPU's fast kernels.
     repack: bool
+    kernels: KernelPlan = KernelPlan()
+    # Whether ggml makes that copy, for its own kernels. Ours then get only what it leaves.
+    ggml_repacks: bool = False
     shrunk: list[str]
     warnings: list[str]
 

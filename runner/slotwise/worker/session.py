@@ -52,6 +52,8 @@ class Session:
             devices=devices,
             shrunk=plan.shrunk,
             warnings=model.warnings,
+            reserved_bytes=devices[-1].pool_bytes + devices[-1].compute_bytes,
+            kernels=str(plan.kernels),
         )
         self.engine = Engine(generator, Embeddings(embedder, outbox, settings.max_queue), outbox)
         prompts = Prompts(tokenizer, model.chat_template, self.ready.window)

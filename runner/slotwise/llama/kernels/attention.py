@@ -1,0 +1,363 @@
+"""Attention that reads a cell once for all the heads of a group and all the tokens of a tile.
+
+A row is one query head of one token. schedule.py says which tokens go over which cells.
+
+    for each tile of tokens, K/V head, and part of the tile's chunks:    threads claim these
+        for each chunk of cells:
+            copy its keys and values out of the pool, as floats
+            for each 4, 2 or 1 of its viewers' rows:
+                scores = the rows' queries · the keys        a lane for each row and cell
+                weights = exp(scores - the row's best so far); fade the sums if that best rose
+                sums += weights * the values                 a lane for each dimension
+    for each row: join its parts and its sink, and divide by the total weight
+
+There is more than one part only where the threads would otherwise lack work.
+"""
+
+from collections.abc import Callable
+from ctypes import Structure, c_float, c_int8, c_int32, c_uint8, c_uint16, sizeof
+from math import e, inf, log2
+from operator import add
+from typing import Any
+
+from slotwise.llama.kernels import ggml
+from slotwise.llama.kernels.isa import InstructionSet
+from slotwise.llama.kernels.schedule import (
+    CHUNK_CELLS,
+    TILE_TOKENS,
+    Tile,
+    make_schedule,
+    tile_count,
+    token_count,
+)
+from slotwise.llama.kernels.team import LINE_BYTES, Team, kernel
+from slotwise.llama.kernels.vectors import (
+    FLOAT,
+    Half,
+    Pointer,
+    Value,
+    Variable,
+    ceil_div,
+    exp2,
+    fma,
+    fold,
+    loop,
+    maximum,
+    minimum,
+    select,
+    set_bits,
+    splat,
+    sum_each,
+    tiles,
+    vector_of,
+    when,
+)
+
+MAX_GROUP_HEADS, MAX_HEAD_WIDTH = 16, 512
+# A head's width must be a multiple of this.
+WIDTH_STEP = 16
+_ROW_TILES = (4, 2, 1)
+_PIECES_A_THREAD = 3
+_MAX_ROWS = TILE_TOKENS * MAX_GROUP_HEADS
+# Scores are in powers of two, which saves a product in each exponential.
+_LOG2_E = log2(e)
+_NO_SCORE = -1e30
+
+
+class Attention(Structure):
+    """The `op_params` of a node that this kernel computes."""
+
+    _fields_ = (
+        ("custom", ggml.CustomParams),
+        ("scale", c_float),
+        ("softcap", c_float),
+        # Which of the workspace's schedules is its mask's, and whether it is the first to need it.
+        ("schedule", c_int32),
+        ("makes_schedule", c_int32),
+    )
+
+
+class _State(Structure):
+    """A row's softmax so far. Its weighted sum of the values follows it."""
+
+    _fields_ = (("best", c_float), ("total", c_float), ("padding", c_uint8 * (LINE_BYTES - 8)))
+
+
+class _Lists(Structure):
+    """Of the chunk in hand: its viewers' rows, each row's bit among viewers, and some scores."""
+
+    _fields_ = (
+        ("rows", c_int32 * (_MAX_ROWS + 16)),
+        ("bits", c_int32 * (_MAX_ROWS + 16)),
+        ("scores", c_float * (CHUNK_CELLS * _ROW_TILES[0])),
+    )
+
+
+def _read_f16(cell: Pointer, at: Value, lanes: int) -> Value:
+    return cell.of(Half).vector(at, lanes)
+
+
+def _read_bf16(cell: Pointer, at: Value, lanes: int) -> Value:
+    return (cell.of(c_uint16).vector(at, lanes) << 16).view(FLOAT)
+
+
+def _read_q8_0(cell: Pointer, at: Value, lanes: int) -> Value:
+    block = cell.of(ggml.Q8Block)[at // 32]
+    quants: Value = block.qs.of(c_int8).vector(at % 32, lanes)
+    return quants.to(FLOAT) * splat(block.d, lanes)
+
+
+def _read_q4_0(cell: Pointer, at: Value, lanes: int) -> Value:
+    block = cell.of(ggml.Q4Block)[at // 32]
+    quants: Value = block.qs.vector(at % 16, lanes) >> at % 32 // 16 * 4 & 0xF
+    return (quants - 8).to(FLOAT) * splat(block.d, lanes)
+
+
+# libllama turns cells of F32 into F16 before it attends.
+CELL_READERS: dict[int, Callable[[Pointer, Value, int], Value]] = {
+    ggml.F16: _read_f16,
+    ggml.BF16: _read_bf16,
+    ggml.Q8_0: _read_q8_0,
+    ggml.Q4_0: _read_q4_0,
+}
+
+
+class Sizes:
+    """How a node's work is cut up, and the scratch memory that this takes."""
+
+    def __init__(self, node: Pointer, threads: Value) -> None:
+        queries, keys, values = (node.src[index] for index in range(3))
+        self.key_width, self.value_width, self.kv_heads = keys.ne[0], values.ne[0], keys.ne[2]
+        self.group = queries.ne[2] // self.kv_heads
+        tasks = tile_count(node) * self.kv_heads
+        most = ceil_div(node.src[3].ne[0] * node.ne[3], 2 * CHUNK_CELLS)
+        wanted = select(threads > 1, ceil_div(_PIECES_A_THREAD * threads, tasks), 1)
+        self.parts = minimum(wanted, most)
+        self.pieces = tasks * self.parts
+        self.rows = minimum(token_count(node), TILE_TOKENS) * self.group
+        self.state_bytes = sizeof(_State) + 4 * self.value_width
+        floats = self.rows * self.key_width + CHUNK_CELLS * (self.key_width + self.value_width)
+        self.thread_bytes = sizeof(_Lists) + 4 * floats
+        # States are kept until parts are joined. A whole piece needs none beyond its own end.
+        states = select(self.parts > 1, self.pieces, threads) * self.rows
+        self.scratch_bytes = threads * self.thread_bytes + states * self.state_bytes
+
+
+def record(module: Any, isa: InstructionSet) -> None:
+    with kernel(module, "attend") as (node, team):
+        _Attending(isa, node, team).run()
+
+
+class _Attending:
+    def __init__(self, isa: InstructionSet, node: Pointer, team: Team) -> None:
+        self._isa, self._lanes, self._node, self._team = isa, isa.lanes, node, team
+        self._params = node.op_params.of(Attention)
+        self._softcap = self._params.softcap
+        self._sizes = sizes = Sizes(node, team.threads)
+        self._schedule = team.workspace.schedules[self._params.schedule].data
+        scratch = team.workspace.scratch.data
+        self._lists = (scratch + team.thread * sizes.thread_bytes).of(_Lists)
+        self._queries = (self._lists + 1).of(c_float)
+        self._keys = self._queries + sizes.rows * sizes.key_width
+        self._values = self._keys + CHUNK_CELLS * sizes.key_width
+        self._states = scratch + team.threads * sizes.thread_bytes
+
+    def run(self) -> None:
+        node, team, sizes = self._node, self._team, self._sizes
+        with when(self._params.makes_schedule != 0):
+            make_schedule(node, self._schedule, team)
+            team.wait_for_all()
+        for piece in team.claim(sizes.pieces):
+            task, part = piece // sizes.parts, piece % sizes.parts
+            tile, head = (
+                Tile.of(node, self._schedule, task // sizes.kv_heads),
+                task % sizes.kv_heads,
+            )
+            slot = select(sizes.parts > 1, piece, team.thread)
+            self._begin(tile, head, slot)
+            for index in loop(part, tile.counts.chunks, sizes.parts):
+                following = select(index + sizes.parts < tile.counts.chunks, sizes.parts, 0)
+                self._copy_cells(tile, tile.chunks[index], tile.chunks[index + following], head)
+                self._attend_chunk(tile, tile.chunks[index], slot)
+            with when(sizes.parts == 1):
+                for member in loop(0, tile.tokens):
+                    self._finish(tile.first_token + member, head, slot)
+        with when(sizes.parts > 1):
+            team.wait_for_all()
+            for index in loop(*team.share(token_count(node) * sizes.kv_heads)):
+                token, head = index // sizes.kv_heads, index % sizes.kv_heads
+                task = token // TILE_TOKENS * sizes.kv_heads + head
+                self._finish(token, head, task * sizes.parts)
+
+    def _state(self, slot: Value, row: Value) -> Pointer:
+        sizes = self._sizes
+        state: Pointer = self._states + (slot * sizes.rows + row) * sizes.state_bytes
+        return state.of(_State)
+
+    def _place(self, copies: Pointer, dimension: Value, cell: Value) -> Pointer:
+        """The copies have a register's worth of each cell in turn, and then the next of each."""
+        return copies + dimension * CHUNK_CELLS + cell * self._lanes
+
+    def _begin(self, tile: Tile, head: Value, slot: Value) -> None:
+        sizes, queries, lanes = self._sizes, self._node.src[0], self._lanes
+        # tanh(x) is worked out from exp(2x).
+        scale = (
+            self._params.scale * _LOG2_E * select(self._softcap != 0.0, 2.0 / self._softcap, 1.0)
+        )
+        for member in loop(0, tile.tokens):
+            token = tile.first_token + member
+            place, slice_ = token % queries.ne[1], token // queries.ne[1]
+            for offset in loop(0, sizes.group):
+                row = member * sizes.group + offset
+                query = ggml.row(queries, place, head * sizes.group + offset, slice_).of(c_float)
+                for at in loop(0, sizes.key_width, lanes):
+                    self._queries[row * sizes.key_width + at] = query.vector(at, lanes) * scale
+                state = self._state(slot, row)
+                state.best, state.total = _NO_SCORE, 0.0
+                for at in loop(0, sizes.value_width, lanes):
+                    _sums(state)[at] = splat(0.0, lanes)
+
+    def _copy_cells(self, tile: Tile, chunk: Pointer, following: Pointer, head: Value) -> None:
+        lanes, start, cells = self._lanes, chunk.start, chunk.cells
+        upcoming, last = tile.cells + following.start, following.cells - 1
+        for pool, copies in (self._node.src[1], self._keys), (self._node.src[2], self._values):
+            base, stride, width = ggml.row(pool, 0, head), pool.nb[1], pool.ne[0]
+            for kind, read in CELL_READERS.items():
+                with when(pool.type == kind):
+                    for index in loop(0, cells):
+                        cell = base + tile.cells[start + index] * stride
+                        next_cell = base + upcoming[minimum(index, last)] * stride
+                        for at in loop(0, width, WIDTH_STEP):
+                            (next_cell + 2 * at).prefetch()
+                            for part in range(0, WIDTH_STEP, lanes):
+                                floats = read(cell, at + part, lanes)
+                                self._place(copies, at + part, index)[0] = floats
+        with when(chunk.mixed != 0):
+            for index in loop(0, cells):
+                self._contain_overflow(index)
+
+    def _contain_overflow(self, index: Value) -> None:
+        """A weight of 0 times an infinite value is NaN, and would spoil another sequence's row.
+
+        So the fault moves from the value to the key, which only the cell's viewers use.
+        """
+        lanes = self._lanes
+        faults = Variable(splat(0.0, lanes))
+        for at in loop(0, self._sizes.value_width, lanes):
+            value = self._place(self._values, at, index).vector(0, lanes)
+            faults.add(value * 0.0)
+            self._place(self._values, at, index)[0] = select(abs(value) < inf, value, 0.0)
+        key = self._keys + index * lanes
+        key[0] = key.vector(0, lanes) + faults
+
+    def _attend_chunk(self, tile: Tile, chunk: Pointer, slot: Value) -> None:
+        lists, group, count = self._lists, self._sizes.group, Variable(0)
+        for member in set_bits(chunk.viewers):
+            for offset in loop(0, group):
+                lists.rows[count], lists.bits[count] = member * group + offset, 1 << member
+                count.add(1)
+        # Three rows are quicker as four, with the last one twice, than as two and one.
+        lists.rows[count], lists.bits[count] = lists.rows[count - 1], lists.bits[count - 1]
+        for first, size in tiles(0, count + (count % 4 == 3), _ROW_TILES):
+            rows = [lists.rows[first + offset] for offset in range(size)]
+            states = [self._state(slot, row) for row in rows]
+            best = self._score(tile, chunk, rows, lists.bits.vector(first, size))
+            self._add_values(chunk.cells, states, self._weigh(chunk.cells, states, best))
+
+    def _score(self, tile: Tile, chunk: Pointer, rows: list[Value], bits: Value) -> Value:
+        """Fills the list of scores, with the rows of each cell in turn. Returns each row's best."""
+        lanes, width, cells = self._lanes, self._sizes.key_width, chunk.cells
+        across, viewers = lanes // len(rows), tile.viewers + chunk.start
+        cell_of_lane = [lane // len(rows) for lane in range(lanes)]
+        queries = [self._queries + row * width for row in rows]
+        best = Variable(splat(_NO_SCORE, lanes))
+        for first in loop(0, cells, across):
+            dots = [Variable(splat(0.0, lanes)) for _ in range(lanes)]
+            for at in loop(0, width, lanes):
+                parts = [query.vector(at, lanes) for query in queries]
+                for cell in range(across):
+                    key = self._place(self._keys, at, first + cell).vector(0, lanes)
+                    for dot, part in zip(dots[cell * len(rows) :], parts, strict=False):
+                        dot.set(fma(part, key, dot))
+            scores = Variable(sum_each(dots))
+            with when(self._softcap != 0.0):
+                tanh = 1.0 - 2.0 / (exp2(select(scores > 60.0, 60.0, scores)) + 1.0)
+                scores.set(tanh * (self._softcap * _LOG2_E))
+            seen = viewers.vector(first, across).pick(cell_of_lane) & _by_row(bits, lanes) != 0
+            scores.set(select(seen & (vector_of(cell_of_lane) < cells - first), scores, -inf))
+            self._lists.scores[first * len(rows)] = scores
+            best.set(maximum(scores, best))
+        return fold(maximum, best, period=len(rows))
+
+    def _weigh(self, cells: Value, states: list[Pointer], best: Value) -> Value:
+        """Turns the scores into weights. Returns what each row's earlier weights fade by."""
+        lanes, scores = self._lanes, self._lists.scores
+        before = _by_row(vector_of([state.best for state in states]), lanes)
+        best, total = maximum(best, before), Variable(splat(0.0, lanes))
+        for at in loop(0, cells * len(states), lanes):
+            scores[at] = weights = exp2(scores.vector(at, lanes) - best)
+            total.add(weights)
+        fade, earlier = exp2(before - best), _by_row(vector_of([s.total for s in states]), lanes)
+        totals = fma(earlier, fade, fold(add, total, period=len(states)))
+        for row, state in enumerate(states):
+            state.best, state.total = best[row], totals[row]
+        return fade
+
+    def _add_values(self, cells: Value, states: list[Pointer], fade: Value) -> None:
+        lanes, rows = self._lanes, len(states)
+        # Half the registers hold sums.
+        most = min(8, self._isa.registers // 2 // rows) * lanes
+        widths = [width for width in (128, 64, 32, WIDTH_STEP) if width <= most]
+        for first, width in tiles(0, self._sizes.value_width, widths):
+            places = [first + offset for offset in range(0, width, lanes)]
+            sums = [
+                [Variable(_sums(state).vector(at, lanes) * fade[row]) for at in places]
+                for row, state in enumerate(states)
+            ]
+            for cell in loop(0, cells):
+                values = [self._place(self._values, at, cell).vector(0, lanes) for at in places]
+                for row in range(rows):
+                    weight = self._lists.scores[cell * rows + row]
+                    for total, value in zip(sums[row], values, strict=True):
+                        total.set(fma(weight, value, total))
+            for state, totals in zip(states, sums, strict=True):
+                for at, total in zip(places, totals, strict=True):
+                    _sums(state)[at] = total
+
+    def _finish(self, token: Value, head: Value, first_slot: Value) -> None:
+        """Writes a token's rows for one K/V head. A sink takes weight, and has no value."""
+        sizes, lanes, sinks = self._sizes, self._lanes, self._node.src[4]
+        for offset in loop(0, sizes.group):
+            row, query_head = (
+                token % TILE_TOKENS * sizes.group + offset,
+                head * sizes.group + offset,
+            )
+            sink = Variable(-inf)
+            with when(sinks.given):
+                sink.set(sinks.data.of(c_float)[query_head] * _LOG2_E)
+            best = Variable(maximum(sink, _NO_SCORE))
+            for slot in loop(first_slot, first_slot + sizes.parts):
+                best.set(maximum(self._state(slot, row).best, best))
+            total = Variable(exp2(splat(sink - best, 1))[0])
+            for slot in loop(first_slot, first_slot + sizes.parts):
+                state = self._state(slot, row)
+                # From here on, `best` is what the part fades by.
+                state.best = exp2(splat(state.best - best, 1))[0]
+                total.add(state.total * state.best)
+            inverse = select(total == 0.0, 0.0, 1.0 / total)
+            output = ggml.row(self._node, query_head, token).of(c_float)
+            for at in loop(0, sizes.value_width, lanes):
+                joined = Variable(splat(0.0, lanes))
+                for slot in loop(first_slot, first_slot + sizes.parts):
+                    state = self._state(slot, row)
+                    joined.set(fma(_sums(state).vector(at, lanes), state.best, joined))
+                output[at] = joined * inverse
+
+
+def _sums(state: Pointer) -> Pointer:
+    return (state + 1).of(c_float)
+
+
+def _by_row(rows: Value, lanes: int) -> Value:
+    """Repeats a number for each row, as the lanes of scores do."""
+    return rows.pick([lane % rows.lanes for lane in range(lanes)])

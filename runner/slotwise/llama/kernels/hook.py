@@ -1,0 +1,180 @@
+"""The callback that hands nodes of libllama's graph to our kernels.
+
+libllama shows it every node just before a graph runs. Where a kernel fully supports a node, the
+hook makes that a custom operation, and it stays one for as long as libllama reuses the graph.
+Every other node is left to ggml. The hook is compiled too, so a step never takes the GIL.
+
+Some work serves several nodes: an input is quantized once, and a mask is scheduled once. The hook
+numbers each such piece of work, and notes the number on the tensor that it is made from.
+"""
+
+from ctypes import POINTER, Structure, c_bool, c_int32, c_int64, c_void_p
+from functools import reduce
+from operator import and_, or_
+from typing import Any
+
+from llvmlite import ir
+
+from slotwise.llama.kernels import attention, ggml, products
+from slotwise.llama.kernels.isa import InstructionSet
+from slotwise.llama.kernels.schedule import schedule_bytes
+from slotwise.llama.kernels.team import MAX_THREADS, Workspace, reserve
+from slotwise.llama.kernels.vectors import (
+    ADDRESS,
+    INT8,
+    INT32,
+    VOID,
+    Pointer,
+    Value,
+    Variable,
+    call,
+    function,
+    loop,
+    when,
+)
+from slotwise_protocol.errors import KERNEL_FAULT_STATUS
+
+OPERATIONS = ("NONE", "CPY", "MUL_MAT", "MUL_MAT_ID", "FLASH_ATTN_EXT", "CUSTOM")
+_DEFAULT_HANDLER = 0
+
+
+class _Operations(Structure):
+    """ggml's codes, which it is asked for at load."""
+
+    _fields_ = tuple((name, c_int32) for name in OPERATIONS)
+
+
+class Hook(Structure):
+    _fields_ = (
+        ("workspace", POINTER(Workspace)),
+        ("threads", c_int64),
+        ("operations", _Operations),
+        # A bit for each of ggml's types whose products are ours.
+        ("formats", c_int64),
+        # Packs a tensor of weights the first time that it is met, and sets its `extra`.
+        ("pack", c_void_p),
+        ("is_host", c_void_p),
+        # Null if attention is left to ggml.
+        ("attend", c_void_p),
+        ("inputs_quantized", c_int64),
+        ("inputs_format", c_int64),
+        ("masks_scheduled", c_int64),
+        ("nodes_taken", c_int64),
+    )
+
+
+def record(module: Any, isa: InstructionSet) -> None:
+    kinds = POINTER(ggml.Tensor), c_bool, POINTER(Hook)
+    # The answer, false, lets the graph run in one piece.
+    with function(module, "hook", *kinds, returns=INT8) as (node, _, hook):
+        operation, codes = node.op, hook.operations
+        with when((operation == codes.MUL_MAT) | (operation == codes.MUL_MAT_ID)):
+            _offer_product(hook, node, isa)
+        with when((operation == codes.FLASH_ATTN_EXT) & hook.attend.given & node.src[3].given):
+            _offer_attention(hook, node)
+    _record_crash_handler(module)
+
+
+def _offer_product(hook: Pointer, node: Pointer, isa: InstructionSet) -> None:
+    weights, inputs, workspace = node.src[0], node.src[1], hook.workspace
+    supported = _all(
+        (weights.type < 63) & (hook.formats >> weights.type % 64 & 1 != 0),
+        (weights.op == hook.operations.NONE) & ~weights.view_src.given & weights.buffer.given,
+        (weights.ne[3] == 1) & ((weights.ne[2] == 1) | (node.op == hook.operations.MUL_MAT_ID)),
+        _has_float_rows(inputs),
+        _is_dense(node),
+        node.op_params.of(ggml.ProductParams).hint == 0,
+    )
+    # Weights that ggml has repacked, or that are on a GPU, are not in the host's plain layout.
+    with when(supported), when(call(hook.is_host, INT8, weights.buffer) != 0):
+        with when(~weights.extra.given):
+            call(hook.pack, VOID, weights)
+        packed = weights.extra.of(products.PackedWeights)
+        with when(packed.given), when(packed.panels.given):
+            scratch_bytes = products.scratch_bytes(node, hook.threads, isa)
+            room = reserve(workspace.scratch, scratch_bytes)
+            with when(room & reserve(workspace.inputs, products.inputs_bytes(node))):
+                shared = (_note(inputs)[0] == hook.inputs_quantized) & inputs.extra.given
+                shared &= weights.type == hook.inputs_format
+                hook.inputs_quantized += ~shared
+                _note(inputs)[0], hook.inputs_format = hook.inputs_quantized, weights.type
+                _take(hook, node, packed.kernel).of(products.Product).quantizes = ~shared
+
+
+def _offer_attention(hook: Pointer, node: Pointer) -> None:
+    queries, keys, values, mask = (node.src[index] for index in range(4))
+    params, codes = node.op_params.of(ggml.AttentionParams), hook.operations
+    scale, softcap = params.scale, params.softcap
+    # A mask that was computed may hold any bias. One of libllama's inputs only hides cells.
+    plain_mask = Variable(mask.op == codes.NONE)
+    with when(mask.op == codes.CPY):
+        plain_mask.set(mask.src[0].op == codes.NONE)
+    supported = _all(
+        plain_mask & (mask.type == ggml.F16) & (mask.ne[2] == 1) & (params.alibi == 0.0),
+        _has_float_rows(queries),
+        _is_dense(node),
+        _is_readable(keys) & _is_readable(values) & (keys.ne[2] == values.ne[2]),
+        queries.ne[2] <= keys.ne[2] * attention.MAX_GROUP_HEADS,
+        *(~node.src[index].given for index in range(6, 10)),
+    )
+    with when(supported):
+        # Two schedules are kept, so a mask's is still there if it is one of the last two.
+        known = mask.extra.given & (_note(mask)[0] + 1 >= hook.masks_scheduled)
+        number = Variable(hook.masks_scheduled + 1)
+        with when(known):
+            number.set(_note(mask)[0])
+        workspace = hook.workspace
+        room = reserve(workspace.scratch, attention.Sizes(node, hook.threads).scratch_bytes)
+        with when(room & reserve(workspace.schedules[number % 2], schedule_bytes(node))):
+            _note(mask)[0] = number
+            hook.masks_scheduled += ~known
+            taken = _take(hook, node, hook.attend).of(attention.Attention)
+            taken.scale, taken.softcap = scale, softcap
+            taken.schedule, taken.makes_schedule = number % 2, ~known
+
+
+def _take(hook: Pointer, node: Pointer, kernel: Pointer) -> Pointer:
+    custom: Pointer = node.op_params.of(ggml.CustomParams)
+    custom.function, custom.tasks, custom.userdata = kernel, ggml.ALL_THREADS, hook.workspace
+    node.op = hook.operations.CUSTOM
+    hook.nodes_taken += 1
+    return custom
+
+
+def _note(tensor: Pointer) -> Pointer:
+    return tensor.field("extra").of(c_int64)
+
+
+def _has_float_rows(tensor: Pointer) -> Value:
+    return _all(tensor.type == ggml.F32, tensor.nb[0] == 4)
+
+
+def _is_dense(node: Pointer) -> Value:
+    """Floats with no gaps, and at least one of them."""
+    packed = (node.nb[axis + 1] == node.nb[axis] * node.ne[axis] for axis in range(3))
+    return _all(_has_float_rows(node), ggml.row_count(node) > 0, *packed)
+
+
+def _is_readable(pool: Pointer) -> Value:
+    known = reduce(or_, (pool.type == kind for kind in attention.CELL_READERS))
+    width = pool.ne[0]
+    return _all(
+        known, width % attention.WIDTH_STEP == 0, width <= attention.MAX_HEAD_WIDTH, pool.ne[3] == 1
+    )
+
+
+def _all(*conditions: Value) -> Value:
+    return reduce(and_, conditions)
+
+
+def _record_crash_handler(module: Any) -> None:
+    """A signal handler. If a kernel was running, its exit status tells the supervisor so."""
+    place = ir.GlobalVariable(module, ADDRESS, "workspace")
+    place.initializer = ADDRESS(None)
+    with function(module, "on_crash", c_int32) as (signal,):
+        workspace = Pointer(Value(place), POINTER(Workspace))[0]
+        for thread in loop(0, MAX_THREADS):
+            with when(workspace.busy[thread].value != 0):
+                call("_exit", VOID, Value(INT32(KERNEL_FAULT_STATUS)))
+        call("signal", VOID, signal.to(INT32), _DEFAULT_HANDLER)
+        call("raise", INT32, signal.to(INT32))
