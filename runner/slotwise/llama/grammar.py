@@ -14,7 +14,7 @@ from slotwise.llama.tokenizer import Tokenizer
 from slotwise_protocol.errors import ErrorCode, SlotwiseError
 
 # Enough for a schema at its limits: each optional property or alternative is a few items in a row.
-_LIMITS = LLParserLimits(verbose_errors=False, max_items_in_row=50_000, step_max_items=200_000)
+_LIMITS = LLParserLimits(verbose_errors=False, max_items_in_row=50_000)
 # Between two requests for a grammar, so that none can keep the step thread compiling.
 MAX_RENEWALS = 3
 # A compiled grammar takes about 60 times its source, and at least as much as this source.
