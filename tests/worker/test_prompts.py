@@ -199,6 +199,13 @@ def test_a_shift_keeps_a_system_prompt_that_is_merged_into_the_first_turn(accept
     assert tokenizer.decode(accepted.prompt[: accepted.keep]) == "<|im_start|>user:Be brief.|"
 
 
+def test_truncation_keeps_a_system_prompt_that_the_template_has_no_role_for(accept):
+    template = CHATML.replace(" in messages", " in messages if message.role != 'system'")
+    prompt = chat(("system", "Be brief."), *dialogue(2), ("user", "x" * 500 + "why?"))
+    text = bytes(t for t in accept(prompt, template, truncate=True).prompt if t < 256).decode()
+    assert text.startswith("user\nBe brief.\n\nxxx") and text.endswith("xwhy?\nassistant\n")
+
+
 def test_a_replay_resolves_to_the_same_request(accept):
     options = {"shift": True, "truncate": True}
     first = accept(chat(("system", "Be brief."), *dialogue(20)), window=150, **options)
