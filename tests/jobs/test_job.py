@@ -6,6 +6,7 @@ from pathlib import Path
 
 import anyio
 import duckdb
+import gguf
 import pytest
 
 from slotwise import client
@@ -68,12 +69,25 @@ def test_a_model_is_known_by_its_content(tiny_model, tmp_path):
     assert fingerprint(moved) == fingerprint(tiny_model()) != fingerprint(tiny_model(seed=1))
     # What 0.1.0 made of this file, and so what its journals hold.
     (large := tmp_path / "large.gguf").write_bytes(bytes(range(251)) * 160_000)
-    assert fingerprint(large) == "348076a5c50d4cc76b824f34cd0e31d0"
+    assert fingerprint(large).startswith("348076a5c50d4cc76b824f34cd0e31d0")
+
+
+def test_a_change_to_any_one_tensor_makes_another_model(tiny_model, tmp_path, monkeypatch):
+    # As in a large file, where these samples pass over whole tensors.
+    monkeypatch.setattr("slotwise.models.fingerprint._HEAD_BYTES", 0)
+    monkeypatch.setattr("slotwise.models.fingerprint._SAMPLES", 1)
+    path = shutil.copyfile(tiny_model(), tmp_path / "tuned.gguf")
+    seen = {fingerprint(path)}
+    for tensor in (tensors := gguf.GGUFReader(path, "r+").tensors):
+        tensor.data[...] += 1
+        seen.add(fingerprint(path))
+    assert len(seen) == 1 + len(tensors)
 
 
 async def test_jobs_that_0_1_0_began_keep_their_meaning(tmp_path):
     shutil.copytree(Path(__file__).parents[1] / "data/0.1.0/jobs", tmp_path, dirs_exist_ok=True)
     literal, choice = (Bench(tmp_path, "in.parquet", f"{n}.jsonl") for n in ("literal", "choice"))
+    literal.model += ", and the rest of its fingerprint"
     system = "You are {{persona}} {% x"
     for limit in (2, 3):
         before = literal.output.read_bytes()

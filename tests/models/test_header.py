@@ -22,7 +22,8 @@ def test_agrees_with_the_gguf_package(tiny_model):
     assert header.metadata == {k: v for k, v in fields.items() if not isinstance(v, list)}
     assert header.array_lengths == {k: len(v) for k, v in fields.items() if isinstance(v, list)}
     assert header.tensors == tuple(
-        Tensor(t.name, tuple(t.shape), t.tensor_type.name, t.n_bytes) for t in reader.tensors
+        Tensor(t.name, tuple(t.shape), t.tensor_type.name, t.n_bytes, t.data_offset)
+        for t in reader.tensors
     )
     assert header.parameter_count == sum(t.n_elements for t in reader.tensors)
 

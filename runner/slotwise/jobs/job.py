@@ -94,7 +94,8 @@ class Job:
                 self._refuse_if(found.change, not output.follows(journal) and edited)
             self.model = model = identify()
             if journal:
-                self._refuse_if(model != state.model and "the model is another one")
+                # A journal of 0.1.0 holds only the first part of a fingerprint.
+                self._refuse_if(not model.startswith(state.model) and "the model is another one")
                 output.settle(journal)
             state.model, self._settings = model, task.settings()
             self._stack = stack.pop_all()

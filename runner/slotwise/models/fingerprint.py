@@ -2,17 +2,19 @@
 
 import os
 from collections.abc import Iterable
-from contextlib import closing
+from contextlib import closing, suppress
 from hashlib import blake2b
 from pathlib import Path
 from typing import NamedTuple
 
+from slotwise.models.header import read_shard
 from slotwise.models.shards import shard_paths
 from slotwise_protocol.errors import ErrorCode, SlotwiseError
 
 _HEAD_BYTES = 16 << 20  # the metadata, with the vocabulary and the chat template
 _SAMPLE_BYTES = 16 << 10
 _SAMPLES = 1024
+_TENSOR_SAMPLE_BYTES = 4 << 10
 
 
 class Stamp(NamedTuple):
@@ -42,9 +44,14 @@ class ModelFiles:
     def __init__(self, path: Path) -> None:
         self._path = path
         self._descriptors: list[int] = []
+        # The descriptor and the offset of each tensor's middle.
+        self._middles: list[tuple[int, int]] = []
         try:
             for shard in shard_paths(path):
-                self._descriptors.append(os.open(shard, os.O_RDONLY))
+                self._descriptors.append(descriptor := os.open(shard, os.O_RDONLY))
+                with suppress(SlotwiseError):  # a file that is no model still has a fingerprint
+                    tensors = read_shard(shard).tensors
+                    self._middles += ((descriptor, t.offset + t.size_bytes // 2) for t in tensors)
             self._stamps = stamps(self._descriptors)
             self.fingerprint = self._sample()
         except OSError as error:
@@ -85,6 +92,16 @@ class ModelFiles:
 
     def _sample(self) -> str:
         """Reading all the weights can take minutes. Journals and batches store the result."""
+        return self._sample_evenly() + self._sample_tensors()
+
+    def _sample_tensors(self) -> str:
+        """A fine-tune may have changed only small ones, which even samples would step over."""
+        digest = blake2b(digest_size=8)
+        for descriptor, offset in self._middles:
+            digest.update(os.pread(descriptor, _TENSOR_SAMPLE_BYTES, offset))
+        return digest.hexdigest()
+
+    def _sample_evenly(self) -> str:
         digest = blake2b(digest_size=16)
         for descriptor in self._descriptors:
             size = os.fstat(descriptor).st_size

@@ -3,7 +3,7 @@
 import math
 import mmap
 import struct
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -30,6 +30,7 @@ class Tensor:
     shape: tuple[int, ...]  # In ggml's order: the length of a row comes first.
     type: str
     size_bytes: int
+    offset: int  # In its own shard.
 
 
 @dataclass(frozen=True)
@@ -51,7 +52,7 @@ class Header:
 
 def read_header(path: Path) -> Header:
     """Reads a file, or every shard of a split model given any one of them."""
-    first = _read_file(path)
+    first = read_shard(path)
     count = first.metadata.get("split.count", 1)
     if count in (0, 1):
         return first
@@ -68,7 +69,7 @@ def read_header(path: Path) -> Header:
             f"is one of {count} shards, and its folder lacks {', '.join(missing[:8])}. "
             "Put every shard in that folder.",
         )
-    shards = [first if shard == path else _read_file(shard) for shard in paths]
+    shards = [first if shard == path else read_shard(shard) for shard in paths]
     tensors = tuple(tensor for shard in shards for tensor in shard.tensors)
     head = shards[0]
     if head.metadata.get("split.tensors.count") != len(tensors) or any(
@@ -82,7 +83,7 @@ def _bad(path: Path, complaint: str) -> SlotwiseError:
     return SlotwiseError(ErrorCode.BAD_MODEL, f"{path} {complaint}")
 
 
-def _read_file(path: Path) -> Header:
+def read_shard(path: Path) -> Header:
     try:
         with path.open("rb") as file:
             if not (start := file.read(256)).startswith(b"GGUF"):
@@ -136,22 +137,24 @@ class _Reader:
                     arrays[key] = items
             else:
                 metadata[key] = self.scalar(kind)
-        placed = [self.tensor() for _ in range(tensor_count)]
-        self.check_length(placed, metadata.get("general.alignment", 32))
-        tensors = tuple(tensor for _, tensor in placed)
+        listed = [self.tensor() for _ in range(tensor_count)]
+        tensors = self.place(listed, metadata.get("general.alignment", 32))
         return Header((self.path,), metadata, arrays, lengths, tensors)
 
-    def check_length(self, placed: list[tuple[int, Tensor]], alignment: Scalar) -> None:
+    def place(self, listed: list[Tensor], alignment: Scalar) -> tuple[Tensor, ...]:
+        """The header counts offsets from its own end."""
         if not isinstance(alignment, int) or alignment < 1:
             raise self.damaged(f"its alignment is {alignment!r}")
         start = self.at + -self.at % alignment
-        end = max((start + offset + tensor.size_bytes for offset, tensor in placed), default=0)
+        placed = tuple(replace(tensor, offset=start + tensor.offset) for tensor in listed)
+        end = max((tensor.offset + tensor.size_bytes for tensor in placed), default=0)
         if end > len(self.data):
             raise _bad(
                 self.path, f"is cut off: it has {len(self.data):,} of {end:,} bytes. {_AGAIN}"
             )
+        return placed
 
-    def tensor(self) -> tuple[int, Tensor]:
+    def tensor(self) -> Tensor:
         name = self.string()
         *shape, type_id, offset = self.unpack(f"{self.count('I', 'dimensions', 4)}QIQ")
         if type_id not in TENSOR_TYPES:
@@ -164,7 +167,7 @@ class _Reader:
         size_bytes = math.prod(shape) // kind.block_values * kind.block_bytes
         if size_bytes >= 1 << 44 or (shape and shape[0] % kind.block_values):
             raise self.damaged(f"{name} claims the shape {shape}")
-        return offset, Tensor(name, tuple(shape), kind.name, size_bytes)
+        return Tensor(name, tuple(shape), kind.name, size_bytes, offset)
 
     def array(self) -> tuple[int, tuple[float, ...]]:
         (kind,) = self.unpack("I")
