@@ -187,4 +187,7 @@ def _plainly(fault: str, in_schema: bool) -> str:
     if fault.startswith("NoExtension"):
         return "no answer can satisfy it"
     keyword = "pattern: " if in_schema and re.search("regex (parse|/|is)", fault, re.I) else ""
+    if keyword:
+        # The pattern that it quotes is our rewriting of the user's.
+        fault = fault.rpartition("\nerror: ")[2]
     return keyword + " ".join(fault.split())[:_MAX_ERROR_CHARACTERS]
