@@ -42,7 +42,7 @@ class Prompter:
 
     @cached_property
     def _system(self) -> Template | None:
-        """A bad one is refused only at the first row: by then a job of version 1 has said so."""
+        """Built late: an old job's journal may yet say that the text is no template."""
         source = self._recipe.system
         return None if source is None or self._recipe.version == 1 else Template(source, "--system")
 
@@ -55,19 +55,17 @@ class Prompter:
             content = self._template.render(row) if self._template else _own_prompt(row)
             if self._is_constant and self._recipe.version > 1:
                 self._check_no_chat(row)
-            return (
-                self._text(row, content) if isinstance(content, str) else self._chat(row, content)
-            )
+            if isinstance(content, str):
+                return self._text(row, content)
+            return self._chat(row, content)
         except (msgspec.DecodeError, RecursionError) as error:
             raise RowError("bad_column", f"a value cannot be read: {error}") from None
 
     def _check_no_chat(self, row: Row) -> None:
-        for name, raw in row.columns_as(_OWN).items():
-            if (
-                name in _OWN
-                and name not in self.wanted_columns
-                and _turns(name, _values.decode(raw))
-            ):
+        columns = row.columns_as(_OWN)
+        for name in _OWN:
+            unused = name in columns and name not in self.wanted_columns
+            if unused and _turns(name, _values.decode(columns[name])):
                 raise RowError(
                     "bad_column",
                     f"--prompt uses no column, so the model would not see the chat in `{name}`. "

@@ -28,7 +28,7 @@ def strike(sent: Collection[Call], from_outside: bool) -> list[Call]:
             call.strikes = call.trials = 0
         elif call.begun:
             suspects.append(call)
-    # Intake takes one call at a time, so only the oldest unanswered one can have been in it.
+    # Intake answers mostly in order. If the oldest unanswered call is innocent, a trial clears it.
     suspects += [call for call in sent if not call.acknowledged][:1]
     for call in suspects:
         call.strikes += 1

@@ -34,8 +34,6 @@ from slotwise_protocol.messages import (
 )
 from slotwise_protocol.request import Chat
 
-# The lanes have deep stacks of their own, so the caller of `run_forever` needs only the default.
-STACK_BYTES = 0
 MAX_WAITING_BYTES = 512 << 20
 # Text of these sizes takes about 30 ms and 1 s to tokenize.
 SMALL_BYTES, LARGE_BYTES = 32 << 10, 1 << 20

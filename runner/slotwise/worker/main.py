@@ -94,7 +94,6 @@ class Runner:
         if wanted := RunnerSettings.of(self._settings).fingerprint:
             files.check_same_as(wanted)
         # Native code prints, so it is loaded only now that the wire has left descriptor 1.
-        from slotwise.worker.intake import STACK_BYTES
         from slotwise.worker.session import Session
 
         def send(events: Sequence[Event]) -> None:
@@ -107,9 +106,7 @@ class Runner:
 
         self._session = Session(self._path, self._settings, send)
         files.check_in_place()
-        threading.stack_size(STACK_BYTES)
         self._start("intake", self._session.intake.run_forever)
-        threading.stack_size(0)
         send([self._session.ready])
         self._session.engine.run_forever()
 

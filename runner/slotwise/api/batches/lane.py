@@ -50,9 +50,10 @@ class Lane:
         status, reply = await self._ask(model, line.url, body, choices, seed)
         if status == 200:
             self._batch.answered.add(name)
-        elif reply["error"]["code"] in (ErrorCode.LOAD_FAILED, ErrorCode.BAD_MODEL):
+        elif (code := reply["error"]["code"]) in (ErrorCode.LOAD_FAILED, ErrorCode.BAD_MODEL):
             # A model that has loaded before can load again, so the batch waits for it.
-            if name in self._batch.answered or model is self._service.config.served:
+            served = model is self._service.config.served
+            if name in self._batch.answered or (served and code == ErrorCode.LOAD_FAILED):
                 raise SlotwiseError(ErrorCode.UNAVAILABLE, reply["error"]["message"])
             self._unloadable[name] = status, reply
         return status, reply

@@ -32,7 +32,7 @@ def read_parquet(path: Path) -> Iterator[Row]:
             columns = ", ".join(_exact(name, kind) for name, kind, *_ in described)
             read = f'SELECT to_json("whole row") FROM (SELECT {columns} FROM {_FILE}) "whole row"'
             as_text = _object_decoder(
-                {name: database.sqltype(kind) for name, kind, *_ in described}
+                {name: database.sqltype(kind) for name, kind, *_ in described if "BLOB" in kind}
             )
             cursor = database.execute(read, [_pattern(path)])
             rows = chain.from_iterable(iter(lambda: cursor.fetchmany(256), []))
