@@ -22,6 +22,7 @@ from loadtest.server import serving
 from loadtest.wholeness import excerpt
 
 OLLAMA_SLOTS = 8
+OPENVINO_SETTINGS = ("paced", "eager")
 _CELL_BLOCK = 256
 # llama-server ends an answer just short of a full window, and drafts need room too.
 _SPARE_CELLS = 64
@@ -92,7 +93,7 @@ class Contenders:
         if contender == LLAMA_SERVER:
             return self._llama_server(setting, window, log)
         if contender == OPENVINO:
-            return self._openvino(workload, log)
+            return self._openvino(setting, workload, log)
         assert contender == OLLAMA
         return self._ollama(window, log)
 
@@ -114,12 +115,12 @@ class Contenders:
             yield Started(program, endpoint.url, OpenAI())
 
     @contextmanager
-    def _openvino(self, workload: Workload, log: Path) -> Iterator[Started]:
+    def _openvino(self, setting: str, workload: Workload, log: Path) -> Iterator[Started]:
         # Room for every request, so that it never grows its cache or evicts a prefix.
         blocks = sum(r.cells // _OPENVINO_BLOCK + 1 for r in (workload.warm_up, *workload.sent))
         # -I keeps our modules, and PYTHONPATH, out of OpenVINO's environment.
         command = [self.openvino, "-I", _OPENVINO_SERVER, self.model, self.threads, blocks]
-        with Program.running([*map(str, command)], {}, log, peers.GRACE_S) as program:
+        with Program.running([*map(str, command), setting], {}, log, peers.GRACE_S) as program:
             yield Started(program, program.logged(r"listening on (http://\S+)\n"), OpenAI())
 
     @contextmanager

@@ -1,10 +1,14 @@
-"""python openvino_server.py MODEL THREADS BLOCKS: OpenVINO GenAI behind /v1/completions.
+"""python openvino_server.py MODEL THREADS BLOCKS paced|eager: OpenVINO GenAI over HTTP.
 
 It answers only what the race sends. It runs in OpenVINO's own environment, so it imports nothing
 of ours.
 
 `step` holds the GIL, so a thread or an event loop would take several steps to admit one request.
-One loop does it all instead: admit every waiting request, step, and write the new tokens.
+One loop does it all instead: admit waiting requests, step, and write the new tokens.
+
+OpenVINO looks for a cached prefix only when a request is added, so requests that are added
+together each compute the prefix that they share. `eager` adds every request as it comes, as a
+plain server would. `paced` holds a request back until the one before it has been prefilled.
 """
 
 import json
@@ -72,7 +76,7 @@ def admit(client: socket.socket, pipeline: Any, request_id: int) -> Stream:
     return Stream(client, pipeline.add_request(request_id, tokens, config), tokens.size)
 
 
-def serve(model: str, threads: int, blocks: int) -> None:
+def serve(model: str, threads: int, blocks: int, paced: bool) -> None:
     scheduler = genai.SchedulerConfig()
     scheduler.enable_prefix_caching = True
     scheduler.num_kv_blocks = blocks
@@ -88,6 +92,8 @@ def serve(model: str, threads: int, blocks: int) -> None:
         print(f"listening on http://127.0.0.1:{listener.getsockname()[1]}", flush=True)
         while True:
             while not streams or select.select([listener], [], [], 0)[0]:
+                if paced and streams and not streams[-1].completion_tokens:
+                    break
                 streams.append(admit(listener.accept()[0], pipeline, next(request_ids)))
             pipeline.step()
             streams = [stream for stream in streams if stream.send_new_tokens(pieces)]
@@ -95,4 +101,4 @@ def serve(model: str, threads: int, blocks: int) -> None:
 
 if __name__ == "__main__":
     with suppress(KeyboardInterrupt):
-        serve(sys.argv[1], int(sys.argv[2]), int(sys.argv[3]))
+        serve(sys.argv[1], int(sys.argv[2]), int(sys.argv[3]), sys.argv[4] == "paced")

@@ -33,7 +33,7 @@ _LABELS = {
     SLOTWISE: "slotwise, defaults",
     SLOTWISE_GGML: "slotwise --kernels ggml",
     LLAMA_SERVER: "llama-server, best",
-    OPENVINO: "OpenVINO GenAI",
+    OPENVINO: "OpenVINO, best",
     OLLAMA: "Ollama",
 }
 _TITLES = {

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from loadtest.race.contenders import OLLAMA_SLOTS, llama_settings
+from loadtest.race.contenders import OLLAMA_SLOTS, OPENVINO_SETTINGS, llama_settings
 from loadtest.race.runs import (
     LLAMA_SERVER,
     OLLAMA,
@@ -48,29 +48,31 @@ class Schedule:
             counts[Entrant(SLOTWISE)] = self.repeats
             if name in TIGHT:
                 counts[Entrant(SLOTWISE, f"--kv-tokens {workload.tight_pool}")] = self.repeats
-        if peers and LLAMA_SERVER in self.contenders:
-            for entrant in self._unscouted(workload, results):
-                best = results.best(name, LLAMA_SERVER)
+        rivals = [c for c in self.contenders if peers and (c == LLAMA_SERVER or name != "copy")]
+        if SLOTWISE_GGML in rivals:
+            counts[Entrant(SLOTWISE_GGML)] = self.repeats
+        for peer in (c for c in (LLAMA_SERVER, OPENVINO) if c in rivals):
+            for entrant in self._unscouted(peer, workload, results):
+                # OpenVINO's two settings are both worth a figure, so neither is abandoned.
+                best = results.best(name, peer) if peer == LLAMA_SERVER else None
                 best_s = best.median(lambda run: run.took_s) if best else None
                 run(entrant, best_s and ABANDON_AT * best_s)
-            if best := results.best(name, LLAMA_SERVER):
+            if best := results.best(name, peer):
                 scouted = any(r.entrant == best.entrant for r in results.runs[first:])
                 counts[best.entrant] = self.repeats - scouted
-        if peers and name != "copy":
-            others = {
-                Entrant(SLOTWISE_GGML): self.repeats,
-                Entrant(OPENVINO): self.repeats,
-                Entrant(OLLAMA, f"{OLLAMA_SLOTS} slots"): self.ollama_repeats,
-            }
-            counts |= {e: count for e, count in others.items() if e.contender in self.contenders}
+        if OLLAMA in rivals:
+            counts[Entrant(OLLAMA, f"{OLLAMA_SLOTS} slots")] = self.ollama_repeats
         for turn in range(max(counts.values(), default=0)):
             for entrant, count in counts.items():
                 if turn < count:
                     run(entrant, None)
 
-    def _unscouted(self, workload: Workload, results: Results) -> list[Entrant]:
+    def _unscouted(self, peer: str, workload: Workload, results: Results) -> list[Entrant]:
         standings = results.standings(workload.name)
         known = {s.entrant for s in standings if any(r.verdict != "failed" for r in s.runs)}
         given = [setting.replace("CLIENTS", str(workload.clients)) for setting in self.settings]
-        entrants = (Entrant(LLAMA_SERVER, s) for s in given or llama_settings(workload, self.size))
+        settings = (
+            OPENVINO_SETTINGS if peer == OPENVINO else given or llama_settings(workload, self.size)
+        )
+        entrants = (Entrant(peer, setting) for setting in settings)
         return [entrant for entrant in dict.fromkeys(entrants) if entrant not in known]

@@ -42,7 +42,7 @@ def report(results: Results) -> str:
     parts = [
         f"{c.model} on {c.machine}; threads: {c.threads}. {c.size.upper()} size{scaled}, "
         f"seed {c.seed}. ggml's peak prefill rate is {results.prefill_rate:,.0f} tokens a "
-        "second. Figures are medians over runs, and llama-server is on its best setting. "
+        "second. Figures are medians over runs, and each peer is on its best setting. "
         "A ratio with no other name is to llama-server."
     ]
     raced = {run.workload for run in results.runs}

@@ -110,7 +110,7 @@ def test_a_folder_keeps_its_runs_and_refuses_other_conditions(tmp_path):
 
 
 def test_settings_are_scouted_once_and_then_the_best_alternates_with_slotwise():
-    times_s = {"-np 8": 20, "-np 4 -kvu": 10, "-np 32": 11, "-np 32 -kvu": 50}
+    times_s = {"-np 8": 20, "-np 4 -kvu": 10, "-np 32": 11, "-np 32 -kvu": 50, "paced": 9}
     results, order = Results([]), []
 
     def run(entrant, limit_s):
@@ -121,20 +121,20 @@ def test_settings_are_scouted_once_and_then_the_best_alternates_with_slotwise():
 
     schedule = Schedule(["unique"], CONTENDERS, "cpu", repeats=3, ollama_repeats=1, settings=[])
     schedule.play(UNIQUE, results, run)
-    assert order[:4] == [
+    assert order[:6] == [
         ("-np 8", None),
         ("-np 4 -kvu", 23),
         ("-np 32", 11.5),
         ("-np 32 -kvu", 11.5),
+        ("paced", None),
+        ("eager", None),
     ]
-    pair = ["slotwise", "-np 4 -kvu"]
-    others = ["slotwise-ggml", "openvino"]
-    rounds = [*pair, *others, "8 slots", *pair, *others, "slotwise", *others]
-    assert [name for name, _ in order[4:]] == rounds
+    ours, peers = ["slotwise", "slotwise-ggml"], ["-np 4 -kvu", "eager"]
+    assert [name for name, _ in order[6:]] == [*ours, *peers, "8 slots", *ours, *peers, *ours]
 
     order.clear()
     replace(schedule, contenders=["slotwise", "llama-server"], repeats=2).play(UNIQUE, results, run)
-    assert order == [(name, None) for name in pair * 2]
+    assert order == [(name, None) for name in ["slotwise", "-np 4 -kvu"] * 2]
 
     order.clear()
     replace(schedule, chosen=["tight"], repeats=1).play(replace(UNIQUE, name="tight"), results, run)
