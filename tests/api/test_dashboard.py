@@ -27,7 +27,7 @@ SECRET = "xylophone"
 KEY = "sésame ouvre"
 # The browser sees the server under a name whose Origin the guard refuses, as beyond loopback.
 HOST = "dashboard.test"
-POOL, SLOTS = 1024, 4
+POOL, SLOTS, QUEUE = 1024, 4, 256
 FLAGS = ("--kv-tokens", POOL, "--slots", SLOTS, "--allow-host", HOST)
 CHROMIUM_FLAGS = [
     "--disable-background-networking",
@@ -75,7 +75,7 @@ def visit(browser):
 @pytest.fixture(scope="module")
 def server(tiny_model, tmp_path_factory):
     path = shutil.copy(tiny_model(), tmp_path_factory.mktemp("private") / f"{NAME}.gguf")
-    with serving(path, *FLAGS) as server:
+    with serving(path, *FLAGS, "--max-queue", QUEUE) as server:
         yield server
 
 
@@ -182,22 +182,16 @@ def test_a_frozen_idle_runner_is_not_shown_as_ready(server, visit):
     assert server.runner_pid() == runner
 
 
-def test_a_full_queue_and_a_crash_loop_raise_an_alarm(tiny_model, visit):
-    with serving(tiny_model(), *FLAGS, "--max-queue", 3) as server:
-        with load(server, "ab"):
-            block_until(lambda: server.metric("queue_requests") == 2)
-            assert server.request("POST", "/v1/completions", ENDLESS | {"n": 2}).status == 429
-            page = visit(server)
-            expect(page.locator("#alarms")).to_contain_text("refused for want of room")
-            with load(server, "c"):
-                expect(page.locator("#alarms")).to_contain_text("is full")
-                expect(page).to_have_title("slotwise: queue full")
-        block_until(lambda: not server.metric("queue_requests"))
-        for restarts in (1, 2, 3):
-            os.kill(server.runner_pid(), signal.SIGKILL)
-            block_until(lambda n=restarts: server.metric("restarts") == n)
-        expect(page.locator("#alarms")).to_contain_text("its runner keeps crashing")
-        expect(page).to_have_title("slotwise: failing")
+def test_a_full_queue_raises_an_alarm(server, visit):
+    with load(server, "a", n=QUEUE - 1, num_ctx=200):
+        block_until(lambda: server.metric("queue_requests") == 1)
+        assert server.request("POST", "/v1/completions", ENDLESS | {"n": 2}).status == 429
+        page = visit(server)
+        expect(page.locator("#alarms")).to_contain_text("refused for want of room")
+        with load(server, "b"):
+            expect(page.locator("#alarms")).to_contain_text("is full")
+            expect(page).to_have_title("slotwise: queue full")
+    block_until(lambda: not server.metric("queue_requests"))
 
 
 def test_a_name_is_shown_as_text_in_any_window(server, visit):
@@ -306,7 +300,7 @@ def test_a_model_waits_for_room_and_polling_keeps_none_alive(tiny_model, tmp_pat
         block_until(lambda: not state_of(server)["models"])
 
 
-def test_a_crash_shows_as_a_restart_and_a_trial_without_its_last_words(tiny_model, gate):
+def test_a_crash_shows_as_a_restart_and_a_trial_without_its_last_words(tiny_model, gate, visit):
     def is_begun():
         [model] = state_of(server)["models"]
         return model["queue"]["used"] and not model["waits"]
@@ -333,6 +327,9 @@ def test_a_crash_shows_as_a_restart_and_a_trial_without_its_last_words(tiny_mode
                 block_until(lambda n=restarts: state_of(server)["models"][0]["restarts"] == n)
             with load(server, "ab"):
                 block_until(lambda: waits_of(server) == {"trial": 2})
+                page = visit(server)
+                expect(page.locator("#alarms")).to_contain_text("its runner keeps crashing")
+                expect(page).to_have_title("slotwise: failing")
 
 
 def test_latency_is_of_recent_requests_alone(monkeypatch):

@@ -3,6 +3,7 @@
 import http.client
 import json
 import os
+import random
 import resource
 import signal
 import socket
@@ -47,8 +48,11 @@ def server(tiny_model):
 
 @pytest.fixture(scope="module")
 def tight(tiny_model):
-    """With 1 MiB for readers that are behind, and 1 MiB for other answers."""
-    prelude = f"output_limits.MAX_UNSENT_BYTES = output_limits.MAX_ANSWER_BYTES = {MIB}"
+    """With 1 MiB for readers that are behind, 1 MiB for other answers, and a low mark of flood."""
+    prelude = f"""
+output_limits.MAX_UNSENT_BYTES = output_limits.MAX_ANSWER_BYTES = {MIB}
+doorway._FLOOD_BYTES = {16 * KIB}
+"""
     with serving(tiny_model(), prelude=SMALL_SOCKETS + prelude) as server:
         yield server
         assert "Traceback" not in server.log()
@@ -56,9 +60,9 @@ def tight(tiny_model):
 
 @pytest.fixture(scope="module")
 def impatient(tiny_model):
-    """With 1,024 open files at most, and waits of a second or two."""
+    """With 1,024 open files at most, and waits of a second or less."""
     prelude = """
-body.READ_TIMEOUT_S, output_limits.WRITE_TIMEOUT_S, doorway.IDLE_S = 1, 1, 2
+body.READ_TIMEOUT_S, output_limits.WRITE_TIMEOUT_S, doorway.IDLE_S = 0.5, 0.2, 1
 import resource
 resource.setrlimit(resource.RLIMIT_NOFILE, (1024, 1024))
 """
@@ -200,6 +204,14 @@ def test_bodies_count_together_until_they_are_answered_and_small_ones_pass(serve
         assert (status(255 * KIB), status(257 * KIB)) == (200, 429)
     wait_for(server, queue_requests=0)
     assert status(16 * MIB) == 200
+
+
+def test_bodies_arrive_whole_in_a_flood(tight):
+    ids = list(random.Random(0).choices(b"abcdefgh", k=50_000))
+    connections = [post(tight, {"tokens": ids[at:]}, "/detokenize") for at in range(20)]
+    for at, connection in enumerate(connections):
+        with connection:
+            assert json.loads(response_on(connection).data)["prompt"] == bytes(ids[at:]).decode()
 
 
 def test_a_body_that_pauses_gets_408(impatient):

@@ -35,7 +35,10 @@ def server(tiny_model, tmp_path_factory):
     params = GREEDY | {"num_predict": 5, "stop": ["never", "ever"], "num_gpu": 9}
     add_model(store, "pirate", stored, system="Be a pirate.", params=params, messages=EXAMPLES)
     add_model(store, "scalding", stored, params={"temperature": 500})
-    add_model(store, "base", tiny_model(chat_template=None))
+    base = tiny_model(chat_template=None)
+    add_model(store, "base", base, template="{{ .Prompt }}")
+    add_model(store, "templated", base, template="[INST] {{ .Prompt }} [/INST]")
+    add_model(store, "briefed", base, system="Be brief.")
     (store / "page").write_text("<html>")
     add_model(store, "damaged", store / "page")
     weights = stored.read_bytes()
@@ -120,6 +123,27 @@ def test_raw_and_base_models_take_the_prompt_as_it_is(server):
     assert prompt_of(more) == [*base["context"], *b" upon"]
 
 
+@pytest.mark.parametrize("model", ["templated", "briefed"])
+def test_a_model_whose_template_is_only_in_its_modelfile_takes_only_raw_prompts(client, model):
+    with pytest.raises(ollama.ResponseError, match="set raw") as refused:
+        client.generate(model, "Once")
+    assert refused.value.status_code == 400
+    with pytest.raises(ollama.ResponseError, match="no chat template"):
+        client.chat(model, HELLO)
+    assert client.generate(model, "Once", raw=True, options=GREEDY).prompt_eval_count == 4
+
+
+def test_a_shift_keeps_a_system_prompt_that_is_inside_context(server):
+    def answer(num_keep=None, **fields):
+        options = GREEDY | {"num_ctx": 128, "num_predict": 150, "num_keep": num_keep}
+        options |= {"repeat_penalty": 2}
+        return generate(server, prompt="Two", context=context, options=options, **fields)["context"]
+
+    context = generate(server, prompt="One", system="Be brief.")["context"]
+    opening = [*turn("system", "Be brief."), IM_START, *b"user\n"]
+    assert answer(system="Be brief.") == answer(num_keep=len(opening)) != answer()
+
+
 def test_context_goes_on_as_a_chat_would(server):
     cut = generate(server, prompt="One", system="Be brief.")["context"]
     for context in (cut, [*cut, IM_END]):
@@ -184,9 +208,8 @@ def test_a_stored_model_brings_its_settings(client):
 
 def test_tags_and_show(client, tiny_model):
     models = {model.model: model for model in client.list().models}
-    stored = {
-        f"{name}:latest" for name in ("pirate", "scalding", "base", "damaged", "cut", "patched")
-    }
+    names = ("pirate", "scalding", "base", "templated", "briefed", "damaged", "cut", "patched")
+    stored = {f"{name}:latest" for name in names}
     assert models.keys() == {"tiny-llama", *stored}
     assert models["tiny-llama"].size == tiny_model().stat().st_size
     shown = client.show("pirate")

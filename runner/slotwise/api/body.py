@@ -40,7 +40,8 @@ class Bodies:
     def charge(self, request: web.Request, size_bytes: int) -> None:
         request[_CHARGED] = own_bytes = request.get(_CHARGED, 0) + size_bytes
         self.size_bytes += size_bytes
-        extra_bytes = SMALL_BODIES_EXTRA_BYTES if own_bytes <= SMALL_BODY_BYTES else 0
+        is_small = max(own_bytes, request.content_length or 0) <= SMALL_BODY_BYTES
+        extra_bytes = SMALL_BODIES_EXTRA_BYTES if is_small else 0
         if self.size_bytes > MAX_BODIES_BYTES + extra_bytes:
             raise SlotwiseError.queue_full()
 

@@ -4,7 +4,6 @@ import asyncio
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
 from typing import TYPE_CHECKING, cast
 
 from aiohttp import web
@@ -15,7 +14,7 @@ if TYPE_CHECKING:
     from slotwise.api.doorway import Doorway
 
 
-class Connection(asyncio.Protocol):
+class Connection(asyncio.BufferedProtocol):
     """Stands in front of the HTTP protocol, which it makes when the first bytes come."""
 
     def __init__(self, doorway: "Doorway") -> None:
@@ -25,6 +24,8 @@ class Connection(asyncio.Protocol):
         # Since when the socket has been too full to take what is written.
         self.blocked_at: float | None = None
         self._http: asyncio.Protocol | None = None
+        # What it has read while it waits in the doorway's queue.
+        self._queued = b""
         self._requests = 0
         self._used_at = self._read_at = time.monotonic()
         self._unsent_bytes = self._written_bytes = 0
@@ -37,7 +38,7 @@ class Connection(asyncio.Protocol):
 
     def idle_s(self, now: float) -> float:
         """For how long it has had no request."""
-        return 0.0 if self._requests else now - self._used_at
+        return 0.0 if self._requests or self._queued else now - self._used_at
 
     def stalled_s(self, now: float) -> float:
         """For how long the client has taken none of what is unsent, going by the last look."""
@@ -62,13 +63,19 @@ class Connection(asyncio.Protocol):
         self.transport = cast(asyncio.Transport, transport)
         self.doorway.connections.add(self)
 
-    def data_received(self, data: bytes) -> None:
-        if data.startswith(b"POST "):
-            self._used_at = time.monotonic()
-            self.transport.pause_reading()
-            self.doorway.queue(partial(self._resume, data))
-        else:
+    def get_buffer(self, sizehint: int) -> memoryview:
+        return self.doorway.buffer()
+
+    def buffer_updated(self, nbytes: int) -> None:
+        data = self.doorway.take(nbytes)
+        waits = not data.startswith(b"GET ") if self.doorway.flooded else data.startswith(b"POST ")
+        if not (waits or self._queued):
             self._pass_on(data)
+            return
+        self.transport.pause_reading()
+        if not self._queued:
+            self.doorway.queue(self._resume)
+        self._queued += data
 
     def connection_lost(self, error: Exception | None) -> None:
         self.doorway.connections.discard(self)
@@ -90,12 +97,16 @@ class Connection(asyncio.Protocol):
         self._requests -= 1
         self._used_at = time.monotonic()
 
-    def _resume(self, data: bytes) -> None:
-        if not self.transport.is_closing():
+    def _resume(self) -> None:
+        data, self._queued, self._used_at = self._queued, b"", time.monotonic()
+        if self.transport.is_closing():
+            self.doorway.seen(len(data))
+        else:
             self.transport.resume_reading()
             self._pass_on(data)
 
     def _pass_on(self, data: bytes) -> None:
+        asyncio.get_running_loop().call_soon(self.doorway.seen, len(data))
         if self._http is None:
             self._http = self.doorway.http()
             self._http.connection_made(self.transport)

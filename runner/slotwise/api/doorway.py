@@ -1,7 +1,8 @@
 """Takes connections as fast as they come, and starts their POST requests a few at a time.
 
 Starting a request costs ten times as much as taking it in. Without this queue, a health probe
-would wait for seconds behind a burst of thousands.
+would wait for seconds behind a burst of thousands. In a flood of bytes all reads
+join the queue, since the limit on bodies sees only what a handler has taken.
 """
 
 import asyncio
@@ -19,6 +20,8 @@ from slotwise.api.connection import Connection
 LISTEN_BACKLOG = 8192
 # In one turn of the event loop.
 _ACCEPTS, _STARTS = 128, 8
+_FLOOD_BYTES = 32 << 20
+_READ_BYTES, _FLOODED_READ_BYTES = 256 << 10, 4 << 10
 _OUT_OF_FILES_S = 0.1
 # A connection with no request for this long gives way to one that waits.
 IDLE_S = 5.0
@@ -54,6 +57,25 @@ class Doorway:
         self._max_connections = max_connections
         # The limit on connections bounds this.
         self._waiting: deque[Callable[[], None]] = deque()
+        self._buffer = memoryview(bytearray(_READ_BYTES))
+        # Read from sockets, and not yet seen by a handler.
+        self._unseen_bytes = 0
+
+    @property
+    def flooded(self) -> bool:
+        return self._unseen_bytes > _FLOOD_BYTES
+
+    def buffer(self) -> memoryview:
+        """For any connection's next read."""
+        return self._buffer[:_FLOODED_READ_BYTES] if self.flooded else self._buffer
+
+    def take(self, size_bytes: int) -> bytes:
+        """What that read brought. Call `seen` when a handler has had its turn at it."""
+        self._unseen_bytes += size_bytes
+        return self._buffer[:size_bytes].tobytes()
+
+    def seen(self, size_bytes: int) -> None:
+        self._unseen_bytes -= size_bytes
 
     async def admit(self, listener: socket.socket) -> NoReturn:
         """The event loop's own server takes one connection a turn, which is too few."""

@@ -8,8 +8,6 @@ from aiohttp import web
 from slotwise.api.errors import error_body
 from slotwise_protocol.errors import SlotwiseError
 
-# JSON lets these stand raw in a string, but clients that use str.splitlines cut the line there.
-_LINE_BREAKS = {char.encode(): b"\\u%04x" % ord(char) for char in "\x85\u2028\u2029"}
 # For the log: how a stream ended after its status had been sent.
 LATE_ERROR = web.RequestKey("late_error", SlotwiseError)
 
@@ -31,18 +29,11 @@ async def stream_response(
             }
         )
         await response.prepare(request)
-        await _write(response, first)
+        await response.write(first)
         try:
             async for chunk in chunks:
-                await _write(response, chunk)
+                await response.write(chunk)
         except SlotwiseError as error:
             request[LATE_ERROR] = error
-            await _write(response, frame(error_body(request.path, error)))
+            await response.write(frame(error_body(request.path, error)))
         return response
-
-
-async def _write(response: web.StreamResponse, chunk: bytes) -> None:
-    if not chunk.isascii():
-        for raw, escaped in _LINE_BREAKS.items():
-            chunk = chunk.replace(raw, escaped)
-    await response.write(chunk)

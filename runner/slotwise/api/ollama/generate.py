@@ -7,7 +7,7 @@ from slotwise.api.body import read_body
 from slotwise.api.defaults import with_model_messages
 from slotwise.api.link import Link
 from slotwise.api.ollama.ndjson import stream_lines
-from slotwise.api.ollama.prompt import prompt_of
+from slotwise.api.ollama.prompt import prompt_of, system_tokens
 from slotwise.api.ollama.replies import Reply
 from slotwise.api.ollama.requests import ChatRequest, GenerateRequest, TextRequest
 from slotwise.api.refusals import renamed
@@ -31,6 +31,8 @@ async def generate(request: web.Request) -> web.StreamResponse:
         return json_response(reply.done(reason))
     facts = await request.app[SERVICE].catalog.facts(link.model)
     prompt = await prompt_of(body, link, bool(facts.template))
+    if options.keep != -1:
+        options = replace(options, keep=max(options.keep or 0, await system_tokens(body, link)))
     return await _answer(request, body, link, prompt, options, reply)
 
 

@@ -2,17 +2,13 @@
 
 from collections.abc import AsyncGenerator
 
-import msgspec
 from aiohttp import web
 
 from slotwise.api.streaming import stream_response
-
-
-def line(body: object) -> bytes:
-    return msgspec.json.encode(body) + b"\n"
+from slotwise.jobs.rows import json_line
 
 
 async def stream_lines(
     request: web.Request, lines: AsyncGenerator[bytes, None]
 ) -> web.StreamResponse:
-    return await stream_response(request, "application/x-ndjson", lines, line)
+    return await stream_response(request, "application/x-ndjson", lines, json_line)

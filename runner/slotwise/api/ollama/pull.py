@@ -11,10 +11,11 @@ from aiohttp import web
 
 from slotwise.api.body import read_body
 from slotwise.api.catalog import Catalog
-from slotwise.api.ollama.ndjson import line, stream_lines
+from slotwise.api.ollama.ndjson import stream_lines
 from slotwise.api.ollama.requests import PullRequest
 from slotwise.api.responses import json_response
 from slotwise.api.service import SERVICE, Service, check_name
+from slotwise.jobs.rows import json_line
 from slotwise.models import resolve
 from slotwise.models.names import parse_hub_name
 from slotwise_protocol.errors import SlotwiseError
@@ -59,7 +60,7 @@ class Pulls:
             self._live -= 1
             abandoned.set()
             work.cancel()
-        yield line(_SUCCESS)
+        yield json_line(_SUCCESS)
 
 
 PULLS = web.AppKey("pulls", Pulls)
@@ -90,11 +91,13 @@ async def _is_local(service: Service, name: str) -> bool:
 
 
 async def _present() -> AsyncGenerator[bytes, None]:
-    yield line({"status": "already here, and not checked for updates"})
-    yield line(_SUCCESS)
+    yield json_line({"status": "already here, and not checked for updates"})
+    yield json_line(_SUCCESS)
 
 
 def _report(what: str, done_bytes: int, total_bytes: int) -> bytes:
     # Clients draw one bar for each digest.
     digest = f"sha256:{hashlib.sha256(what.encode()).hexdigest()}"
-    return line({"status": what, "digest": digest, "total": total_bytes, "completed": done_bytes})
+    return json_line(
+        {"status": what, "digest": digest, "total": total_bytes, "completed": done_bytes}
+    )

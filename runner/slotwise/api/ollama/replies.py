@@ -6,8 +6,8 @@ from datetime import UTC, datetime
 
 import msgspec
 
-from slotwise.api.ollama.ndjson import line
 from slotwise.api.scores import token_scores
+from slotwise.jobs.rows import json_line
 from slotwise.supervisor.answer import Answer
 from slotwise.supervisor.stream import Stream
 from slotwise_protocol.messages import Score
@@ -51,11 +51,11 @@ class Reply:
     async def lines(self, stream: Stream, cold: bool) -> AsyncGenerator[bytes, None]:
         async for delta in stream:
             if delta.text or delta.reasoning or delta.scores:
-                yield line(self.part(delta.text, delta.reasoning, delta.scores))
+                yield json_line(self.part(delta.text, delta.reasoning, delta.scores))
         answer = await stream.answer()
         if calls := answer.choices[0].tool_calls:
-            yield line(self.part(calls=calls))
-        yield line(self.part() | self._ending(stream, answer, cold))
+            yield json_line(self.part(calls=calls))
+        yield json_line(self.part() | self._ending(stream, answer, cold))
 
     def _ending(self, stream: Stream, answer: Answer, cold: bool) -> Json:
         """`cold` says that the request had to wait for its model."""

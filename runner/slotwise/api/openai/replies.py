@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from typing import ClassVar
 
 import anyio.lowlevel
-import msgspec
 
 from slotwise.api.openai.fields import Fields
+from slotwise.jobs.rows import json_line
 from slotwise.models.installed import Installed
 from slotwise.supervisor.answer import Answer, Choice
 from slotwise.supervisor.stream import Stream
@@ -19,11 +19,10 @@ Json = dict[str, object]
 
 DONE = b"data: [DONE]\n\n"
 _SILENCE = Delta(0, 0, "", [])
-_encode = msgspec.json.Encoder().encode
 
 
 def event(body: object) -> bytes:
-    return b"data: %b\n\n" % _encode(body)
+    return b"data: %b\n" % json_line(body)
 
 
 class Reply(ABC):
@@ -89,7 +88,7 @@ class Reply(ABC):
 
     def _chunk(self, index: int, delta: Delta, stream: Stream, first: bool) -> bytes:
         choice = _choice(self.chunk_choice(index, delta, stream, first), index, delta, stream)
-        return b"%b%b]}\n\n" % (self._opening, _encode(choice))
+        return b"%b%b]}\n\n" % (self._opening, json_line(choice)[:-1])
 
     def _usage(self, streams: Sequence[Stream]) -> Json:
         prompt_tokens = sum(len(stream.prompt) for stream in streams)
