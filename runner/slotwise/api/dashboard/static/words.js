@@ -7,7 +7,7 @@ const WAITS = {
   cells: ["for cells", "The next one does not fit beside the running answers and their room to grow. --kv-tokens sets the pool."],
   prefill: ["for the prompts ahead", "Earlier prompts are being computed. Starting more would only hold cells."],
   prefix: ["for a shared prefix", "Another request is computing it now, so that it is computed once."],
-  intake: ["in intake", "The runner renders and tokenizes prompts one at a time."],
+  intake: ["in intake", "The runner renders and tokenizes prompts, and compiles grammars."],
   step: ["for the next step", "The runner takes in new work between steps."],
   trial: ["for a trial", "Requests that were in repeated crashes run apart, to find the one at fault."],
   restart: ["for a new runner", "The last one ended. Each request will go on from its last token."],
