@@ -7,9 +7,10 @@ from collections.abc import Sequence
 from typing import ClassVar
 
 import anyio.lowlevel
+import msgspec
 
 from slotwise.api.openai.fields import Fields
-from slotwise.jobs.rows import json_line
+from slotwise.jobs.rows import escape_breaks, json_line
 from slotwise.models.installed import Installed
 from slotwise.supervisor.answer import Answer, Choice
 from slotwise.supervisor.stream import Stream
@@ -19,6 +20,7 @@ Json = dict[str, object]
 
 DONE = b"data: [DONE]\n\n"
 _SILENCE = Delta(0, 0, "", [])
+_encode = msgspec.json.Encoder().encode
 
 
 def event(body: object) -> bytes:
@@ -88,7 +90,7 @@ class Reply(ABC):
 
     def _chunk(self, index: int, delta: Delta, stream: Stream, first: bool) -> bytes:
         choice = _choice(self.chunk_choice(index, delta, stream, first), index, delta, stream)
-        return b"%b%b]}\n\n" % (self._opening, json_line(choice)[:-1])
+        return b"%b%b]}\n\n" % (self._opening, escape_breaks(_encode(choice)))
 
     def _usage(self, streams: Sequence[Stream]) -> Json:
         prompt_tokens = sum(len(stream.prompt) for stream in streams)
