@@ -11,6 +11,7 @@ from tests.sim import world as world_module
 from tests.sim.world import World
 
 CPU = Costs(Work(12, 1, 0.3, 0.004, 0.0016, 0.0002), tile_tokens=64)
+OURS = Costs(Work(12, 1, 0.3, 0.002, 0.001, 0), tile_tokens=0)
 GPU = Costs(Work(100, 1, 0.1, 0.0016, 0.00007, 0.00007), tile_tokens=8)
 
 
@@ -121,17 +122,34 @@ def test_every_choice_on_a_resident_document_overtakes(forks):
     assert other.computed < 500
 
 
-def test_a_lone_short_tail_waits_for_others_to_fill_a_tile():
-    world = make_world(cells=20_000, slots=40, batch_tokens=512)
-    for seed in range(1, 17):
-        world.submit(text(0, 2000) + text(seed, 5), max_tokens=999)
+def test_with_our_attention_prompts_always_ride_with_the_streams():
+    world = make_world(cells=20_000, slots=40, batch_tokens=512, costs=OURS)
+    for seed in range(16):
+        world.submit(text(seed, 400), max_tokens=999)
     while not all(sequence.output for sequence in world.live):
         world.step()
-    world.step()
-    world.submit(text(0, 2000) + text(50, 20), max_tokens=1)
-    assert {len(run.tokens) for run in world.step().runs} == {1}
-    world.submit(text(0, 2000) + text(51, 28), max_tokens=1)
+    world.submit(text(50, 20), max_tokens=1)
+    world.submit(text(0, 400) + text(51, 28), max_tokens=1)
     assert sorted(len(run.tokens) for run in world.step().runs) == [1] * 16 + [20, 28]
+
+
+@pytest.mark.parametrize(("patience_s", "chunk"), [(0.0, 63), (150.0, 127), (1e9, 511)])
+def test_a_prompt_is_cut_to_what_a_stream_can_wait_for(patience_s, chunk):
+    world = make_world(cells=4096, batch_tokens=512, costs=OURS, patience_s=patience_s)
+    world.submit(text(0, 4), max_tokens=9)
+    world.step()
+    world.submit(text(1, 2000), max_tokens=1)
+    assert [len(run.tokens) for run in world.step().runs] == [1, chunk]
+
+
+def test_a_prompt_that_ends_on_a_lone_token_still_wakes_its_followers():
+    world = make_world(cells=8192, slots=64, batch_tokens=64, costs=OURS)
+    world.submit(text(0, 129), max_tokens=1)
+    (other,) = world.submit(text(1, 2000), max_tokens=1)
+    (follower,) = world.submit(text(0, 129) + text(2, 10), max_tokens=1)
+    while not follower.finish_reason:
+        world.step()
+    assert other.computed < 200
 
 
 def test_eviction_takes_only_the_cells_that_it_needs():
@@ -234,12 +252,11 @@ def test_the_holdup_leaves_with_one_who_overtakes_a_long_prompt():
 
 def last_step_s(world):
     costs = world.scheduler.limits.costs
-    return costs.seconds(world.scheduler._shaper._work)
+    return costs.seconds(world.scheduler._shaper.work)
 
 
-@pytest.mark.parametrize("lone_pass", [1.0, 0.3])
-def test_a_long_prompt_holds_a_stream_up_for_under_ten_steps(lone_pass):
-    costs = Costs(CPU.prices, CPU.tile_tokens, lone_pass)
+@pytest.mark.parametrize("costs", [OURS, CPU, Costs(CPU.prices, CPU.tile_tokens, lone_pass=0.3)])
+def test_a_long_prompt_holds_a_stream_up_for_under_ten_steps(costs):
     world = make_world(cells=4096, batch_tokens=512, costs=costs)
     (stream,) = world.submit(text(0, 4), max_tokens=1000)
     world.step()
@@ -298,7 +315,7 @@ def test_a_prompt_rides_with_the_decoding_ones_only_over_a_shared_prefix(shared,
     world.step()
     world.submit(text(0 if shared else 1, 400) + text(50, 50), max_tokens=1)
     counts = sorted(len(run.tokens) for run in world.step().runs)
-    assert counts == ([1] * 32 + [32] if rides else [50])
+    assert counts == ([1] * 32 + [50] if rides else [50])
 
 
 def test_measured_steps_correct_the_prices():

@@ -20,7 +20,7 @@ EXAMPLES = int(os.environ.get("SLOTWISE_SIM_EXAMPLES", "250"))
 @st.composite
 def limits(draw):
     slots = draw(st.integers(1, 6))
-    tile = draw(st.sampled_from([4, 64]))
+    tile = draw(st.sampled_from([0, 4, 64]))
     cells = draw(st.integers(4, 64))
     return Limits(
         cells=cells,

@@ -1,8 +1,9 @@
-"""What a batch will cost, from the way in which libllama attends.
+"""What a batch will cost.
 
-If all runs of a batch are equally long, each attends over its own cells. Otherwise all tokens go
-over the cells of all, and most of those are masked. Either way, many tokens that go over the same
-cells take a tiled kernel, which is several times faster for each pair of token and cell.
+With slotwise's attention, that is one pass over the weights plus the sum of its runs. With ggml's
+it depends on the shape. If all runs are equally long, each attends over its own cells. Otherwise
+all tokens go over the cells of all, and most of those are masked. Either way, many tokens that go
+over the same cells take a tiled kernel, which is several times faster for each token and cell.
 """
 
 import math
@@ -32,9 +33,9 @@ class Shape(NamedTuple):
     held: int = 0
 
     @classmethod
-    def of_single_tokens(cls, positions: list[int], held: int) -> "Shape":
+    def of_single_tokens(cls, positions: list[int]) -> "Shape":
         runs, total = len(positions), sum(positions)
-        return cls(runs, runs, runs, total, total + runs / 2, 1, 1, max(positions) + 1, held)
+        return cls(runs, runs, runs, total, total + runs / 2, 1, 1, max(positions) + 1)
 
     def plus(self, position: int, count: int, outputs: int, held: int) -> "Shape":
         return Shape(
@@ -64,7 +65,7 @@ class Work(NamedTuple):
 @dataclass(frozen=True, slots=True)
 class Costs:
     prices: Work
-    # The tiled kernel starts at this many tokens, and works in multiples of it.
+    # ggml's tiled kernel starts at this many tokens, and works in multiples of it. 0 with ours.
     tile_tokens: int
     # A batch of one token costs this share of a pass, where it has a faster kernel of its own.
     lone_pass: float = 1.0
@@ -85,6 +86,9 @@ class Costs:
     def work(self, shape: Shape, used_cells: int) -> Work:
         runs, tokens, outputs, positions, pairs, shortest, longest, deepest, held = shape
         ends, tile = positions + tokens, self.tile_tokens
+        if not tile:
+            # Each run fetches its cells once, and each of its tokens then goes over them.
+            return Work(1, tokens, outputs, ends, pairs, 0)
         if shortest == longest:
             together, width, cells = longest, deepest, pairs / tokens
         else:

@@ -15,6 +15,8 @@ class Limits:
     batch_tokens: int
     # A first estimate, which measured steps correct.
     costs: Costs
+    # A wait between two tokens that no reader minds, so prompts may always add this much.
+    patience_s: float = 0.15
     # The most rows of logits that a batch may yield.
     batch_outputs: int
     # Where a slot can be forked. Only memory that forks anywhere can also be rewound.

@@ -92,8 +92,8 @@ class Scheduler:
         self._shaper.charge(took_s)
         for sequence, run in zip(plan.sequences, plan.runs, strict=True):
             self.pool.extend(sequence, run.tokens)
-            if len(run.tokens) > 1 and not sequence.output:
-                self._admission.prompt_came_in |= sequence.computed == len(sequence.tokens)
+            if not sequence.output and sequence.computed == len(sequence.tokens):
+                self._admission.prompt_came_in = True
             if sequence.request.scores_from is not None:
                 sequence.request.note_scored(sequence.computed)
             if sequence.checkpoints and sequence.checkpoints[0] == run.end:

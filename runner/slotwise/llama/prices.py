@@ -26,12 +26,19 @@ class _Ratios(NamedTuple):
 _REPACKED = _Ratios(pass_tokens=12, row=16, tile=6, masked=0.8, tile_tokens=64)
 # On weights as the file has them, four tokens take over three times as long as one.
 _CPU = _REPACKED._replace(lone_pass=0.3)
+# With slotwise's products, the faster they are, the more of a pass is spent waiting for memory.
+_AVX2, _VNNI = _REPACKED._replace(pass_tokens=5), _REPACKED._replace(pass_tokens=16)
+# With slotwise's attention: fetching a cell for a run, and going over it for a token.
+_OUR_FETCH, _OUR_PAIR = 5.0, 2.5
 _GPU = _Ratios(pass_tokens=100, row=48, tile=2, masked=2, tile_tokens=8)
 
 
 def first_costs(model: Model, kv_type: KvType, pass_s: float) -> Costs:
     """`pass_s` is the time of a batch of one token. It sets the scale and no ratio."""
-    ratios = _GPU if model.plan.gpus else _REPACKED if model.plan.repack else _CPU
+    plan = model.plan
+    ratios = _GPU if plan.gpus else _REPACKED if plan.ggml_repacks else _CPU
+    if plan.kernels.formats:
+        ratios = _VNNI if "VNNI" in plan.kernels.instruction_set else _AVX2
     token_s = pass_s / (ratios.lone_pass * ratios.pass_tokens + 1)
     output_share = min(0.5, model.vocabulary * model.width / model.parameters)
     pair_s = token_s * 2 * model.layers * model.width / model.parameters
@@ -43,5 +50,8 @@ def first_costs(model: Model, kv_type: KvType, pass_s: float) -> Costs:
         tile_pairs=pair_s * ratios.tile,
         masked_pairs=pair_s * ratios.masked,
     )
-    tiles = model.plan.gpus or kv_type in ("f16", "f32")
+    if plan.kernels.attention:
+        prices = prices._replace(row_pairs=pair_s * _OUR_FETCH, tile_pairs=pair_s * _OUR_PAIR)
+        return Costs(prices, tile_tokens=0)
+    tiles = plan.gpus or kv_type in ("f16", "f32")
     return Costs(prices, ratios.tile_tokens if tiles else _NEVER_TILED, ratios.lone_pass)

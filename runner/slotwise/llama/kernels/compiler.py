@@ -39,7 +39,7 @@ def optimized(part: str, isa: InstructionSet, cpu: str) -> Any:
     for function in module.functions:
         if not function.is_declaration:
             # llvmlite's own `add` knows only the attributes that have no value.
-            set.add(function.attributes, f'nounwind "tune-cpu"="{cpu}"')
+            set.add(function.attributes, f'nounwind alignstack(64) "tune-cpu"="{cpu}"')
     machine = target_machine(isa)
     module.triple, module.data_layout = machine.triple, str(machine.target_data)
     parsed = llvm.parse_assembly(str(module))

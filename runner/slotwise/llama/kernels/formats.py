@@ -2,10 +2,7 @@
 
 In each, a weight is `scale * (quant - zero) - minimum`, and a group of 32 or 16 weights shares a
 scale and a minimum. A format says how ggml lays out a block, and how to get these out of it.
-
-Packing only interleaves the rows of a panel: where a block has one number, the panel's block has
-that number of every row. So `read` gives a vector, with a lane for each row, and a word of quants
-is still four bytes of one row. The bits stay as they are, and so does the size.
+`read` gives a number of a block as a vector, with a lane for each row of a panel.
 """
 
 from collections.abc import Callable
@@ -39,6 +36,8 @@ class Format:
     scale: Part = lambda read, group: read("d", 0)
     minimum: Part | None = None
     zero: int = 0
+    # Whether ggml's quants are signed. Their zero is then for when they have been made unsigned.
+    signed: bool = False
 
     @cached_property
     def block(self) -> Any:
@@ -98,7 +97,7 @@ _Q8_0 = Format(
     fields=(_D, ("qs", c_uint32, 8)),
     bits=8,
     word=lambda read, word: read("qs", word),
-    # ggml's are signed. They are made unsigned for VNNI, and only then is this their zero.
+    signed=True,
     zero=128,
 )
 _Q4_0 = Format(

@@ -1,15 +1,14 @@
-"""The instruction sets that the kernels compile for, and how each multiplies bytes.
+"""The instruction sets that the kernels compile for, and their instructions for integer products.
 
 All else in a kernel is plain vector code, which LLVM fits to any of them.
 """
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection
 from dataclasses import dataclass
-from operator import add
 
 from llvmlite import ir
 
-from slotwise.llama.kernels.vectors import INT8, INT16, INT32, Pointer, Value, call, pinned, splat
+from slotwise.llama.kernels.vectors import INT8, INT16, INT32, Value, call
 
 _AVX2 = ("avx2", "fma", "f16c", "bmi", "popcnt")
 
@@ -22,7 +21,6 @@ class InstructionSet:
     # The floats in one register, and how many registers there are.
     lanes: int
     registers: int
-    # The instruction that adds four products of an unsigned and a signed byte to each lane.
     vnni: str | None = None
 
     @property
@@ -30,40 +28,8 @@ class InstructionSet:
         """The rows of weights that are multiplied together, one in each lane of two registers."""
         return 2 * self.lanes
 
-    def dots(
-        self,
-        words: Sequence[Callable[[], Value]],
-        bits: int,
-        tokens: Sequence[Pointer],
-        starts: Sequence[Value],
-    ) -> list[Value]:
-        """For each token, its start plus the dot product of its bytes with each row's.
-
-        Each word is fetched when it is due. A lane of it has a row's next four weights, a byte each, of which `bits` are in use.
-        They are unsigned, except for those of 8 bits where there is no VNNI.
-        """
-        totals = list(starts)
-        # AVX2 sums pairs of products in 16 bits, which hold only so many before they overflow.
-        run = max(1, 32767 // (2 * 127 * (2**bits - 1)))
-        pairs: dict[int, Value] = {}
-        for step, fetch in enumerate(words, 1):
-            weights = fetch()
-            for index, token in enumerate(tokens):
-                inputs = splat(token[step - 1], self.panel_rows)
-                if self.vnni:
-                    totals[index] = _pinned(self.add_products, totals[index], weights, inputs)
-                    continue
-                products = _by_register(_signed_pairs if bits == 8 else _pairs, weights, inputs)
-                if index in pairs:
-                    products = _pinned(add, pairs.pop(index), products)
-                if step % run and step < len(words):
-                    pairs[index] = products
-                else:
-                    totals[index] = _pinned(add, totals[index], _by_register(_widen, products))
-        return totals
-
-    def add_products(self, total: Value, unsigned: Value, signed: Value) -> Value:
-        """VNNI's instruction, on one register."""
+    def add_quads(self, total: Value, unsigned: Value, signed: Value) -> Value:
+        """VNNI: adds four products of bytes to each lane."""
         assert self.vnni
         return call(self.vnni, total.code.type, total, unsigned.view(INT8), signed.view(INT8))
 
@@ -87,34 +53,28 @@ def runnable(features: Collection[str]) -> list[InstructionSet]:
     return [isa for isa in INSTRUCTION_SETS if all(name in features for name in isa.features)]
 
 
-def _by_register(instruction: Callable[..., Value], *panels: Value) -> Value:
+def halves(panel: Value) -> list[Value]:
     """An instruction takes one register, and a panel's vector is two."""
-    low, high = (
-        instruction(*(v.pick(range(n * v.lanes // 2, (n + 1) * v.lanes // 2)) for v in panels))
-        for n in (0, 1)
-    )
+    middle = panel.lanes // 2
+    return [panel.pick(range(middle)), panel.pick(range(middle, panel.lanes))]
+
+
+def joined(low: Value, high: Value) -> Value:
     return low.pick(range(2 * low.lanes), high)
 
 
-def _pinned(instruction: Callable[..., Value], *panels: Value) -> Value:
-    return _by_register(lambda *registers: pinned(instruction(*registers)), *panels)
-
-
-def _pairs(unsigned: Value, signed: Value) -> Value:
+def byte_pairs(unsigned: Value, signed: Value) -> Value:
+    """AVX2: multiplies bytes, and adds each pair of products in 16 bits."""
     shape = ir.VectorType(INT16, 16)
     return call("llvm.x86.avx2.pmadd.ub.sw", shape, unsigned.view(INT8), signed.view(INT8))
 
 
-def _signed_pairs(weights: Value, inputs: Value) -> Value:
-    """Unsigned weights of 8 bits would overflow, so the inputs take the weights' signs."""
-    signs, shape = weights.view(INT8), ir.VectorType(INT8, 32)
-    magnitudes, flipped = (
-        call("llvm.x86.avx2.psign.b", shape, bytes_.view(INT8), signs)
-        for bytes_ in (weights, inputs)
-    )
-    return _pairs(magnitudes, flipped)
+def short_pairs(a: Value, b: Value) -> Value:
+    """AVX2: multiplies numbers of 16 bits, and adds each pair of products in 32."""
+    return call("llvm.x86.avx2.pmadd.wd", ir.VectorType(INT32, 8), a.view(INT16), b.view(INT16))
 
 
-def _widen(pairs: Value) -> Value:
-    ones = splat(1, pairs.lanes).to(INT16)
-    return call("llvm.x86.avx2.pmadd.wd", ir.VectorType(INT32, 8), pairs, ones)
+def short_fractions(a: Value, b: Value) -> Value:
+    """AVX2: a * b / 32768, rounded, for numbers of 16 bits."""
+    shape = ir.VectorType(INT16, 16)
+    return call("llvm.x86.avx2.pmul.hr.sw", shape, a.view(INT16), b.view(INT16))

@@ -15,6 +15,7 @@ from slotwise.llama.kernels.compiler import CORE
 from slotwise.llama.kernels.formats import FORMATS, Format
 from slotwise.llama.kernels.hook import OPERATIONS, Hook
 from slotwise.llama.kernels.library import Library
+from slotwise.llama.kernels.panels import packed_row_bytes
 from slotwise.llama.kernels.products import PackedWeights
 from slotwise.placement.sizing import round_up
 
@@ -89,14 +90,14 @@ class Kernels:
     def _pack(self, tensor: ggml.Tensor, format: Format) -> int:
         columns, rows, experts, _ = tensor.ne
         row_bytes, padded_rows = tensor.nb[1], round_up(rows, self._library.isa.panel_rows)
-        panels = self._allocate(experts * padded_rows * row_bytes)
+        panels = self._allocate(experts * padded_rows * packed_row_bytes(row_bytes))
         pack_rows: Callable[..., None] = _PackRows(self._library.address(format.name, "pack"))
 
         def pack(task: tuple[int, int]) -> None:
             expert, first = task
             source = tensor.data + expert * tensor.nb[2] + first * row_bytes
-            target, count = panels + (expert * padded_rows + first) * row_bytes, rows - first
-            pack_rows(source, target, min(count, _ROWS_A_TASK), columns // format.block_weights)
+            target = panels + (expert * padded_rows + first) * packed_row_bytes(row_bytes)
+            pack_rows(source, target, min(rows - first, _ROWS_A_TASK), columns)
 
         tasks = [(expert, row) for expert in range(experts) for row in range(0, rows, _ROWS_A_TASK)]
         with self._library.busy(), ThreadPoolExecutor(self._threads) as pool:

@@ -19,6 +19,8 @@ FLOAT, INT, ADDRESS = ir.FloatType(), ir.IntType(64), ir.PointerType()
 INT8, INT16, INT32, VOID = ir.IntType(8), ir.IntType(16), ir.IntType(32), ir.VoidType()
 Operand: TypeAlias = "Value | int | float"
 
+# Adding this to a float leaves no bits for a fraction.
+_ROUNDER = 1.5 * 2**23
 # Of the function that is being recorded.
 _builder: Any = None
 
@@ -278,10 +280,11 @@ def fma(a: Operand, b: Operand, c: Operand) -> Value:
 
 def fold(combine: Callable[[Value, Value], Value], vector: Value, period: int = 1) -> Value:
     """Combines lanes that are a multiple of `period` apart. Each of them gets the result."""
-    while period < vector.lanes:
-        vector = combine(vector, vector.pick([lane ^ period for lane in range(vector.lanes)]))
-        period *= 2
-    return vector
+    lanes = vector.lanes
+    while vector.lanes > period:
+        middle = vector.lanes // 2
+        vector = combine(vector.pick(range(middle)), vector.pick(range(middle, 2 * middle)))
+    return vector.pick([lane % period for lane in range(lanes)])
 
 
 def sum_each(vectors: Sequence[Value]) -> Value:
@@ -296,15 +299,17 @@ def sum_each(vectors: Sequence[Value]) -> Value:
     return vectors[0]
 
 
+def rounded(floats: Value) -> Value:
+    """The nearest integers, up to 2**22. Unlike a conversion, this is defined for a NaN."""
+    return (floats + _ROUNDER).view(INT32) - splat(_ROUNDER, floats.lanes).view(INT32)
+
+
 def exp2(x: Value) -> Value:
     """2**x to float precision, for x up to 127. It is 0 under 2**-64, as subnormals are slow."""
-    # Adding this rounds x, and leaves it in the lowest bits as a float's exponent wants it.
-    rounder = 1.5 * 2**23 + 127
-    rounded = x + rounder
-    fraction, series = x - (rounded - rounder), splat(0.00015403530, x.lanes)
+    fraction, series = x - (x + _ROUNDER - _ROUNDER), splat(0.00015403530, x.lanes)
     for term in (0.0013333558, 0.0096181291, 0.055504109, 0.24022651, 0.69314718, 1.0):
         series = fma(series, fraction, term)
-    return select(x < -64.0, 0.0, series * (rounded.view(INT32) << 23).view(FLOAT))
+    return select(x < -64.0, 0.0, series * (rounded(x) + 127 << 23).view(FLOAT))
 
 
 def count_bits(x: Value) -> Value:
