@@ -2,35 +2,22 @@
 
 import os
 from collections.abc import Iterable
-from contextlib import closing, suppress
+from contextlib import closing
 from hashlib import blake2b
 from pathlib import Path
-from typing import NamedTuple
 
-from slotwise.models.header import read_shard
+from slotwise.models.checksum import Stamp as Stamp
+from slotwise.models.checksum import checksum
 from slotwise.models.shards import shard_paths
 from slotwise_protocol.errors import ErrorCode, SlotwiseError
 
 _HEAD_BYTES = 16 << 20  # the metadata, with the vocabulary and the chat template
 _SAMPLE_BYTES = 16 << 10
 _SAMPLES = 1024
-_TENSOR_SAMPLE_BYTES = 4 << 10
-
-
-class Stamp(NamedTuple):
-    """What the file system says of a file. While it stays the same, so does the content."""
-
-    inode: int
-    size_bytes: int
-    written_ns: int
-    # Unlike `written_ns`, it cannot be set back. But a rename, a link or chmod moves it too.
-    changed_ns: int
 
 
 def stamps(files: Iterable[Path | int]) -> tuple[Stamp, ...]:
-    return tuple(
-        Stamp(s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for s in map(os.stat, files)
-    )
+    return tuple(map(Stamp.of, map(os.stat, files)))
 
 
 def fingerprint(path: Path) -> str:
@@ -44,16 +31,12 @@ class ModelFiles:
     def __init__(self, path: Path) -> None:
         self._path = path
         self._descriptors: list[int] = []
-        # The descriptor and the offset of each tensor's middle.
-        self._middles: list[tuple[int, int]] = []
         try:
             for shard in shard_paths(path):
-                self._descriptors.append(descriptor := os.open(shard, os.O_RDONLY))
-                with suppress(SlotwiseError):  # a file that is no model still has a fingerprint
-                    tensors = read_shard(shard).tensors
-                    self._middles += ((descriptor, t.offset + t.size_bytes // 2) for t in tensors)
+                self._descriptors.append(os.open(shard, os.O_RDONLY))
             self._stamps = stamps(self._descriptors)
-            self.fingerprint = self._sample()
+            # Journals and batches store this. Those of 0.1.0 hold only the first part.
+            self.fingerprint = self._sample() + self._checksum()
         except OSError as error:
             self.close()
             message = f"cannot read {error.filename or path}: {error.strerror}"
@@ -83,25 +66,24 @@ class ModelFiles:
                 (old.size_bytes, old.written_ns) != (new.size_bytes, new.written_ns)
                 for old, new in zip(self._stamps, now, strict=True)
             )
-            if written or self._sample() != self.fingerprint:
+            if written or not self._is_intact():
                 raise self._changed()
             self._stamps = now
 
     def _changed(self) -> SlotwiseError:
         return SlotwiseError(ErrorCode.RUNNER_DIED, f"{self._path.name} changed under its runner")
 
+    def _is_intact(self) -> bool:
+        # Removing a file moves its stamp. Nobody can open it now, so spare the steps a full read.
+        if not any(os.fstat(descriptor).st_nlink for descriptor in self._descriptors):
+            return self.fingerprint.startswith(self._sample())
+        return self.fingerprint.endswith(self._checksum())
+
+    def _checksum(self) -> str:
+        shards = "".join(map(checksum, self._descriptors))
+        return blake2b(shards.encode(), digest_size=8).hexdigest()
+
     def _sample(self) -> str:
-        """Reading all the weights can take minutes. Journals and batches store the result."""
-        return self._sample_evenly() + self._sample_tensors()
-
-    def _sample_tensors(self) -> str:
-        """A fine-tune may have changed only small ones, which even samples would step over."""
-        digest = blake2b(digest_size=8)
-        for descriptor, offset in self._middles:
-            digest.update(os.pread(descriptor, _TENSOR_SAMPLE_BYTES, offset))
-        return digest.hexdigest()
-
-    def _sample_evenly(self) -> str:
         digest = blake2b(digest_size=16)
         for descriptor in self._descriptors:
             size = os.fstat(descriptor).st_size
