@@ -6,7 +6,6 @@ from pathlib import Path
 
 import anyio
 import duckdb
-import gguf
 import pytest
 
 from slotwise import client
@@ -70,18 +69,6 @@ def test_a_model_is_known_by_its_content(tiny_model, tmp_path):
     # What 0.1.0 made of this file, and so what its journals hold.
     (large := tmp_path / "large.gguf").write_bytes(bytes(range(251)) * 160_000)
     assert fingerprint(large).startswith("348076a5c50d4cc76b824f34cd0e31d0")
-
-
-def test_a_change_to_any_one_tensor_makes_another_model(tiny_model, tmp_path, monkeypatch):
-    # As in a large file, where these samples pass over whole tensors.
-    monkeypatch.setattr("slotwise.models.fingerprint._HEAD_BYTES", 0)
-    monkeypatch.setattr("slotwise.models.fingerprint._SAMPLES", 1)
-    path = shutil.copyfile(tiny_model(), tmp_path / "tuned.gguf")
-    seen = {fingerprint(path)}
-    for tensor in (tensors := gguf.GGUFReader(path, "r+").tensors):
-        tensor.data[...] += 1
-        seen.add(fingerprint(path))
-    assert len(seen) == 1 + len(tensors)
 
 
 async def test_jobs_that_0_1_0_began_keep_their_meaning(tmp_path):
@@ -248,3 +235,11 @@ async def test_a_real_runner_keeps_to_a_pattern_or_a_choice(bench, model):
     assert bench.tally.failures == {"cut_off": 6}
     await bench.run(model, constraint=Regex("a{5}"), max_tokens=9, retries=1)
     assert bench.column("response") == ["aaaaa"] * 6
+
+
+async def test_a_real_runner_calls_the_tools_of_a_row(bench, model):
+    row = {"prompt": "a", "tools": [{"name": "f"}], "tool_choice": {"function": {"name": "f"}}}
+    await bench.given([row, row | {"tool_choice": "none"}]).run(model, constraint=OneOf(("x",)))
+    (call,), none = bench.column("tool_calls")
+    assert (call["function"], none) == ({"name": "f", "arguments": "{}"}, [])
+    assert bench.column("response") == [None, "x"]

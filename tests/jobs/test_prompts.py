@@ -6,10 +6,12 @@ from slotwise.jobs.prompts import Prompter
 from slotwise.jobs.recipe import Recipe
 from slotwise.jobs.rows import Row, RowError
 from slotwise_protocol.errors import SlotwiseError
-from slotwise_protocol.request import Chat, Message, Text, ToolCall
+from slotwise_protocol.request import Chat, Message, Text, Tool, ToolCall
 
 SYSTEM, USER = Message("system", "S"), Message("user", "hi")
 TURN = '{"role": "user", "content": "hi"}'
+TOOL = {"type": "function", "function": {"name": "f", "parameters": {"type": "object"}}}
+TOOLS = [Tool("f", "", '{"type": "object"}')]
 
 
 def prompt_of(line, **recipe):
@@ -34,6 +36,20 @@ def prompt_of(line, **recipe):
         ('{"who": "S"}', {"system": "{{who}}", "prompt": "hi"}, Chat([SYSTEM, USER])),
         ('{"prompt": "hi"}', {"system": "{x}"}, Chat([Message("system", "{x}"), USER])),
         ('{"PROMPT": "hi", "images": [], "audio": null}', {}, "hi"),
+        (f'{{"messages": [{TURN}], "tools": [{json.dumps(TOOL)}]}}', {}, Chat([USER], TOOLS)),
+        (json.dumps({"prompt": "hi", "tools": [TOOL]}), {"version": 1}, "hi"),
+        (
+            json.dumps({"prompt": "hi", "tools": [json.dumps(TOOL)], "tool_choice": TOOL}),
+            {"think": False},
+            Chat([USER], TOOLS, forced_tool="f", think=False),
+        ),
+        (
+            json.dumps({"prompt": "hi", "Tools": json.dumps([TOOL]), "parallel_tool_calls": False}),
+            {"system": "S"},
+            Chat([SYSTEM, USER], TOOLS, parallel_tools=False),
+        ),
+        ('{"prompt": "hi", "tools": "[]", "system": ""}', {}, "hi"),
+        ('{"prompt": "hi", "system": "S"}', {"system": "{{system}}"}, Chat([SYSTEM, USER])),
         ('{"QUESTION": "hi"}', {"prompt": "{{question}}"}, "hi"),
         ('{"Q": "no", "q": "hi", "images": ["a.png"]}', {"prompt": "{{q}}"}, "hi"),
         ('{"prompt": "hi"}', {"think": False}, Chat([USER], think=False)),
@@ -74,6 +90,9 @@ def test_prompts(line, recipe, expected):
         (f'{{"messages": [{TURN}]}}', "Tell me more.", "would not see the chat in `messages`"),
         ('{"prompt": "hi", "images": ["a.png"]}', None, "`images` is not supported"),
         ('{"messages": [{"role": "user", "content": "", "audio": "a"}]}', None, "audio. is not"),
+        ('{"prompt": "hi", "functions": [{"name": "f"}]}', None, "`functions` is not supported"),
+        ('{"prompt": "hi", "system": "S"}', None, "`system` would not reach"),
+        ('{"prompt": "hi", "tools": ["hammer"]}', None, "tools.*rename it"),
         ('{"AB": 1, "Ab": 2}', "{{ab}}", "'ab' is undefined"),
         ('{"a": {}}', "{{a.items}}", "not data"),
         ('{"a": 0}', "{{1 / a}}", "division by zero"),

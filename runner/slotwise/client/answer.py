@@ -43,10 +43,8 @@ class Choice(plain.Choice, Generic[T], frozen=True, kw_only=True):
         turn: dict[str, Any] = {"role": "assistant", "content": self.text}
         if self.reasoning:
             turn["reasoning"] = self.reasoning
-        for call in self.tool_calls:
-            function = {"name": call.name, "arguments": call.arguments}
-            entry = {"id": call.id, "type": "function", "function": function}
-            turn.setdefault("tool_calls", []).append(entry)
+        if self.tool_calls:
+            turn["tool_calls"] = list(map(call_as_dict, self.tool_calls))
         return turn
 
 
@@ -74,6 +72,11 @@ class Answer(plain.Answer, Generic[T], frozen=True):
     @property
     def message(self) -> dict[str, Any]:
         return self.choices[0].message
+
+
+def call_as_dict(call: ToolCall) -> dict[str, Any]:
+    function = {"name": call.name, "arguments": call.arguments}
+    return {"id": call.id, "type": "function", "function": function}
 
 
 def parsed(answer: plain.Answer, parse: Parser[T] | None, position: int = 0) -> Answer[T]:

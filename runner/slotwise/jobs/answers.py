@@ -7,6 +7,7 @@ from typing import Any, Self
 import msgspec
 
 from slotwise.client import Model
+from slotwise.client.answer import call_as_dict
 from slotwise.jobs.chaining import own_columns
 from slotwise.jobs.recipe_task import RecipeTask
 from slotwise.jobs.rows import Row, RowError, decode_columns, excerpt, json_line, refusal
@@ -39,6 +40,8 @@ class _Outcome:
     finish_reason: str | None = None
     usage: dict[str, int] | None = None
     error: RowError | None = None
+    # None unless the row offers tools.
+    tool_calls: list[dict[str, Any]] | None = None
 
 
 class Answers:
@@ -94,7 +97,7 @@ class Answers:
         options = self._recipe.options_for(row.position, attempt.number, len(wanted))
         tokens, by_chance = (0, 0), False
         try:
-            answer = await self._generate(self.prompt(row), options)
+            answer = await self._generate(prompt := self.prompt(row), options)
         except RowError as error:
             outcomes = [_Outcome(error=error)] * len(wanted)
         except SlotwiseError as error:
@@ -104,7 +107,8 @@ class Answers:
             outcomes = [_Outcome(error=RowError(error.code.value, error.message))] * len(wanted)
         else:
             tokens, by_chance = (answer.prompt_tokens, answer.completion_tokens), True
-            outcomes = [self._outcome(answer, choice) for choice in answer.choices]
+            has_tools = isinstance(prompt, Chat) and bool(prompt.tools)
+            outcomes = [self._outcome(answer, choice, has_tools) for choice in answer.choices]
         for index, outcome in zip(wanted, outcomes, strict=True):
             lines[index] = self._line(row, index, outcome)
         if failure := next((outcome.error for outcome in outcomes if outcome.error), None):
@@ -114,7 +118,7 @@ class Answers:
     def _is_wanted(self, line: bytes) -> bool:
         return not line or _failed(line) or self._task.can_improve(line)
 
-    def _outcome(self, answer: Answer, choice: Choice) -> _Outcome:
+    def _outcome(self, answer: Answer, choice: Choice, has_tools: bool) -> _Outcome:
         usage = {
             "prompt_tokens": answer.prompt_tokens,
             "completion_tokens": len(choice.tokens),
@@ -122,6 +126,8 @@ class Answers:
             "shifts": choice.shifts,
         }
         outcome = _Outcome(None, choice.reasoning, choice.finish_reason, usage)
+        if has_tools:
+            outcome.tool_calls = list(map(call_as_dict, choice.tool_calls))
         try:
             outcome.response = self._response(choice)
         except RowError as error:
@@ -138,12 +144,16 @@ class Answers:
                 f"the answer was cut off after {count:,} tokens: {excerpt(choice.text)}. "
                 f"Run again with a larger {flag} and --retries 1",
             )
+        if options.constraint and choice.tool_calls:
+            return None
         return _parsed(choice.text) if isinstance(options.constraint, JsonSchema) else choice.text
 
     def _line(self, row: Row, index: int, outcome: _Outcome) -> bytes:
         fields: dict[str, Any] = {"choice": index} if self._recipe.options.n > 1 else {}
         if self._thinks or outcome.reasoning:
             fields["reasoning"] = outcome.reasoning
+        if outcome.tool_calls is not None:
+            fields["tool_calls"] = outcome.tool_calls
         fields |= {
             self._recipe.output_column: outcome.response,
             "finish_reason": outcome.finish_reason,

@@ -7,7 +7,7 @@ from msgspec import Raw
 
 from slotwise.jobs.rows import Row
 
-FIELDS = ("choice", "reasoning", "finish_reason", "usage", "error")
+FIELDS = ("choice", "reasoning", "tool_calls", "finish_reason", "usage", "error")
 _PASSED_ON = "failed in an earlier job: "
 _OUTCOME = ["finish_reason", "usage", "error"]
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection
 from contextlib import suppress
 from functools import cached_property
-from typing import Any
+from typing import Any, cast
 
 import msgspec
 from msgspec.structs import replace
@@ -20,6 +20,8 @@ from slotwise_protocol.request import Chat, Message, Text
 RowPrompt = str | Chat | Text
 
 _OWN = ("messages", "prompt")
+_UNSUPPORTED = (*client.MEDIA, "image", "video", "videos", "functions")
+_TOOLS = ("tools", "tool_choice", "parallel_tool_calls")
 
 _values = msgspec.json.Decoder(float_hook=float)
 _to_prompt = client.Prompter(has_template=True)
@@ -52,12 +54,13 @@ class Prompter:
         if error := earlier_error(row):
             raise RowError("failed_earlier", error)
         try:
-            content = self._template.render(row) if self._template else _own_prompt(row)
+            given = self._template.render(row) if self._template else _own_prompt(row)
             if self._is_constant and self._recipe.version > 1:
                 self._check_no_chat(row)
-            if isinstance(content, str):
-                return self._text(row, content)
-            return self._chat(row, content)
+            prompt = self._text(row, given) if isinstance(given, str) else self._chat(row, given)
+            if self._template or self._recipe.version == 1:
+                return prompt
+            return _with_own_fields(row, prompt)
         except (msgspec.DecodeError, RecursionError) as error:
             raise RowError("bad_column", f"a value cannot be read: {error}") from None
 
@@ -92,11 +95,9 @@ class Prompter:
 
 
 def _own_prompt(row: Row) -> str | Chat:
-    columns = row.columns_as((*_OWN, *client.MEDIA))
-    for name in client.MEDIA:
-        if name in columns and _values.decode(columns[name]) not in (None, "", "[]", [], {}):
-            cause = f"`{name}` is not supported, and would not reach the model"
-            raise RowError("bad_column", f"{cause}. If it is no part of the prompt, rename it")
+    for name in _filled(row, _UNSUPPORTED):
+        raise _unread(f"`{name}` is not supported, and would not reach the model")
+    columns = row.columns_as(_OWN)
     for name in _OWN:
         value = _values.decode(columns.get(name, b"null"))
         if (turns := _turns(name, value)) is not None:
@@ -111,6 +112,46 @@ def _own_prompt(row: Row) -> str | Chat:
         f"no value for `prompt` or `messages` ({listing(row)}); "
         "--prompt '{{name}}' takes any column",
     )
+
+
+def _with_own_fields(row: Row, prompt: RowPrompt) -> RowPrompt:
+    """Adds what an OpenAI request has beside its messages."""
+    if not (fields := _filled(row, ("system", *_TOOLS))):
+        return prompt
+    chat = Chat([Message("user", prompt)]) if isinstance(prompt, str) else prompt
+    if "system" in fields and not (isinstance(chat, Chat) and chat.messages[0].role == "system"):
+        raise _unread("`system` would not reach the model without --system '{{system}}'")
+    if "tools" not in fields:
+        return prompt
+    if not isinstance(chat, Chat):
+        raise _unread("`tools` would not reach the model under --raw")
+    try:
+        tools, choice, parallel = (_from_cell(fields.get(name)) for name in _TOOLS)
+        keywords = {"tool_choice": choice, "parallel_tools": parallel}
+        match choice:
+            case {"function": {"name": name}}:
+                keywords |= {"tool_choice": None, "forced_tool": name}
+        return cast(Chat, client.Prompter(True, tools=tools, **keywords)(chat))
+    except SlotwiseError as error:
+        raise _unread(error.message) from None
+
+
+def _filled(row: Row, names: Collection[str]) -> dict[str, Any]:
+    columns = row.columns_as(names)
+    values = {name: _values.decode(columns[name]) for name in names if name in columns}
+    return {name: value for name, value in values.items() if value not in (None, "", "[]", [], {})}
+
+
+def _from_cell(value: object) -> Any:
+    """Tables hold JSON as text, and so do many data sets, for a list or for each of its items."""
+    if isinstance(value, str):
+        with suppress(msgspec.DecodeError):
+            return _values.decode(value)
+    return list(map(_from_cell, value)) if isinstance(value, list) else _without_nulls(value)
+
+
+def _unread(cause: str) -> RowError:
+    return RowError("bad_column", f"{cause}. If the column is no part of the prompt, rename it")
 
 
 def _turns(name: str, value: object) -> list[Any] | None:
