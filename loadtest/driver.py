@@ -20,7 +20,7 @@ import psutil
 from loadtest.job_layer import write_input
 from slotwise.client.model import running
 from slotwise.jobs.answers import Answers
-from slotwise.jobs.cluster.agent import Agent
+from slotwise.jobs.cluster.actor import RunnerActor
 from slotwise.jobs.cluster.connection import connected
 from slotwise.jobs.job import Job
 from slotwise.jobs.recipe import Recipe
@@ -35,8 +35,6 @@ _READY = Ready("none", 2000, None, None, "any", 8192, 512, 1, 0, 0, 0, pool=262_
 
 
 class InstantRunner:
-    ended_from_outside = False
-
     def __init__(self, receive: Callable[[Event], None]) -> None:
         self._receive = receive
 
@@ -53,7 +51,7 @@ class InstantRunner:
             self._receive(Finished(command.id))
 
 
-class InstantAgent(Agent):
+class InstantActor(RunnerActor):
     async def fetch(self, model: str, wanted: str) -> None:
         self._path = Path(model)
 
@@ -64,10 +62,10 @@ class InstantAgent(Agent):
 
 
 async def measure(job: Job, task: RecipeTask, any_file: Path) -> None:
-    from slotwise.jobs.cluster.staff import staff_cluster
+    from slotwise.jobs.cluster.provisioner import provision_cluster
 
-    staff = partial(staff_cluster, "instant", agent=InstantAgent)
-    async with running(any_file, Settings(max_queue=1_000_000), staff) as model:
+    provisioner = partial(provision_cluster, "instant", actor=InstantActor)
+    async with running(any_file, Settings(max_queue=1_000_000), provisioner) as model:
         wall_s, cpu_s = time.monotonic(), time.process_time()
         await job.run(Answers.of(task, model), 8192, lambda: model.replicas)
         wall_s, cpu_s = time.monotonic() - wall_s, time.process_time() - cpu_s

@@ -29,16 +29,16 @@ from slotwise.jobs.answers import Answers
 from slotwise.jobs.job import Job
 from slotwise.jobs.recipe import Recipe
 from slotwise.jobs.recipe_task import RecipeTask
-from slotwise.supervisor.answer import Answer, Choice
+from slotwise.supervisor.output import CompletionOutput, RequestOutput
 from slotwise_protocol.messages import Ready
 from slotwise_protocol.request import Options, Prompt
 
 QUESTIONS = 8
-_ANSWER = Answer([Choice("word " * 64, [0] * 64, "stop", 0, [])], 250, 0, 0, 0, [])
+_ANSWER = RequestOutput([CompletionOutput("word " * 64, [0] * 64, "stop", 0, [])], 250, 0, 0, 0, [])
 _INFO = cast(Ready, SimpleNamespace(chat_template="any"))
 
 
-async def answer_at_once(prompt: Prompt, options: Options) -> Answer:
+async def answer_at_once(prompt: Prompt, options: Options) -> RequestOutput:
     await anyio.lowlevel.checkpoint()
     return _ANSWER
 

@@ -1,6 +1,7 @@
 """Why a request or a runner failed."""
 
 from enum import StrEnum
+from typing import Literal
 
 import msgspec
 
@@ -27,11 +28,26 @@ class ErrorCode(StrEnum):
     UNAVAILABLE = "unavailable"
 
 
+class RunnerExit(msgspec.Struct, frozen=True, omit_defaults=True):
+    """How a runner ended, which decides how the next one starts. Other errors leave it empty."""
+
+    # A few words that, unlike a message, quote no prompt or path.
+    summary: str = ""
+    # It was killed or frozen from outside.
+    external: bool = False
+    # The memory that ran out.
+    short_of: Literal["host", "gpu"] | None = None
+
+
+_NO_EXIT = RunnerExit()
+
+
 class Problem(msgspec.Struct, frozen=True, omit_defaults=True):
     code: ErrorCode
     message: str
     field: str | None = None
     retry_after_s: float | None = None
+    exit: RunnerExit = _NO_EXIT
 
 
 class SlotwiseError(Exception):
@@ -43,12 +59,14 @@ class SlotwiseError(Exception):
         message: str,
         field: str | None = None,
         retry_after_s: float | None = None,
+        exit: RunnerExit = _NO_EXIT,
     ) -> None:
-        super().__init__(code, message, field, retry_after_s)
+        super().__init__(code, message, field, retry_after_s, exit)
         self.code = code
         self.message = message
         self.field = field
         self.retry_after_s = retry_after_s
+        self.exit = exit
 
     def __str__(self) -> str:
         return self.message
@@ -81,4 +99,4 @@ class SlotwiseError(Exception):
 
     @property
     def problem(self) -> Problem:
-        return Problem(self.code, self.message, self.field, self.retry_after_s)
+        return Problem(self.code, self.message, self.field, self.retry_after_s, self.exit)

@@ -10,6 +10,7 @@ from slotwise.api import catalog
 from slotwise.api.openai.endpoints import answer
 from slotwise.models.served import as_installed
 from slotwise.settings import Settings
+from slotwise.supervisor.local import provision_locally
 from slotwise.supervisor.supervisor import Supervisor
 from tests.ollama_store import add_model
 
@@ -23,7 +24,7 @@ async def ask(tiny_model):
         return await answer(url, json.dumps(body).encode(), supervisor, model, **more)
 
     async with anyio.create_task_group() as tasks:
-        tasks.start_soon(supervisor.run)
+        tasks.start_soon(supervisor.run, provision_locally)
         yield ask
         tasks.cancel_scope.cancel()
 

@@ -13,11 +13,6 @@ import psutil
 import pytest
 
 from slotwise.api import server as server_module
-from slotwise.supervisor.backlog import Backlog
-from slotwise.supervisor.stream import Stream
-from slotwise_protocol.errors import ErrorCode, SlotwiseError
-from slotwise_protocol.messages import Delta
-from slotwise_protocol.request import Options, Text
 from tests.api.test_serving import ENDLESS, post, rest_of, wait_for
 from tests.server import serving
 from tests.waiting import block_until
@@ -169,27 +164,6 @@ def test_too_many_echoed_scores_are_refused_before_any_is_made(server, stream):
     body = {"prompt": "a" * 4000, "echo": True, "logprobs": 20, "n": 256, "stream": stream}
     refusal = server.request("POST", TEXT, body)
     assert refusal.status == 400 and b"1,000,000" in refusal.data
-
-
-def test_a_queue_holds_128_mib_of_prompts():
-    def request(size_bytes):
-        stream = Stream(Text("a"), Options(), False, lambda _: None)
-        stream.size_bytes = size_bytes
-        return stream
-
-    backlog = Backlog(8192)
-    backlog.add(request(128 * MIB - 1))
-    backlog.add(request(1))
-    with pytest.raises(SlotwiseError, match="queue is full"):
-        backlog.add(request(1))
-
-
-def test_a_reader_may_be_2_mib_behind():
-    stream = Stream(Text("a"), Options(), True, lambda _: None)
-    stream.receive(Delta(0, 0, "a" * (2 * MIB - KIB), [1]))
-    assert stream.error is None
-    stream.receive(Delta(0, 0, "a" * KIB, [1]))
-    assert stream.error.code == ErrorCode.SLOW_READER
 
 
 def test_bodies_count_together_until_they_are_answered_and_small_ones_pass(server):

@@ -10,14 +10,14 @@ from slotwise.jobs.answers import Answers
 from slotwise.jobs.job import Job
 from slotwise.jobs.recipe import Recipe
 from slotwise.jobs.recipe_task import RecipeTask
-from slotwise.supervisor.answer import Answer, Choice
+from slotwise.supervisor.output import CompletionOutput, RequestOutput
 from slotwise_protocol.errors import SlotwiseError
 from slotwise_protocol.request import Options
 from tests.cli.command import read_rows, write_rows
 
 
 def said(text, finish_reason="stop", reasoning=""):
-    return Choice(text, list(text.encode()), finish_reason, 0, [], reasoning)
+    return CompletionOutput(text, list(text.encode()), finish_reason, 0, [], reasoning)
 
 
 async def tell_the_seed(text, options):
@@ -65,4 +65,4 @@ class Bench:
         self.last_prompt = prompt
         self.asked.append(text := prompt.messages[-1].content)
         await anyio.lowlevel.checkpoint()
-        return Answer(await self.script(text, options), len(text), 0, 0, options.seed, [])
+        return RequestOutput(await self.script(text, options), len(text), 0, 0, options.seed, [])

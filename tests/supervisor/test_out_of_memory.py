@@ -6,13 +6,11 @@ import signal
 import pytest
 
 import slotwise
-from slotwise import ErrorCode, SlotwiseError
+from slotwise import SlotwiseError
 from slotwise.placement import host
-from slotwise.placement.shortage import is_on_gpu, tells_of_shortage
-from slotwise.supervisor.memory_watch import MemoryWatch
-from slotwise.supervisor.stream import Stream
-from slotwise_protocol.messages import Accepted, Delta
-from slotwise_protocol.request import Options, Text
+from slotwise.placement.shortage import out_of_memory, tells_of_shortage
+from slotwise.supervisor.process import MemoryWatch
+from slotwise_protocol.request import Text
 from tests import hungry_runner
 from tests.waiting import until
 
@@ -39,24 +37,10 @@ async def test_a_smaller_pool_replays_what_fits(tiny_model, monkeypatch):
         assert (await model.generate(Text("x" * 99), **SAY_A)).text == "A" * 20
         info = model.supervisor.info
         assert (model.restarts, info.slots, info.window) == (2, 200, 16_384)
-        assert model.supervisor.last_error.message.startswith("out of memory: ")
+        assert model.supervisor.last_error.exit.short_of == "host"
         assert "the pool from 32,768 to 16,384 cells" in info.warnings[-1]
         made = wide.completion_tokens
         await until(lambda: wide.completion_tokens > made)
-
-
-@pytest.mark.parametrize(("max_tokens", "whole"), [(4, True), (5, False), (None, False)])
-async def test_an_answer_is_never_cut_by_a_window_that_it_did_not_begin_with(max_tokens, whole):
-    stream = Stream(Text("abcd"), Options(max_tokens=max_tokens, shift=True), False, lambda _: None)
-    stream.receive(Accepted(0, [1, 2, 3, 4], seed=0, window=100, keep=0))
-    stream.narrow(8)
-    assert (stream.put(1).options.window, stream.options.shift) == (8, False)
-    for reason in (None, None, None, "length"):
-        stream.receive(Delta(1, 0, "x", [5], reason))
-    assert (stream.error is None) == whole
-    if not whole:
-        assert stream.error.code == ErrorCode.UNAVAILABLE
-        assert "8 tokens is under the 100" in stream.error.message
 
 
 async def test_flags_that_leave_nothing_to_give_up_end_the_load(tiny_model, monkeypatch):
@@ -103,4 +87,6 @@ def test_old_signs_of_a_shortage_do_not_count(monkeypatch):
     ],
 )
 def test_each_back_ends_words_are_known(line, on_gpu):
-    assert (is_on_gpu(line) if tells_of_shortage(line) else None) is on_gpu
+    assert (
+        out_of_memory(line).exit.short_of == "gpu" if tells_of_shortage(line) else None
+    ) is on_gpu

@@ -13,7 +13,8 @@ import pytest
 import slotwise
 from slotwise import ErrorCode, SlotwiseError
 from slotwise.settings import Settings
-from slotwise.supervisor import replica, stream
+from slotwise.supervisor import call, replica
+from slotwise.supervisor.local import provision_locally
 from slotwise.supervisor.supervisor import Supervisor
 from slotwise_protocol.request import Options, Text
 from tests import faulty_runner
@@ -35,7 +36,8 @@ async def streamed(model, prompt, **options):
 
 def lose_patience(model):
     """A short stall timeout for the present runner alone: a busy machine can hold up the next."""
-    model.supervisor.replicas[0]._runner._settings = Settings(stall_timeout_s=0.1)
+    (runner,) = model.supervisor._handles.values()
+    runner._settings = Settings(stall_timeout_s=0.1)
 
 
 def inside_a_character(tokens):
@@ -154,7 +156,7 @@ async def test_no_one_is_blamed_for_a_request_whose_client_has_left(
 
 
 async def test_the_scores_that_a_request_holds_are_bounded(tiny_model, monkeypatch):
-    monkeypatch.setattr(stream, "MAX_SCORES", 1000)
+    monkeypatch.setattr(call, "MAX_SCORES", 1000)
     async with slotwise.open(tiny_model(), **SETTINGS) as model:
         for options in ({"logprobs": 20}, {"prompt_logprobs": 20}):
             with pytest.raises(SlotwiseError, match="logprobs: a request may have 1,000"):
@@ -210,11 +212,11 @@ async def test_no_answer_goes_on_with_another_model(tiny_model, tmp_path, how):
 
 async def test_a_runner_killed_in_its_first_load_is_started_again(tiny_model):
     supervisor = Supervisor(tiny_model(), Settings(**SETTINGS))
-    running = asyncio.create_task(supervisor.run())
+    running = asyncio.create_task(supervisor.run(provision_locally))
     await until(lambda: supervisor.pid)
     os.kill(supervisor.pid, signal.SIGKILL)
-    with supervisor.submit(Text("hi"), Options(**LETTERS)) as call:
-        assert (await call.answer()).completion_tokens == 80
+    with supervisor.submit(Text("hi"), Options(**LETTERS)) as stream:
+        assert (await stream.answer()).completion_tokens == 80
     running.cancel()
     await asyncio.wait([running])
 
@@ -249,7 +251,7 @@ asyncio.run(main())
 
 
 async def test_a_slow_reader_loses_its_own_request_and_no_other(tiny_model, monkeypatch):
-    monkeypatch.setattr(stream, "MAX_UNREAD_BYTES", 5000)
+    monkeypatch.setattr(call, "MAX_UNREAD_BYTES", 5000)
     endless = Options(ignore_eos=True, shift=True)
     async with slotwise.open(tiny_model(), **SETTINGS) as model:
         # As the server streams.

@@ -14,8 +14,8 @@ from slotwise import ErrorCode, SlotwiseError
 from slotwise.placement import nvidia
 from slotwise.placement.nvidia import Card
 from slotwise.settings import Settings
-from slotwise.supervisor import local, planner, process, replica
-from slotwise.supervisor.routing import Residue, marks_of
+from slotwise.supervisor import local, process, replica
+from slotwise.supervisor.routing import PrefixIndex, block_hashes
 from slotwise_protocol.messages import Submit
 from slotwise_protocol.request import Chat, Message, Options, Text, Tokens
 from tests import carded_runner, faulty_runner
@@ -40,7 +40,7 @@ async def test_each_document_is_computed_once_and_both_replicas_work(tiny_model)
         answers = await asyncio.gather(*asked)
         assert sum(answer.cached_tokens < 300 for answer in answers) == 3
         await until(lambda: all(each.stats.steps for each in model.supervisor.replicas))
-        pids = [each.pid for each in model.supervisor.replicas]
+        pids = [model.supervisor.pid_of(each) for each in model.supervisor.replicas]
     assert all(map(is_gone, pids))
 
 
@@ -61,7 +61,7 @@ async def test_an_idle_replica_takes_over_what_another_has_not_begun(tiny_model)
             asked = (model.generate(Text(f"q{n}"), **LETTERS) for n in range(12))
             answers = await asyncio.gather(*asked)
             assert [answer.completion_tokens for answer in answers] == [60] * 12
-            assert hog.replica is first and model.restarts == 0
+            assert hog in first.sent.values() and model.restarts == 0
 
 
 async def test_a_dead_replicas_streams_go_on_at_another(tiny_model, monkeypatch):
@@ -77,7 +77,7 @@ async def test_a_dead_replicas_streams_go_on_at_another(tiny_model, monkeypatch)
         victim = model.supervisor.replicas[0]
         again = asyncio.create_task(ask_all())
         await until(lambda: any(call.gained_tokens for call in victim.sent.values()))
-        os.kill(victim.pid, signal.SIGKILL)
+        os.kill(model.supervisor.pid_of(victim), signal.SIGKILL)
         assert await again == expected
         assert (victim.state, model.supervisor.state, model.restarts) == ("restarting", "ready", 1)
 
@@ -99,11 +99,11 @@ async def test_a_model_outlives_one_replica_and_not_all(tiny_model, monkeypatch)
     async with slotwise.open(tiny_model(), **TWO) as model:
         monkeypatch.setattr(process, "RUNNER_COMMAND", [sys.executable, "-c", "exit('broken')"])
         first, second = model.supervisor.replicas
-        os.kill(first.pid, signal.SIGKILL)
+        os.kill(model.supervisor.pid_of(first), signal.SIGKILL)
         await until(lambda: first.state == "stopped")
         assert (await model.generate("hi", **LETTERS)).completion_tokens == 60
-        assert (model.replicas, model.pid) == (1, second.pid)
-        os.kill(second.pid, signal.SIGKILL)
+        assert (model.replicas, model.pid) == (1, model.supervisor.pid_of(second))
+        os.kill(model.supervisor.pid_of(second), signal.SIGKILL)
         with pytest.raises(SlotwiseError, match=r"will not reload.*broken"):
             await model.generate("hi")
 
@@ -123,7 +123,7 @@ def cards(monkeypatch):
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     command = [sys.executable, carded_runner.__file__]
     monkeypatch.setattr(process, "RUNNER_COMMAND", [*command, "slotwise.worker"])
-    monkeypatch.setattr(planner, "_COMMAND", [*command, "slotwise.worker.planner"])
+    monkeypatch.setattr(local, "PLANNER_COMMAND", [*command, "slotwise.worker.planner"])
 
     def install(*sizes):
         found = [Card("card", f"GPU-{n}-{mib}", "", mib * MIB) for n, mib in enumerate(sizes)]
@@ -139,14 +139,17 @@ async def test_each_gpu_that_holds_the_model_gets_a_runner_and_all_have_one_wind
     cards(4000, 100, 565)
     async with slotwise.open(tiny_model(context=1 << 20), threads=1, slots=2) as model:
         small, large = replicas = model.supervisor.replicas
-        seen = [psutil.Process(each.pid).environ()["CUDA_VISIBLE_DEVICES"] for each in replicas]
+        seen = [
+            psutil.Process(model.supervisor.pid_of(each)).environ()["CUDA_VISIBLE_DEVICES"]
+            for each in replicas
+        ]
         assert seen == ["GPU-2-565", "GPU-0-4000"]
         assert large.info.window == small.info.window == small.info.pool < large.info.pool
         assert not any(each.info.devices[-1].layers for each in replicas)
 
 
 @pytest.mark.parametrize(
-    ("sizes", "flags", "hands"),
+    ("sizes", "flags", "gpu_sets"),
     [
         ((), {}, [[]]),
         ((4000,), {}, [[]]),
@@ -159,16 +162,16 @@ async def test_each_gpu_that_holds_the_model_gets_a_runner_and_all_have_one_wind
         ((9, 9), {"replicas": 3}, [[0], [1], [0]]),
     ],
 )
-async def test_how_cards_are_dealt(tiny_model, cards, sizes, flags, hands):
+async def test_how_cards_are_dealt(tiny_model, cards, sizes, flags, gpu_sets):
     found = cards(*sizes)
-    dealt = await local.hands_for(tiny_model(), Settings(**flags))
-    assert [list(hand) for hand in dealt] == [[found[n].uuid for n in hand] for hand in hands]
+    dealt = await local.assign_gpus(tiny_model(), Settings(**flags))
+    assert [list(gpus) for gpus in dealt] == [[found[n].uuid for n in gpus] for gpus in gpu_sets]
 
 
 async def test_cards_that_the_user_has_hidden_get_no_runner(tiny_model, cards, monkeypatch):
     cards(9, 9, 9)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "2,0")
-    assert await local.hands_for(tiny_model(), Settings(replicas=2)) == [["2"], ["0"]]
+    assert await local.assign_gpus(tiny_model(), Settings(replicas=2)) == [["2"], ["0"]]
 
 
 @pytest.mark.parametrize(
@@ -176,14 +179,14 @@ async def test_cards_that_the_user_has_hidden_get_no_runner(tiny_model, cards, m
     [Text, lambda text: Chat([Message("user", text)]), lambda text: Tokens(list(text.encode()))],
 )
 def test_prompts_are_matched_from_their_start_and_within_a_salt(prompt):
-    def marks(text, salt=""):
-        return marks_of(Submit(0, prompt(text), Options(cache_salt=salt)))
+    def hashes(text, salt=""):
+        return block_hashes(Submit(0, prompt(text), Options(cache_salt=salt)))
 
-    residue = Residue(cells=0)
-    residue.add(marks("a" * 600 + "b" * 600))
-    whole = residue.shared_blocks(marks("a" * 600 + "b" * 600 + "c"))
-    assert 0 < residue.shared_blocks(marks("a" * 600 + "c" * 900)) < whole
-    assert residue.shared_blocks(marks("c" + "a" * 1200)) == 0
-    assert residue.shared_blocks(marks("a" * 600, salt="other")) == 0
-    residue.add(marks("z" * 100_000))
-    assert residue.shared_blocks(marks("a" * 600)) == 0
+    index = PrefixIndex(cells=0)
+    index.add(hashes("a" * 600 + "b" * 600))
+    whole = index.shared_blocks(hashes("a" * 600 + "b" * 600 + "c"))
+    assert 0 < index.shared_blocks(hashes("a" * 600 + "c" * 900)) < whole
+    assert index.shared_blocks(hashes("c" + "a" * 1200)) == 0
+    assert index.shared_blocks(hashes("a" * 600, salt="other")) == 0
+    index.add(hashes("z" * 100_000))
+    assert index.shared_blocks(hashes("a" * 600)) == 0

@@ -34,7 +34,7 @@ def create_app(service: Service) -> web.Application:
     app[GUARD] = Guard(service.config)
     app[BODIES] = Bodies()
     app[DISPATCHER] = Dispatcher(service)
-    app[PACE] = Pace(service.fleet)
+    app[PACE] = Pace(service.manager)
     app.on_response_prepare.extend([_allow_origin, _take_turns])
     app.add_routes([*status.routes, *tokenizer.routes, *batches.routes, *dashboard.routes])
     openai.install(app)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, cast
 
 from aiohttp import web
 
-from slotwise.supervisor.stream import Stream
+from slotwise.supervisor.supervisor import RequestStream
 
 if TYPE_CHECKING:
     from slotwise.api.doorway import Doorway
@@ -20,7 +20,7 @@ class Connection(asyncio.BufferedProtocol):
     def __init__(self, doorway: "Doorway") -> None:
         self.doorway = doorway
         # Those of the request that is being answered.
-        self.streams: list[Stream] = []
+        self.streams: list[RequestStream] = []
         # Since when the socket has been too full to take what is written.
         self.blocked_at: float | None = None
         self._http: asyncio.Protocol | None = None

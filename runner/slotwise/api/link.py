@@ -9,8 +9,7 @@ from typing import Any
 from slotwise.api.metrics import Metrics, Timeline
 from slotwise.api.refusals import refusal, renamed
 from slotwise.models.installed import Installed
-from slotwise.supervisor.stream import Stream
-from slotwise.supervisor.supervisor import Supervisor
+from slotwise.supervisor.supervisor import RequestStream, Supervisor
 from slotwise_protocol.errors import ErrorCode, SlotwiseError
 from slotwise_protocol.messages import Embedded, Ready
 from slotwise_protocol.request import Options, Prompt, Text, Tokens
@@ -41,16 +40,15 @@ class Link:
     # Takes prompt tokens and output tokens.
     on_usage: Callable[[int, int], None] = lambda *_: None
     # One for each prompt so far.
-    streams: list[Stream] = field(default_factory=list)
+    streams: list[RequestStream] = field(default_factory=list)
 
     @contextmanager
-    def generate(self, prompt: Prompt, options: Options, streamed: bool) -> Iterator[Stream]:
+    def generate(self, prompt: Prompt, options: Options, streamed: bool) -> Iterator[RequestStream]:
         """Submits a request. Leaving the block cancels it, as when the client has gone."""
         with self._asking() as supervisor:
-            stream = supervisor.submit(prompt, options, streamed)
-            stream.keeps_scores = not streamed
+            scores = self.streams[0].score_count if self.streams else None
+            stream = supervisor.submit(prompt, options, streamed, score_count=scores)
             self.streams.append(stream)
-            stream.score_count = self.streams[0].score_count
             try:
                 with stream:
                     yield stream

@@ -10,7 +10,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from slotwise.api.dashboard.latency import Latency
-from slotwise.supervisor.fleet import Fleet
+from slotwise.supervisor.manager import ModelManager
 from slotwise.supervisor.supervisor import Supervisor
 from slotwise_protocol.errors import SlotwiseError
 
@@ -46,8 +46,8 @@ class Timeline(Protocol):
 
 
 class Metrics(Collector):
-    def __init__(self, fleet: Fleet) -> None:
-        self._fleet = fleet
+    def __init__(self, manager: ModelManager) -> None:
+        self._manager = manager
         self.registry = CollectorRegistry()
         self.registry.register(self)
         ProcessCollector(registry=self.registry)
@@ -81,7 +81,7 @@ class Metrics(Collector):
             for name, text in names.items()
         }
         # While a model reloads, it has two residents. The older one has the runner.
-        residents = {r.model.name: r for r in reversed(self._fleet.residents)}
+        residents = {r.model.name: r for r in reversed(self._manager.residents)}
         for model, resident in residents.items():
             for name, labels, value in _readings(resident.supervisor):
                 suffix = "_total" if name in _COUNTERS else ""

@@ -21,7 +21,7 @@ from slotwise.api.heap import tend_heap
 from slotwise.api.link import Link
 from slotwise.api.output_limits import limit_output
 from slotwise.api.service import Service
-from slotwise.supervisor.fleet import Fleet
+from slotwise.supervisor.manager import ModelManager
 from slotwise_protocol.errors import ErrorCode, SlotwiseError
 
 log = logging.getLogger(__name__)
@@ -50,7 +50,7 @@ async def serve(config: ServerConfig) -> None:
     listeners = listen(config.host, config.port)
     with anyio.open_signal_receiver(signal.SIGINT, signal.SIGTERM) as signals:
         async with anyio.create_task_group() as tasks:
-            service = Service(config, Fleet(tasks, config.settings, config.max_models))
+            service = Service(config, ModelManager(tasks, config.settings, config.max_models))
             http = web.AppRunner(
                 create_app(service),
                 access_log=None,
@@ -105,7 +105,7 @@ def _log_addresses(host: str, port: int) -> None:
 
 
 def _is_busy(service: Service) -> bool:
-    return bool(service.open_posts) or any(resident.busy for resident in service.fleet.residents)
+    return bool(service.open_posts) or any(resident.busy for resident in service.manager.residents)
 
 
 def _without_the_request(record: logging.LogRecord) -> bool:

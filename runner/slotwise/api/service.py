@@ -14,7 +14,7 @@ from slotwise.api.metrics import Metrics
 from slotwise.api.refusals import refusal
 from slotwise.models import installed
 from slotwise.models.installed import Installed
-from slotwise.supervisor.fleet import Fleet
+from slotwise.supervisor.manager import ModelManager
 from slotwise.supervisor.supervisor import Supervisor
 from slotwise_protocol.errors import ErrorCode, SlotwiseError
 
@@ -22,10 +22,10 @@ MAX_NAME_LENGTH = 512
 
 
 class Service:
-    def __init__(self, config: ServerConfig, fleet: Fleet) -> None:
+    def __init__(self, config: ServerConfig, manager: ModelManager) -> None:
         self.config = config
-        self.fleet = fleet
-        self.metrics = Metrics(fleet)
+        self.manager = manager
+        self.metrics = Metrics(manager)
         self.catalog = Catalog()
         self.draining = False
         # Those still on their way in or out count too, though no model holds them.
@@ -57,10 +57,10 @@ class Service:
         """Starts loading the model if need be. Use the result before the next await."""
         served = bool(self.config.served and self.config.served.path == model.path)
         if keep_alive_s is None:
-            resident = self.fleet.resident(model.path)
+            resident = self.manager.resident(model.path)
             default_s = math.inf if served else self.config.keep_alive_s
             keep_alive_s = (resident and resident.keep_alive_s) or default_s
-        return self.fleet.use(model, keep_alive_s, pinned=served)
+        return self.manager.use(model, keep_alive_s, pinned=served)
 
     def link(
         self, request: web.Request, model: Installed, keep_alive_s: float | None = None

@@ -8,7 +8,7 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from slotwise.api.guard import GUARD
 from slotwise.api.responses import json_response
 from slotwise.api.service import SERVICE, Service
-from slotwise.supervisor.fleet import Resident
+from slotwise.supervisor.manager import ResidentModel
 from slotwise.supervisor.replica import Replica
 from slotwise.supervisor.supervisor import Supervisor
 
@@ -28,9 +28,9 @@ async def health(request: web.Request) -> web.Response:
     if request.app[GUARD].authorized(request):
         failed = [
             {"name": name, "state": "failed", "last_error": error.message}
-            for name, error in service.fleet.failures.items()
+            for name, error in service.manager.failures.items()
         ]
-        body["models"] = [*map(_describe, service.fleet.residents), *failed]
+        body["models"] = [*map(_describe, service.manager.residents), *failed]
     return json_response(body, 200 if status == "ok" else 503)
 
 
@@ -51,16 +51,18 @@ def model_state(supervisor: Supervisor) -> str:
 
 
 def _status(service: Service) -> str:
-    fleet, served = service.fleet, service.config.served
+    manager, served = service.manager, service.config.served
     if service.draining:
         return "draining"
-    if fleet.failures or any(r.supervisor.crashes_in_a_row >= CRASH_LOOP for r in fleet.residents):
+    if manager.failures or any(
+        r.supervisor.crashes_in_a_row >= CRASH_LOOP for r in manager.residents
+    ):
         return "failing"
-    resident = served and fleet.resident(served.path)
+    resident = served and manager.resident(served.path)
     return "loading" if resident and resident.supervisor.info is None else "ok"
 
 
-def _describe(resident: Resident) -> dict[str, object]:
+def _describe(resident: ResidentModel) -> dict[str, object]:
     supervisor = resident.supervisor
     return {
         "name": resident.model.name,
@@ -70,7 +72,11 @@ def _describe(resident: Resident) -> dict[str, object]:
         "restarts": supervisor.restarts,
         "last_error": supervisor.last_error and supervisor.last_error.message,
         "replicas": [
-            {"state": replica_state(each), "pid": each.pid, "requests": len(each.sent)}
+            {
+                "state": replica_state(each),
+                "pid": supervisor.pid_of(each),
+                "requests": len(each.sent),
+            }
             for each in supervisor.replicas
         ],
     }

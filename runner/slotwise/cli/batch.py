@@ -72,7 +72,7 @@ def batch(
     loading: Loading,
 ) -> None:
     """Answer every row of a file. The same command resumes a job that was stopped."""
-    from slotwise.cli.batch_job import answer_rows, identify, open_input, staff_for
+    from slotwise.cli.batch_job import answer_rows, identify, open_input, provisioner_for
     from slotwise.cli.dry_run import show_trial
     from slotwise.cli.progress import Reading, Report
     from slotwise.cli.pull import fetch
@@ -98,7 +98,7 @@ def batch(
     assert output
     if log and log.resolve() in (source.resolve(), output.resolve()):
         raise bad_flag("--log", "it needs a file of its own")
-    staff = staff_for(context, model, ray)
+    provisioner = provisioner_for(context, model, ray)
     model_path = cache(lambda: fetch(model))
     job = Job(
         source,
@@ -112,7 +112,7 @@ def batch(
     )
     with closing(job), Report(job, task.seed, log) as report:
         if job.tally.done < job.tally.total:
-            answer_rows(job, task, model, model_path(), settings, staff, report)
+            answer_rows(job, task, model, model_path(), settings, provisioner, report)
         job.finish()
         report.summary()
     if job.tally.failures:

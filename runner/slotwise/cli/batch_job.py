@@ -21,8 +21,8 @@ from slotwise.jobs.recipe_task import RecipeTask
 from slotwise.jobs.rows import Row, refusal
 from slotwise.models.fingerprint import fingerprint
 from slotwise.settings import RunnerSettings, Settings
-from slotwise.supervisor.local import staff_locally
-from slotwise.supervisor.supervisor import Staff
+from slotwise.supervisor.local import provision_locally
+from slotwise.supervisor.supervisor import Provisioner
 
 _CHOICES_A_RUNNER = 8192
 
@@ -40,14 +40,14 @@ def open_input(
     return LinesTask(recipe.options.seed), Ids().checked(rows)
 
 
-def staff_for(context: typer.Context, model: str, ray: str | None) -> Staff:
+def provisioner_for(context: typer.Context, model: str, ray: str | None) -> Provisioner:
     if ray is None:
-        return staff_locally
+        return provision_locally
     context.with_resource(connected(ray))
     # Only now is Ray known to be installed.
-    from slotwise.jobs.cluster.staff import staff_cluster
+    from slotwise.jobs.cluster.provisioner import provision_cluster
 
-    return partial(staff_cluster, model)
+    return partial(provision_cluster, model)
 
 
 def identify(reading: Reading, model_path: Callable[[], Path], output: Path) -> str:
@@ -63,11 +63,11 @@ def answer_rows(
     name: str,
     path: Path,
     settings: Settings,
-    staff: Staff,
+    provisioner: Provisioner,
     report: Report,
 ) -> None:
     settings = RunnerSettings.of(settings, fingerprint=job.model)
-    with closing(Host(path, settings, staff, use_uvloop=True)) as host:
+    with closing(Host(path, settings, provisioner, use_uvloop=True)) as host:
         model = host.model
         if isinstance(task, LinesTask):
             answers = batch_lines.answerer(task, name, path, model)

@@ -33,7 +33,7 @@ def plan(
     import msgspec
 
     from slotwise.cli.pull import fetch
-    from slotwise.supervisor.planner import ask_plan
+    from slotwise.supervisor.local import ask_plan
 
     settings = loading.settings()
     imagined = [] if gpus is None else _sizes_bytes(gpus)

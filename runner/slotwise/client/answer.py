@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any, Generic, cast
 
 from msgspec.structs import asdict
 
-from slotwise.supervisor import answer as plain
+from slotwise.supervisor.output import CompletionOutput, RequestOutput
 from slotwise_protocol.request import ToolCall
 
 if TYPE_CHECKING:
@@ -25,7 +25,7 @@ class AnswerError(ValueError):
     """A choice was asked for its value, and has none."""
 
 
-class Choice(plain.Choice, Generic[T], frozen=True, kw_only=True):
+class Choice(CompletionOutput, Generic[T], frozen=True, kw_only=True):
     # Why there is nothing parsed.
     error: str | None = None
     _value: Any = None
@@ -48,7 +48,7 @@ class Choice(plain.Choice, Generic[T], frozen=True, kw_only=True):
         return turn
 
 
-class Answer(plain.Answer, Generic[T], frozen=True):
+class Answer(RequestOutput, Generic[T], frozen=True):
     choices: list[Choice[T]]  # type: ignore[assignment]
     # The prompt's place in the input of `map`.
     position: int = 0
@@ -79,13 +79,13 @@ def call_as_dict(call: ToolCall) -> dict[str, Any]:
     return {"id": call.id, "type": "function", "function": function}
 
 
-def parsed(answer: plain.Answer, parse: Parser[T] | None, position: int = 0) -> Answer[T]:
+def parsed(answer: RequestOutput, parse: Parser[T] | None, position: int = 0) -> Answer[T]:
     fields = asdict(answer)
     fields["choices"] = [Choice(**asdict(each), **_outcome(each, parse)) for each in answer.choices]
     return Answer(**fields, position=position)
 
 
-def _outcome(choice: plain.Choice, parse: Parser[T] | None) -> dict[str, Any]:
+def _outcome(choice: CompletionOutput, parse: Parser[T] | None) -> dict[str, Any]:
     if parse is None:
         return {"_value": choice.text}
     # Even if it parses: 12 may be the start of 125.

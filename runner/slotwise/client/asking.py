@@ -12,8 +12,7 @@ from slotwise.client.flight import Flight
 from slotwise.client.keywords import Keywords, PromptKeywords
 from slotwise.client.prompts import Prompter, PromptLike
 from slotwise.client.seeds import derived_seed
-from slotwise.supervisor import stream as plain
-from slotwise.supervisor.supervisor import Supervisor
+from slotwise.supervisor.supervisor import RequestStream, Supervisor
 from slotwise_protocol.messages import Delta, Ready
 from slotwise_protocol.request import JsonSchema, OneOf, Options, Regex
 
@@ -27,7 +26,7 @@ MAX_HELD_CHOICES = 65_536
 class Stream(Generic[T]):
     """Iterate it for deltas. `answer` waits for the whole, and drops deltas that are unread."""
 
-    def __init__(self, call: plain.Stream, parse: Parser[T] | None) -> None:
+    def __init__(self, call: RequestStream, parse: Parser[T] | None) -> None:
         self._call = call
         self._parse = parse
 
@@ -74,7 +73,7 @@ class Asking(Generic[T]):
             return parsed(await call.answer(), self._parse, position or 0)
 
     async def stream(self, prompt: PromptLike) -> Stream[T]:
-        call = self._supervisor.submit_paced(self._prompter(prompt), self._options)
+        call = self._supervisor.submit(self._prompter(prompt), self._options, True, paced=True)
         return Stream(call, self._parse)
 
     def map(

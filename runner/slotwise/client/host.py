@@ -18,8 +18,8 @@ from anyio.from_thread import start_blocking_portal
 
 from slotwise.client.model import running
 from slotwise.settings import Settings
-from slotwise.supervisor.local import staff_locally
-from slotwise.supervisor.supervisor import Staff
+from slotwise.supervisor.local import provision_locally
+from slotwise.supervisor.supervisor import Provisioner
 from slotwise_protocol.errors import ErrorCode, SlotwiseError
 
 T = TypeVar("T")
@@ -27,7 +27,11 @@ T = TypeVar("T")
 
 class Host:
     def __init__(
-        self, path: Path, settings: Settings, staff: Staff = staff_locally, use_uvloop: bool = False
+        self,
+        path: Path,
+        settings: Settings,
+        provisioner: Provisioner = provision_locally,
+        use_uvloop: bool = False,
     ) -> None:
         """uvloop is for a process with one model: no two of its loops can spawn at once."""
         self._process_id = os.getpid()
@@ -43,7 +47,7 @@ class Host:
             stack.callback(portal.call, portal.stop, True)
             self._loop = portal.call(asyncio.get_running_loop)
             self._thread = portal.call(threading.current_thread)
-            loading = portal.wrap_async_context_manager(running(path, settings, staff))
+            loading = portal.wrap_async_context_manager(running(path, settings, provisioner))
             self.model = stack.enter_context(loading)
             self._stack = stack.pop_all()
 

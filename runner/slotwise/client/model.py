@@ -14,8 +14,8 @@ from slotwise.client.flight import PromptError
 from slotwise.client.keywords import EmbedKeywords, Keywords, PromptKeywords
 from slotwise.client.prompts import Prompter, PromptLike
 from slotwise.settings import Settings
-from slotwise.supervisor.local import staff_locally
-from slotwise.supervisor.supervisor import Staff, Supervisor
+from slotwise.supervisor.local import provision_locally
+from slotwise.supervisor.supervisor import Provisioner, Supervisor
 from slotwise_protocol.messages import Ready, Stats
 from slotwise_protocol.request import Tokens
 
@@ -121,13 +121,13 @@ class Model(Status):
 
 @asynccontextmanager
 async def running(
-    path: Path, settings: Settings, staff: Staff = staff_locally
+    path: Path, settings: Settings, provisioner: Provisioner = provision_locally
 ) -> AsyncIterator[Model]:
     """Loads a model in a process of its own, which ends with the block."""
-    supervisor = Supervisor(path, settings, staff=staff)
+    supervisor = Supervisor(path, settings)
     try:
         async with anyio.create_task_group() as tasks:
-            tasks.start_soon(supervisor.run)
+            tasks.start_soon(supervisor.run, provisioner)
             await supervisor.loaded()
             yield Model(supervisor)
             tasks.cancel_scope.cancel()

@@ -12,13 +12,13 @@ from slotwise.jobs.chaining import own_columns
 from slotwise.jobs.recipe_task import RecipeTask
 from slotwise.jobs.rows import Row, RowError, decode_columns, excerpt, json_line, refusal
 from slotwise.jobs.task import Attempt, Result
-from slotwise.supervisor.answer import Answer, Choice
+from slotwise.supervisor.output import CompletionOutput, RequestOutput
 from slotwise.text.thinking import tags_in
 from slotwise_protocol.errors import ErrorCode, SlotwiseError
 from slotwise_protocol.messages import Ready
 from slotwise_protocol.request import Chat, JsonSchema, Message, Options, Prompt, Text
 
-Generate = Callable[[Prompt, Options], Awaitable[Answer]]
+Generate = Callable[[Prompt, Options], Awaitable[RequestOutput]]
 
 # Any other error is not the row's doing. With each, whether it may be chance.
 ROW_FAULTS = {
@@ -54,7 +54,7 @@ class Answers:
 
     @classmethod
     def of(cls, task: RecipeTask, model: Model) -> Self:
-        async def generate(prompt: Prompt, options: Options) -> Answer:
+        async def generate(prompt: Prompt, options: Options) -> RequestOutput:
             with model.supervisor.submit(prompt, options) as stream:
                 return await stream.answer()
 
@@ -118,7 +118,9 @@ class Answers:
     def _is_wanted(self, line: bytes) -> bool:
         return not line or _failed(line) or self._task.can_improve(line)
 
-    def _outcome(self, answer: Answer, choice: Choice, has_tools: bool) -> _Outcome:
+    def _outcome(
+        self, answer: RequestOutput, choice: CompletionOutput, has_tools: bool
+    ) -> _Outcome:
         usage = {
             "prompt_tokens": answer.prompt_tokens,
             "completion_tokens": len(choice.tokens),
@@ -134,7 +136,7 @@ class Answers:
             outcome.error = error
         return outcome
 
-    def _response(self, choice: Choice) -> object:
+    def _response(self, choice: CompletionOutput) -> object:
         options = self._recipe.options
         if options.constraint and choice.finish_reason == "length":
             count = len(choice.tokens)

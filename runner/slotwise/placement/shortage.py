@@ -1,10 +1,9 @@
-"""How native code words a want of memory, and how a runner passes it on."""
+"""Turns native code's words for a want of memory into an error that carries it as data."""
 
 import re
 
-from slotwise_protocol.errors import ErrorCode, SlotwiseError
+from slotwise_protocol.errors import ErrorCode, RunnerExit, SlotwiseError
 
-_PREFIX = "out of memory: "
 _WORDS = re.compile(
     r"out ?of ?(device|host)? ?memory|(failed|unable) to allocate(?!.*pinned)|insufficient memory"
     r"|cannot allocate memory|alloc_failed|allocation failed|bad_alloc|MemoryError",
@@ -17,18 +16,8 @@ def tells_of_shortage(line: str) -> bool:
     return bool(_WORDS.search(line))
 
 
-def is_on_gpu(cause: str) -> bool:
-    return bool(_GPU.search(cause)) and "_Host" not in cause
-
-
 def out_of_memory(cause: str) -> SlotwiseError:
-    return SlotwiseError(ErrorCode.LOAD_FAILED, _PREFIX + cause)
-
-
-def cause_of_shortage(error: SlotwiseError) -> str | None:
-    """What ran out, if that is what a runner's last message says."""
-    if error.code == ErrorCode.LOAD_FAILED and error.message.startswith(_PREFIX):
-        return error.message.removeprefix(_PREFIX)
-    if error.code == ErrorCode.INTERNAL_ERROR and re.match(r"\w*MemoryError\(", error.message):
-        return error.message
-    return None
+    """`cause` is in native code's words, which are read here and nowhere later."""
+    on_gpu = _GPU.search(cause) and "_Host" not in cause
+    how = RunnerExit("out of memory", short_of="gpu" if on_gpu else "host")
+    return SlotwiseError(ErrorCode.LOAD_FAILED, f"out of memory: {cause}", exit=how)

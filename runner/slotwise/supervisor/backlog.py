@@ -1,15 +1,33 @@
 """The bound on a model's live calls, and how fast they end."""
 
-import time
+from array import array
+from collections.abc import Iterator
 
 from slotwise.supervisor.call import Call
-from slotwise.supervisor.recent import Recent
 from slotwise_protocol.errors import SlotwiseError
 
 MAX_QUEUE_BYTES = 128 << 20
 # OpenAI's client does not retry when it is told to wait for over two minutes.
 MAX_RETRY_AFTER_S = 60.0
 _RECENT_CALLS = 256
+
+
+class RingBuffer:
+    """The latest numbers, in one array. As objects, each could pin a megabyte of Python's heap."""
+
+    def __init__(self, size: int) -> None:
+        self._size = size
+        self._values = array("d")
+
+    def __len__(self) -> int:
+        return len(self._values)
+
+    def __iter__(self) -> Iterator[float]:
+        return iter(self._values)
+
+    def append(self, value: float) -> None:
+        self._values.append(value)
+        del self._values[: -self._size]
 
 
 class Backlog:
@@ -20,10 +38,10 @@ class Backlog:
         self.size_bytes = 0
         self._max_choices = max_choices
         # The busy time between one answer and the next.
-        self._gaps_s = Recent(_RECENT_CALLS)
+        self._gaps_s = RingBuffer(_RECENT_CALLS)
         self._last_answer_at = 0.0
         # How many calls were live at each of those answers.
-        self.recent_loads = Recent(_RECENT_CALLS)
+        self.recent_loads = RingBuffer(_RECENT_CALLS)
 
     @property
     def answers_per_s(self) -> float | None:
@@ -34,23 +52,22 @@ class Backlog:
         if not self.calls:
             self._last_answer_at = call.submitted_at
         elif (
-            self.choices + call.weight > self._max_choices
+            self.choices + call.choices > self._max_choices
             or self.size_bytes + call.size_bytes > MAX_QUEUE_BYTES
         ):
             # Long enough for a tenth of the queue to go, so that retries do not come as a storm.
             wait_s = len(self.calls) / 10 / (self.answers_per_s or 10)
             raise SlotwiseError.queue_full(min(max(wait_s, 1.0), MAX_RETRY_AFTER_S))
         self.calls[call] = None
-        self.choices += call.weight
+        self.choices += call.choices
         self.size_bytes += call.size_bytes
 
-    def remove(self, call: Call) -> None:
+    def remove(self, call: Call, now: float) -> None:
         del self.calls[call]
-        self.choices -= call.weight
+        self.choices -= call.choices
         self.size_bytes -= call.size_bytes
         # A tokenizer call makes no token, and says nothing of the pace.
         if call.error is None and call.gained_tokens:
             self.recent_loads.append(len(self.calls) + 1)
-            now = time.monotonic()
             self._gaps_s.append(now - self._last_answer_at)
             self._last_answer_at = now

@@ -1,98 +1,203 @@
-"""One question to the runner, held until it ends so that it can be put to the next runner."""
+"""A question for a runner, held until it ends so that another runner can be asked instead.
 
-import time
-from collections.abc import Callable, Sequence
+These classes call nothing back. `ReplicaSet` sets a `Call`'s fields, and feeds a `TextCall` the
+replies from which it builds its output.
+"""
+
+from array import array
+from collections import deque
+from collections.abc import Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING, Self
 
-import anyio
 from msgspec.structs import replace
 
-from slotwise.supervisor.routing import marks_of
+from slotwise.supervisor.output import OutputBuilder, RequestOutput
+from slotwise.supervisor.routing import block_hashes
 from slotwise_protocol import framing
 from slotwise_protocol.errors import ErrorCode, SlotwiseError
-from slotwise_protocol.messages import Accepted, Failed, Question, Reply, Started
+from slotwise_protocol.messages import (
+    Accepted,
+    Delta,
+    Question,
+    Reading,
+    Reply,
+    Score,
+    Scored,
+    Started,
+    Submit,
+)
+from slotwise_protocol.request import Text, Tokens
 
-if TYPE_CHECKING:
-    from slotwise.supervisor.replica import Replica
+MAX_UNREAD_BYTES = 2 << 20
+# Scores are kept until the request ends, and are most of what a long answer weighs.
+MAX_SCORES = 1_000_000
+# What a delta, or a candidate in it, takes in memory beside its text.
+_OBJECT_BYTES = 200
 
 
 class Call:
-    """Use it in a `with` block: leaving the block cancels a call that has not ended."""
-
-    def __init__(self, question: Question, on_end: Callable[["Call"], None]) -> None:
-        self.weight = 1
-        self.size_bytes = len(framing.encode(question))
-        self.error: SlotwiseError | None = None
-        self.submitted_at = time.monotonic()
+    def __init__(self, question: Question, now: float) -> None:
+        self.choices = question.options.n if isinstance(question, Submit) else 1
+        self.size_bytes = len(framing.encode(question)) * self.choices
+        self.submitted_at = now
         self.ended_at: float | None = None
-        # Crashes in a row that it was part of without getting much further, and those it met alone.
+        self.error: SlotwiseError | None = None
+        self.last_reply: Reply | None = None
+        # Crashes in a row that it is suspected of, and those among them that it met alone.
         self.strikes = self.trials = 0
-        # It is with no runner until its reader has caught up.
+        # It is kept from the runners until its reader has caught up.
         self.paused = False
-        # These five are about the runner that has it.
-        self.replica: Replica | None = None
-        self.wire_id: int | None = None
+        # How far it has got in the last runner that it was sent to.
         self.acknowledged = self.begun = False
         self.gained_tokens = 0
         self._question = question
-        self._on_end = on_end
-        self._last_reply: Reply | None = None
-        self._changed = anyio.Event()
 
     @cached_property
-    def marks(self) -> Sequence[int]:
-        """Its prompt, for routing. Read before the first reply, after which the text is dropped."""
-        return marks_of(self._question)
+    def prompt_hashes(self) -> Sequence[int]:
+        """For routing. Read it before the first reply, after which the prompt's text is dropped."""
+        return block_hashes(self._question)
 
     @property
     def waiting_since(self) -> float:
         """When it came, or when the choice that has gone longest without a token got its last."""
         return self.submitted_at
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        if self.ended_at is None:
-            self.end(SlotwiseError(ErrorCode.CANCELLED, "the request was cancelled"))
-
-    def put(self, wire_id: int) -> Question:
-        """The command that puts this question to the present runner."""
-        self.wire_id = wire_id
+    def command(self, wire_id: int) -> Question:
         return replace(self._question, id=wire_id)
 
-    def take_back(self) -> None:
-        """Forgets the runner that it was put to."""
-        self.wire_id = self.replica = None
-        self.acknowledged = self.begun = False
-        self.gained_tokens = 0
 
-    def receive(self, reply: Reply) -> None:
-        if isinstance(reply, Accepted):
-            self.acknowledged = True
-        elif isinstance(reply, Started):
-            self.begun = True
-        else:
-            self._last_reply = reply
-            self.end(SlotwiseError.of(reply.problem) if isinstance(reply, Failed) else None)
+class ScoreCount:
+    """Towards MAX_SCORES. The calls of a request with several prompts share one."""
 
-    def end(self, error: SlotwiseError | None) -> None:
-        assert self.ended_at is None
-        self.error = error
-        self.ended_at = time.monotonic()
-        self._changed.set()
-        self._on_end(self)
+    total = 0
 
-    async def result(self) -> Reply:
-        while self.ended_at is None:
-            await self._wait()
-        if self.error:
-            raise self.error
-        assert self._last_reply
-        return self._last_reply
 
-    async def _wait(self) -> None:
-        if self._changed.is_set():
-            self._changed = anyio.Event()
-        await self._changed.wait()
+class TextCall(Call):
+    """It keeps every sampled id, so that a new runner can go on where another stopped."""
+
+    def __init__(
+        self, question: Submit, now: float, streamed: bool, paced: bool, score_count: ScoreCount
+    ) -> None:
+        super().__init__(question, now)
+        self.options = question.options
+        self.streamed, self.paced, self.score_count = streamed, paced, score_count
+        self.prompt = array("i")
+        # Whole before the first delta, if `prompt_logprobs` is set.
+        self.prompt_scores: list[Score] = []
+        self.truncated_tokens = 0
+        self.cached_tokens: int | None = None
+        self.started_at: float | None = None
+        self.first_token_at: float | None = None
+        self._reading: Reading | None = None
+        self._outputs = [OutputBuilder(paced or not streamed) for _ in range(self.choices)]
+        self._unread: deque[Delta] = deque()
+        self._unread_bytes = 0
+        # What it ends with if it fills a window that is smaller than the one it began with.
+        self._narrowed: SlotwiseError | None = None
+
+    @property
+    def completion_tokens(self) -> int:
+        return sum(len(output.tokens) for output in self._outputs)
+
+    @property
+    def held_bytes(self) -> int:
+        """Roughly the memory that its output takes, read or not."""
+        candidates = len(self.prompt_scores) * (1 + (self.options.prompt_logprobs or 0))
+        outputs_bytes = sum(output.size_bytes for output in self._outputs)
+        return self._unread_bytes + _OBJECT_BYTES * candidates + outputs_bytes
+
+    @property
+    def waiting_since(self) -> float:
+        unfinished = [output for output in self._outputs if not output.is_finished]
+        return min(each.extended_at or self.submitted_at for each in unfinished or self._outputs)
+
+    def command(self, wire_id: int) -> Question:
+        if not self.prompt:
+            return super().command(wire_id)
+        resume = [list(output.tokens) for output in self._outputs]
+        return Submit(wire_id, Tokens(list(self.prompt)), self.options, resume, self._reading)
+
+    def output(self) -> RequestOutput:
+        assert self.options.seed is not None
+        choices = [output.build() for output in self._outputs]
+        counts = len(self.prompt), self.cached_tokens or 0, self.truncated_tokens
+        return RequestOutput(choices, *counts, self.options.seed, self.prompt_scores)
+
+    def read(self) -> Delta | None:
+        if not self._unread:
+            return None
+        delta = self._unread.popleft()
+        self._unread_bytes -= _size_bytes(delta)
+        return delta
+
+    def stop_streaming(self) -> None:
+        self.streamed, self._unread_bytes = False, 0
+        self._unread.clear()
+
+    def narrow(self, window: int) -> SlotwiseError | None:
+        """Fits it to a new runner's window. Returns the error that ends it, if it is too long."""
+        began_with = self.options.window or 0
+        if not self.prompt or began_with <= window:
+            return None
+        self._narrowed = SlotwiseError(
+            ErrorCode.UNAVAILABLE,
+            f"the model was restarted with less memory, and its window of {window:,} tokens is "
+            f"under the {began_with:,} that this request began with. Send it again",
+        )
+        self.options = replace(self.options, window=window, shift=False)
+        longest = len(self.prompt) + max(len(output.tokens) for output in self._outputs)
+        return self._narrowed if longest >= window else None
+
+    def record(self, reply: Reply, now: float) -> SlotwiseError | None:
+        """Returns the error that ends it, if this reply takes it past a limit."""
+        if isinstance(reply, Delta):
+            return self._extend(reply, now)
+        if isinstance(reply, Accepted) and not self.prompt:
+            return self._accept(reply)
+        if isinstance(reply, Scored):
+            self.prompt_scores[reply.start : reply.start + len(reply.scores)] = reply.scores
+        elif isinstance(reply, Started) and self.cached_tokens is None:
+            self.cached_tokens, self.started_at = reply.cached_tokens, now
+        return None
+
+    def enqueue(self, delta: Delta) -> bool:
+        """Returns whether the reader is keeping up."""
+        self._unread.append(delta)
+        self._unread_bytes += _size_bytes(delta)
+        return self._unread_bytes <= MAX_UNREAD_BYTES
+
+    def _accept(self, accepted: Accepted) -> SlotwiseError | None:
+        # Templates read the date, so a replay sends these ids and never the chat again.
+        self.prompt, self._question = array("i", accepted.prompt), Submit(0, Text(""))
+        self._reading, self.truncated_tokens = accepted.reading, accepted.truncated_tokens
+        self.options = replace(
+            self.options, seed=accepted.seed, window=accepted.window, keep=accepted.keep
+        )
+        if (alternatives := self.options.prompt_logprobs) is None:
+            return None
+        # Each choice echoes the prompt's scores. Too many are refused before any is computed.
+        return self._count_scores(len(self.prompt) * (1 + alternatives) * self.choices)
+
+    def _extend(self, delta: Delta, now: float) -> SlotwiseError | None:
+        self.first_token_at = self.first_token_at or now
+        output = self._outputs[delta.choice]
+        output.extend(delta, now)
+        hit_limit = self._narrowed and delta.finish_reason == "length"
+        if hit_limit and len(output.tokens) != self.options.max_tokens:
+            return self._narrowed
+        if not delta.scores:
+            return None
+        return self._count_scores(sum(1 + len(score.top) for score in delta.scores))
+
+    def _count_scores(self, count: int) -> SlotwiseError | None:
+        self.score_count.total += count
+        if self.score_count.total <= MAX_SCORES:
+            return None
+        cause = f"a request may have {MAX_SCORES:,} of them, alternatives included. Ask for fewer"
+        return SlotwiseError.refusal("logprobs", cause)
+
+
+def _size_bytes(delta: Delta) -> int:
+    candidates = sum(len(score.top) for score in delta.scores) if delta.scores else 0
+    objects = 1 + len(delta.calls) + candidates
+    return len(delta.text) + len(delta.reasoning) + _OBJECT_BYTES * objects

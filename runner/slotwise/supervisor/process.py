@@ -1,8 +1,9 @@
-"""One life of a runner process: start it, carry the wire, notice a stall, reap it."""
+"""One life of a runner process: start it, relay the wire, notice a stall, reap it."""
 
 import math
 import signal
 import sys
+from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -12,12 +13,12 @@ import msgspec
 from anyio.abc import Process
 
 from slotwise.models.shards import shard_paths
+from slotwise.placement import host
 from slotwise.placement.nvidia import seeing_only
-from slotwise.placement.shortage import out_of_memory
+from slotwise.placement.shortage import out_of_memory, tells_of_shortage
 from slotwise.settings import Settings
-from slotwise.supervisor.memory_watch import MemoryWatch
 from slotwise_protocol import framing
-from slotwise_protocol.errors import KERNEL_FAULT_STATUS, ErrorCode, SlotwiseError
+from slotwise_protocol.errors import KERNEL_FAULT_STATUS, ErrorCode, RunnerExit, SlotwiseError
 from slotwise_protocol.messages import VERSION, Command, Event, Fatal, Hello, Ready, Stats
 
 # -P keeps a user's own `random.py` or `slotwise/` in the working directory out of the runner.
@@ -29,6 +30,40 @@ LOAD_BYTES_PER_S = 10e6
 _START_S = 10.0
 _TICK_S = 0.25
 _STDERR_BYTES = 2000
+_RECENT_BEATS = 4
+_EXTERNAL_SIGNALS = signal.SIGKILL, signal.SIGTERM, signal.SIGINT
+
+
+class MemoryWatch:
+    """Tells a runner's death for want of memory from any other.
+
+    Only recent signs count. A runner may outlive a failed allocation, and the kernel's count of
+    kills takes in other processes, so an old sign would turn a `kill -9` into a smaller plan.
+    """
+
+    def __init__(self) -> None:
+        self._kills = deque([host.oom_kills()], maxlen=_RECENT_BEATS)
+        self._complaint: str | None = None
+        self._beats_since = 0
+
+    def beat(self) -> None:
+        """The runner has been heard from since the last look."""
+        self._kills.append(host.oom_kills())
+        self._beats_since += 1
+        if self._beats_since > _RECENT_BEATS:
+            self._complaint = None
+
+    def read(self, stderr: bytes) -> None:
+        lines = stderr.decode(errors="replace").splitlines()
+        if complaint := next(filter(tells_of_shortage, lines), None):
+            # The first names the device, and the later ones only pass it on.
+            self._complaint, self._beats_since = self._complaint or complaint.strip(), 0
+
+    def cause(self, status: int) -> str | None:
+        """What ran out, given the exit status of a runner that left no message."""
+        if status == -signal.SIGKILL and host.oom_kills() > self._kills[0]:
+            return "the kernel killed the runner"
+        return None if -status in _EXTERNAL_SIGNALS else self._complaint
 
 
 class RunnerProcess:
@@ -41,7 +76,6 @@ class RunnerProcess:
     ) -> None:
         """If `cards` are given, the runner sees no other GPU."""
         self.pid: int | None = None
-        self.ended_from_outside = False
         self._path = path
         self._settings = settings
         self._receive = receive
@@ -78,14 +112,14 @@ class RunnerProcess:
                 return SlotwiseError(ErrorCode.LOAD_FAILED, f"cannot start a runner: {error}")
             self.pid = process.pid
             try:
-                await self._carry(process, load_s)
+                await self._communicate(process, load_s)
             finally:
                 _kill(process)
                 with anyio.CancelScope(shield=True):
                     await process.aclose()
         return self._cause or self._death(process)
 
-    async def _carry(self, process: Process, load_s: float) -> None:
+    async def _communicate(self, process: Process, load_s: float) -> None:
         async with anyio.create_task_group() as helpers:
             helpers.start_soon(self._write, process)
             helpers.start_soon(self._watch, process, load_s)
@@ -139,19 +173,21 @@ class RunnerProcess:
                 self._memory.beat()
             age_s += _TICK_S
             self._silent_s += _TICK_S
-        self._cause = SlotwiseError(ErrorCode.RUNNER_DIED, f"the runner stalled: {stall}")
+        self._cause = stall
         _kill(process)
 
-    def _stall(self, age_s: float, load_s: float) -> str | None:
+    def _stall(self, age_s: float, load_s: float) -> SlotwiseError | None:
         chosen_s = self._settings.stall_timeout_s
         # The longest sound silence is one heartbeat, so allow a few.
         if self._silent_s > max(chosen_s or MIN_STALL_S, 1.5 if self._ready else _START_S):
-            self.ended_from_outside = True
-            return f"it was silent for {self._silent_s:.0f} s"
+            return _died("stalled", f"it was silent for {self._silent_s:.0f} s", external=True)
         if not self._ready:
-            return f"it did not load within {load_s:.0f} s" if age_s > load_s else None
+            late = age_s > load_s
+            return _died("stalled", f"it did not load within {load_s:.0f} s") if late else None
         if self._call_s > (chosen_s or max(MIN_STALL_S, 3 * self._ready.slowest_step_s)):
-            return f"one call took over {self._call_s:.0f} s (see --stall-timeout)"
+            return _died(
+                "stalled", f"one call took over {self._call_s:.0f} s (see --stall-timeout)"
+            )
         return None
 
     def _death(self, process: Process) -> SlotwiseError:
@@ -161,12 +197,15 @@ class RunnerProcess:
         if cause := self._memory.cause(status):
             return out_of_memory(cause)
         how = f"exit status {status}" if status >= 0 else f"{signal.strsignal(-status)}"
-        self.ended_from_outside = -status in (signal.SIGKILL, signal.SIGTERM, signal.SIGINT)
         if status == -signal.SIGKILL:
             how += ", perhaps for want of memory"
         last_words = self._stderr.decode(errors="replace").strip().splitlines()[-1:]
-        message = ": ".join([f"the runner died ({how})", *last_words])
-        return SlotwiseError(ErrorCode.RUNNER_DIED, message)
+        return _died(f"died ({how})", *last_words, external=-status in _EXTERNAL_SIGNALS)
+
+
+def _died(summary: str, *details: str, external: bool = False) -> SlotwiseError:
+    message = ": ".join([f"the runner {summary}", *details])
+    return SlotwiseError(ErrorCode.RUNNER_DIED, message, exit=RunnerExit(summary, external))
 
 
 def _kill(process: Process) -> None:

@@ -1,4 +1,4 @@
-"""Picks a replica for a call: by prefix first, and by load second.
+"""What routing goes by: the prefixes that a replica holds, and whether it is crowded.
 
 A supervisor has no tokenizer, so it compares prompts as bytes. A wrong guess costs one prefill.
 """
@@ -19,15 +19,15 @@ _BYTES_PER_TOKEN = 4
 _SLACK = 8
 
 
-def marks_of(question: Question) -> Sequence[int]:
+def block_hashes(question: Question) -> Sequence[int]:
     """A hash for each block of the prompt, of that block and all before it."""
-    marks = array("I")
+    hashes = array("I")
     if isinstance(question, Submit):
         data = _as_bytes(question.prompt)[: _MAX_BLOCKS * _BLOCK_BYTES]
-        mark = crc32(question.options.cache_salt.encode())
+        block = crc32(question.options.cache_salt.encode())
         for end in range(_BLOCK_BYTES, len(data) + 1, _BLOCK_BYTES):
-            marks.append(mark := crc32(data[end - _BLOCK_BYTES : end], mark))
-    return marks
+            hashes.append(block := crc32(data[end - _BLOCK_BYTES : end], block))
+    return hashes
 
 
 def is_crowded(load: int, other_load: int, slots: int) -> bool:
@@ -35,23 +35,23 @@ def is_crowded(load: int, other_load: int, slots: int) -> bool:
     return load >= 2 * other_load + min(_SLACK, slots)
 
 
-class Residue:
+class PrefixIndex:
     """The prefixes that a runner is likely to hold: those that it was sent last."""
 
     def __init__(self, cells: int) -> None:
-        self._most = max(_MAX_BLOCKS, cells * _BYTES_PER_TOKEN // _BLOCK_BYTES)
-        self._marks: OrderedDict[int, None] = OrderedDict()
+        self._max_blocks = max(_MAX_BLOCKS, cells * _BYTES_PER_TOKEN // _BLOCK_BYTES)
+        self._hashes: OrderedDict[int, None] = OrderedDict()
 
-    def shared_blocks(self, marks: Sequence[int]) -> int:
-        return bisect_left(marks, True, key=lambda mark: mark not in self._marks)
+    def shared_blocks(self, hashes: Sequence[int]) -> int:
+        return bisect_left(hashes, True, key=lambda block: block not in self._hashes)
 
-    def add(self, marks: Sequence[int]) -> None:
+    def add(self, hashes: Sequence[int]) -> None:
         # Backwards, so that no block is forgotten before those that follow it.
-        for mark in reversed(marks):
-            self._marks[mark] = None
-            self._marks.move_to_end(mark)
-        while len(self._marks) > self._most:
-            self._marks.popitem(last=False)
+        for block in reversed(hashes):
+            self._hashes[block] = None
+            self._hashes.move_to_end(block)
+        while len(self._hashes) > self._max_blocks:
+            self._hashes.popitem(last=False)
 
 
 def _as_bytes(prompt: Prompt) -> bytes:

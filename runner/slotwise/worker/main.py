@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, NoReturn
 import anyio
 
 from slotwise.models.fingerprint import ModelFiles
+from slotwise.placement.shortage import out_of_memory
 from slotwise.settings import RunnerSettings, Settings
 from slotwise.worker.wire import Wire
 from slotwise_protocol import framing
@@ -116,6 +117,8 @@ class Runner:
                 work()
             except SlotwiseError as error:
                 self._wire.die(error)
+            except MemoryError as error:
+                self._wire.die(out_of_memory(repr(error)))
             # A panic in Rust is no Exception.
             except BaseException as bug:
                 place = traceback.extract_tb(bug.__traceback__)[-1]

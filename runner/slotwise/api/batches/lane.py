@@ -14,7 +14,7 @@ from slotwise.api.service import Service
 from slotwise.jobs.batch_lines import Json, Line
 from slotwise.jobs.rows import RowError
 from slotwise.models.installed import Installed
-from slotwise.supervisor.fleet import Resident
+from slotwise.supervisor.manager import ResidentModel
 from slotwise_protocol.errors import ErrorCode, SlotwiseError
 
 _LAST_PRIORITY = 1000
@@ -26,9 +26,9 @@ _WAIT_S = 0.5
 class Lane:
     def __init__(self, service: Service, batch: Batch) -> None:
         self._batch = batch
-        self._service, self._fleet = service, service.fleet
+        self._service, self._manager = service, service.manager
         self.max_choices = max(1, service.config.settings.max_queue // 4)
-        self._flying: dict[anyio.CancelScope, Resident] = {}
+        self._flying: dict[anyio.CancelScope, ResidentModel] = {}
         self._pushed_out: set[Path] = set()
         # By name, the response for a model that did not load, so that each row need not try it.
         self._unloadable: dict[str, tuple[int, Json]] = {}
@@ -80,7 +80,7 @@ class Lane:
             while not self._has_room(model, choices):
                 await anyio.sleep(_WAIT_S)
             supervisor, metrics = self._service.supervisor(model), self._service.metrics
-            resident = self._fleet.resident(model.path)
+            resident = self._manager.resident(model.path)
             assert resident
             with anyio.CancelScope() as scope:
                 self._flying[scope] = resident
@@ -105,9 +105,9 @@ class Lane:
 
     def _has_room(self, model: Installed, choices: int) -> bool:
         """In the first half of the queue, or beside the models that others are using."""
-        if resident := self._fleet.resident(model.path):
+        if resident := self._manager.resident(model.path):
             return resident.supervisor.backlog.choices + choices <= 2 * self.max_choices
-        others = self._fleet.residents
+        others = self._manager.residents
         if model.path in self._pushed_out or len(others) >= self._service.config.max_models:
             movable = (r for r in others if not r.pinned)
             return not any(r.busy or time.monotonic() - r.used_at < _QUIET_S for r in movable)

@@ -3,7 +3,7 @@
 import math
 import time
 
-from slotwise.supervisor.recent import Recent
+from slotwise.supervisor.backlog import RingBuffer
 
 _MAX_SAMPLES = 1000
 _RECENT_S = 300.0
@@ -11,7 +11,7 @@ _RECENT_S = 300.0
 
 class Latency:
     def __init__(self) -> None:
-        self._noted_at, self._took_s = Recent(_MAX_SAMPLES), Recent(_MAX_SAMPLES)
+        self._noted_at, self._took_s = RingBuffer(_MAX_SAMPLES), RingBuffer(_MAX_SAMPLES)
 
     def note(self, took_s: float) -> None:
         self._noted_at.append(time.monotonic())

@@ -7,10 +7,10 @@ import anyio
 from aiohttp import web
 
 from slotwise.api.dashboard.waits import running_at
-from slotwise.supervisor.fleet import Fleet, Resident
-from slotwise.supervisor.recent import Recent
+from slotwise.supervisor.backlog import RingBuffer
+from slotwise.supervisor.manager import ModelManager, ResidentModel
 from slotwise.supervisor.replica import Replica
-from slotwise.supervisor.stream import Stream
+from slotwise.supervisor.supervisor import RequestStream
 
 _EVERY_S = 1.0
 _READINGS = 120
@@ -21,14 +21,14 @@ _TOTALS = {kind: f"{kind}_tokens" for kind in ("generated", "computed", "cached"
 
 class _Readings:
     def __init__(self) -> None:
-        self.taken_at = Recent(_READINGS)
-        self.tokens = {kind: Recent(_READINGS) for kind in _TOTALS}
+        self.taken_at = RingBuffer(_READINGS)
+        self.tokens = {kind: RingBuffer(_READINGS) for kind in _TOTALS}
 
 
 class Pace:
-    def __init__(self, fleet: Fleet) -> None:
-        self._fleet = fleet
-        self._readings: dict[Resident, _Readings] = {}
+    def __init__(self, manager: ModelManager) -> None:
+        self._manager = manager
+        self._readings: dict[ResidentModel, _Readings] = {}
         # For each replica that has running sequences: its steps, and when they were first seen.
         self._steps: dict[Replica, tuple[int, float]] = {}
 
@@ -37,7 +37,7 @@ class Pace:
             self._read(time.monotonic())
             await anyio.sleep(_EVERY_S)
 
-    def tokens_per_s(self, resident: Resident) -> dict[str, list[float]]:
+    def tokens_per_s(self, resident: ResidentModel) -> dict[str, list[float]]:
         """For each kind of token, its rate at each reading. The latest is last."""
         readings = self._readings.get(resident) or _Readings()
         return {kind: _rates(readings.taken_at, totals) for kind, totals in readings.tokens.items()}
@@ -48,21 +48,21 @@ class Pace:
 
     def _read(self, now: float) -> None:
         readings, steps = {}, {}
-        for resident in self._fleet.residents:
+        for resident in self._manager.residents:
             readings[resident] = own = self._readings.get(resident) or _Readings()
             own.taken_at.append(now)
             stats = resident.supervisor.stats
             for kind, totals in own.tokens.items():
                 totals.append(getattr(stats, _TOTALS[kind]))
             for replica in resident.supervisor.replicas:
-                if running_at(replica, Stream):
+                if running_at(replica, RequestStream):
                     stats = replica.stats
                     count, since = self._steps.get(replica, (stats.steps, now))
                     steps[replica] = stats.steps, since if count == stats.steps else now
         self._readings, self._steps = readings, steps
 
 
-def _rates(times: Recent, totals: Recent) -> list[float]:
+def _rates(times: RingBuffer, totals: RingBuffer) -> list[float]:
     points = list(zip(times, totals, strict=True))
     spans = ((points[max(0, end - _SPAN)], points[end]) for end in range(1, len(points)))
     return [round((count - first) / (at - began), 1) for (began, first), (at, count) in spans]

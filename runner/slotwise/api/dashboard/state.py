@@ -4,7 +4,6 @@ Model names are the only free text in it. An error's message can quote a prompt 
 batch's metadata is whatever its client sent.
 """
 
-import re
 import time
 from collections import Counter
 
@@ -14,10 +13,9 @@ from slotwise.api.dashboard.pace import Pace
 from slotwise.api.dashboard.waits import Reason, longest_wait_s, running_at, waits_at, waits_of
 from slotwise.api.service import Service
 from slotwise.api.status import CRASH_LOOP, model_state, replica_state
-from slotwise.placement.shortage import cause_of_shortage
-from slotwise.supervisor.fleet import Resident
+from slotwise.supervisor.manager import ResidentModel
 from slotwise.supervisor.replica import Replica
-from slotwise.supervisor.stream import Stream
+from slotwise.supervisor.supervisor import RequestStream
 from slotwise_protocol.errors import SlotwiseError
 
 Json = dict[str, object]
@@ -25,27 +23,27 @@ Json = dict[str, object]
 _MAX_BATCHES = 8
 # How long a refusal for want of room stays on the page.
 _REFUSING_S = 10.0
-# The supervisor's own words, which end where the runner's begin.
-_DEATH = re.compile(r"the runner (stalled|died \([\w ,]+\))")
 
 
 def snapshot(service: Service, pace: Pace, board: Board) -> Json:
-    fleet = service.fleet
+    manager = service.manager
     return {
         "draining": service.draining,
         "refusing": time.monotonic() - service.metrics.refused_at < _REFUSING_S,
-        "models": [_model(resident, service, pace) for resident in fleet.residents],
-        "failures": [{"name": name, "cause": _cause(why)} for name, why in fleet.failures.items()],
+        "models": [_model(resident, service, pace) for resident in manager.residents],
+        "failures": [
+            {"name": name, "cause": _cause(why)} for name, why in manager.failures.items()
+        ],
         "batches": [_batch(*entry, service.draining) for entry in board.listed(_MAX_BATCHES)],
         "unlisted_batches": max(0, len(board.unfinished) - _MAX_BATCHES),
     }
 
 
-def _model(resident: Resident, service: Service, pace: Pace) -> Json:
+def _model(resident: ResidentModel, service: Service, pace: Pace) -> Json:
     name, supervisor = resident.model.name, resident.supervisor
     stats, backlog = supervisor.stats, supervisor.backlog
     waits = {replica: waits_at(replica) for replica in supervisor.replicas}
-    all_waits = waits_of(resident, service.fleet, list(waits.values()))
+    all_waits = waits_of(resident, service.manager, list(waits.values()))
     state = "failing" if supervisor.crashes_in_a_row >= CRASH_LOOP else model_state(supervisor)
     return {
         "name": name,
@@ -69,11 +67,11 @@ def _replica(replica: Replica, waits: Counter[Reason], pace: Pace) -> Json:
     info = replica.info if replica.state == "ready" else None
     pool, slots = (info.pool, info.slots) if info else (0, 0)
     # An input to embed takes no slot.
-    running = min(running_at(replica, Stream), slots)
+    running = min(running_at(replica, RequestStream), slots)
     cached = min(stats.cached_slots, slots - running)
     state = replica_state(replica)
     return {
-        "state": "trial" if replica.holds_trial and state == "ready" else state,
+        "state": "trial" if replica.on_trial and state == "ready" else state,
         "restarts": replica.restarts,
         "last_exit": replica.last_error and _cause(replica.last_error),
         "stuck_s": pace.stuck_s(replica),
@@ -97,7 +95,4 @@ def _batch(batch: Batch, standing: Standing, draining: bool) -> Json:
 
 
 def _cause(error: SlotwiseError) -> str:
-    if cause_of_shortage(error):
-        return "out of memory"
-    death = _DEATH.match(error.message)
-    return death[1] if death else error.code.replace("_", " ")
+    return error.exit.summary or error.code.replace("_", " ")

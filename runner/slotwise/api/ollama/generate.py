@@ -55,8 +55,8 @@ async def load_or_unload(request: web.Request, model: Installed, keep_alive_s: f
     if keep_alive_s != 0:
         await service.link(request, model, keep_alive_s).loaded()
         return "load"
-    if resident := service.fleet.resident(model.path):
-        service.fleet.unload(resident)
+    if resident := service.manager.resident(model.path):
+        service.manager.unload(resident)
         if resident.supervisor.info and not resident.busy:
             await resident.gone.wait()
     return "unload"
@@ -77,7 +77,7 @@ async def _answer(
     options: Options,
     reply: Reply,
 ) -> web.StreamResponse:
-    resident = request.app[SERVICE].fleet.resident(link.model.path)
+    resident = request.app[SERVICE].manager.resident(link.model.path)
     cold = resident is None or resident.supervisor.state != "ready"
     streamed = body.stream is not False
     try:

@@ -28,7 +28,7 @@ async def tags(request: web.Request) -> web.Response:
 
 @routes.get("/api/ps")
 async def ps(request: web.Request) -> web.Response:
-    residents = list(request.app[SERVICE].fleet.residents)
+    residents = list(request.app[SERVICE].manager.residents)
     # First all that can wait, so that the states below are those of this moment.
     entries = [await _entry(request, resident.model) for resident in residents]
     now = datetime.now(UTC)

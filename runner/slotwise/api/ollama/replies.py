@@ -8,8 +8,8 @@ import msgspec
 
 from slotwise.api.scores import token_scores
 from slotwise.jobs.rows import json_line
-from slotwise.supervisor.answer import Answer
-from slotwise.supervisor.stream import Stream
+from slotwise.supervisor.output import RequestOutput
+from slotwise.supervisor.supervisor import RequestStream
 from slotwise_protocol.messages import Score
 from slotwise_protocol.request import ToolCall
 
@@ -42,13 +42,13 @@ class Reply:
     def done(self, reason: str) -> Json:
         return self.part() | {"done": True, "done_reason": reason}
 
-    async def whole(self, stream: Stream, cold: bool) -> Json:
+    async def whole(self, stream: RequestStream, cold: bool) -> Json:
         answer = await stream.answer()
         (choice,) = answer.choices
         said = self.part(choice.text, choice.reasoning, choice.scores, choice.tool_calls)
         return said | self._ending(stream, answer, cold)
 
-    async def lines(self, stream: Stream, cold: bool) -> AsyncGenerator[bytes, None]:
+    async def lines(self, stream: RequestStream, cold: bool) -> AsyncGenerator[bytes, None]:
         async for delta in stream:
             if delta.text or delta.reasoning or delta.scores:
                 yield json_line(self.part(delta.text, delta.reasoning, delta.scores))
@@ -57,7 +57,7 @@ class Reply:
             yield json_line(self.part(calls=calls))
         yield json_line(self.part() | self._ending(stream, answer, cold))
 
-    def _ending(self, stream: Stream, answer: Answer, cold: bool) -> Json:
+    def _ending(self, stream: RequestStream, answer: RequestOutput, cold: bool) -> Json:
         """`cold` says that the request had to wait for its model."""
         (choice,) = answer.choices
         # Ollama has no reason of its own for calls.

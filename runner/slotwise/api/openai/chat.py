@@ -5,8 +5,8 @@ from slotwise.api.openai.generation import Generation
 from slotwise.api.openai.messages import ChatFields
 from slotwise.api.openai.replies import Json, Reply
 from slotwise.api.scores import token_scores
-from slotwise.supervisor.answer import Choice
-from slotwise.supervisor.stream import Stream
+from slotwise.supervisor.output import CompletionOutput
+from slotwise.supervisor.supervisor import RequestStream
 from slotwise_protocol.messages import CallDelta, Delta
 from slotwise_protocol.request import ToolCall
 
@@ -16,14 +16,14 @@ class ChatReply(Reply):
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
 
-    def whole_choice(self, index: int, choice: Choice, stream: Stream) -> Json:
+    def whole_choice(self, index: int, choice: CompletionOutput, stream: RequestStream) -> Json:
         message: Json = {"role": "assistant", "content": choice.text, **_reasoning(choice)}
         if choice.tool_calls:
             message["content"] = choice.text or None
             message["tool_calls"] = [_call(call) for call in choice.tool_calls]
         return {"message": message, "logprobs": _logprobs(choice)}
 
-    def chunk_choice(self, index: int, delta: Delta, stream: Stream, first: bool) -> Json:
+    def chunk_choice(self, index: int, delta: Delta, stream: RequestStream, first: bool) -> Json:
         said: Json = {"role": "assistant"} if first else {}
         if delta.text or not (delta.reasoning or delta.calls):
             said["content"] = delta.text
@@ -41,13 +41,13 @@ def chat_generation(fields: ChatFields, link: Link) -> Generation:
     return Generation(link, prompts, fields.options(link.model), fields.spellings(), reply)
 
 
-def _reasoning(source: Choice | Delta) -> Json:
+def _reasoning(source: CompletionOutput | Delta) -> Json:
     # Clients are split between the two names.
     text = source.reasoning
     return {"reasoning": text, "reasoning_content": text} if text else {}
 
 
-def _logprobs(source: Choice | Delta) -> Json | None:
+def _logprobs(source: CompletionOutput | Delta) -> Json | None:
     return {"content": token_scores(source.scores), "refusal": None} if source.scores else None
 
 

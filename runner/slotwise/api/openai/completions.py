@@ -12,8 +12,8 @@ from slotwise.api.openai.replies import Json, Reply
 from slotwise.api.openai.transcript import Transcript
 from slotwise.api.refusals import refusal
 from slotwise.models.installed import Installed
-from slotwise.supervisor.answer import Choice
-from slotwise.supervisor.stream import Stream
+from slotwise.supervisor.output import CompletionOutput
+from slotwise.supervisor.supervisor import RequestStream
 from slotwise_protocol.messages import Delta
 from slotwise_protocol.request import Text
 
@@ -44,16 +44,16 @@ class TextReply(Reply):
         self._echoes = echoes
         self._transcripts: defaultdict[int, Transcript] = defaultdict(Transcript)
 
-    def whole_choice(self, index: int, choice: Choice, stream: Stream) -> Json:
+    def whole_choice(self, index: int, choice: CompletionOutput, stream: RequestStream) -> Json:
         return self._said(index, choice, stream)
 
-    def chunk_choice(self, index: int, delta: Delta, stream: Stream, first: bool) -> Json:
+    def chunk_choice(self, index: int, delta: Delta, stream: RequestStream, first: bool) -> Json:
         return self._said(index, delta, stream) if delta.tokens else {"text": "", "logprobs": None}
 
-    def completion_tokens(self, stream: Stream) -> int:
+    def completion_tokens(self, stream: RequestStream) -> int:
         return 0 if self._only_echoes else stream.completion_tokens
 
-    def _said(self, index: int, source: Choice | Delta, stream: Stream) -> Json:
+    def _said(self, index: int, source: CompletionOutput | Delta, stream: RequestStream) -> Json:
         first, transcript, echo = index not in self._transcripts, self._transcripts[index], ""
         if first and self._echoes:
             prompt, scores = self._echoes[index // stream.options.n], stream.prompt_scores

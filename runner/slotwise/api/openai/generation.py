@@ -10,7 +10,7 @@ import anyio
 from slotwise.api.link import Link
 from slotwise.api.openai.replies import DONE, Json, Reply
 from slotwise.api.refusals import refusal, renamed
-from slotwise.supervisor.stream import Stream
+from slotwise.supervisor.supervisor import RequestStream
 from slotwise_protocol.errors import ErrorCode, SlotwiseError
 from slotwise_protocol.request import Options, Prompt
 
@@ -38,8 +38,8 @@ class Generation:
             return await self.reply.whole([await stream.answer() for stream in streams], streams)
 
     @contextmanager
-    def submitted(self) -> Iterator[list[Stream]]:
-        streams: list[Stream] = []
+    def submitted(self) -> Iterator[list[RequestStream]]:
+        streams: list[RequestStream] = []
         with ExitStack() as live:
             try:
                 for prompt in self.prompts.values():
@@ -58,7 +58,7 @@ class Generation:
                 failed = next((name for name, stream in named if stream.error is error), "prompt")
                 raise renamed(error, self.spellings | {"prompt": failed}) from None
 
-    async def chunks(self, streams: list[Stream]) -> AsyncGenerator[bytes, None]:
+    async def chunks(self, streams: list[RequestStream]) -> AsyncGenerator[bytes, None]:
         reply = self.reply
         if len(streams) == 1:
             stream = streams[0]
@@ -72,12 +72,12 @@ class Generation:
         yield reply.usage_chunk(streams) + DONE if reply.include_usage else DONE
 
 
-async def _interleaved(streams: list[Stream], reply: Reply) -> AsyncGenerator[bytes, None]:
+async def _interleaved(streams: list[RequestStream], reply: Reply) -> AsyncGenerator[bytes, None]:
     """Holds the first chunks until every prompt is accepted, so that any refusal is a status."""
     # Bounded, so that a slow reader's deltas stay where their limit is kept.
     queue: asyncio.Queue[bytes | Exception | None] = asyncio.Queue(len(streams))
 
-    async def read(stream: Stream, first_index: int) -> None:
+    async def read(stream: RequestStream, first_index: int) -> None:
         try:
             async for delta in stream:
                 index = first_index + delta.choice

@@ -12,8 +12,8 @@ import msgspec
 from slotwise.api.openai.fields import Fields
 from slotwise.jobs.rows import escape_breaks, json_line
 from slotwise.models.installed import Installed
-from slotwise.supervisor.answer import Answer, Choice
-from slotwise.supervisor.stream import Stream
+from slotwise.supervisor.output import CompletionOutput, RequestOutput
+from slotwise.supervisor.supervisor import RequestStream
 from slotwise_protocol.messages import Delta
 
 Json = dict[str, object]
@@ -48,19 +48,23 @@ class Reply(ABC):
         self._begun = 0
 
     @abstractmethod
-    def whole_choice(self, index: int, choice: Choice, stream: Stream) -> Json: ...
+    def whole_choice(self, index: int, choice: CompletionOutput, stream: RequestStream) -> Json: ...
 
     @abstractmethod
-    def chunk_choice(self, index: int, delta: Delta, stream: Stream, first: bool) -> Json: ...
+    def chunk_choice(
+        self, index: int, delta: Delta, stream: RequestStream, first: bool
+    ) -> Json: ...
 
     def opens_apart(self, delta: Delta) -> bool:
         """Whether a choice that begins with this delta needs an empty chunk before it."""
         return False
 
-    def completion_tokens(self, stream: Stream) -> int:
+    def completion_tokens(self, stream: RequestStream) -> int:
         return stream.completion_tokens
 
-    async def whole(self, answers: Sequence[Answer], streams: Sequence[Stream]) -> Json:
+    async def whole(
+        self, answers: Sequence[RequestOutput], streams: Sequence[RequestStream]
+    ) -> Json:
         choices: list[Json] = []
         for answer, stream in zip(answers, streams, strict=True):
             for choice in answer.choices:
@@ -71,7 +75,7 @@ class Reply(ABC):
                     await anyio.lowlevel.checkpoint()
         return self._head | {"choices": choices, "usage": self._usage(streams)}
 
-    def chunk(self, index: int, delta: Delta, stream: Stream) -> bytes:
+    def chunk(self, index: int, delta: Delta, stream: RequestStream) -> bytes:
         """Nothing for a delta with no news, but for the very first: that commits the status."""
         news = delta.text or delta.reasoning or delta.calls or delta.scores or delta.finish_reason
         if not news and self._begun:
@@ -85,14 +89,14 @@ class Reply(ABC):
             self._begun = index + 1
         return earlier + self._chunk(index, delta, stream, first)
 
-    def usage_chunk(self, streams: Sequence[Stream]) -> bytes:
+    def usage_chunk(self, streams: Sequence[RequestStream]) -> bytes:
         return event(self._head | {"choices": [], "usage": self._usage(streams)})
 
-    def _chunk(self, index: int, delta: Delta, stream: Stream, first: bool) -> bytes:
+    def _chunk(self, index: int, delta: Delta, stream: RequestStream, first: bool) -> bytes:
         choice = _choice(self.chunk_choice(index, delta, stream, first), index, delta, stream)
         return b"%b%b]}\n\n" % (self._opening, escape_breaks(_encode(choice)))
 
-    def _usage(self, streams: Sequence[Stream]) -> Json:
+    def _usage(self, streams: Sequence[RequestStream]) -> Json:
         prompt_tokens = sum(len(stream.prompt) for stream in streams)
         completion_tokens = sum(map(self.completion_tokens, streams))
         usage: Json = {
@@ -106,7 +110,9 @@ class Reply(ABC):
         return usage
 
 
-def _choice(choice: Json, index: int, source: Choice | Delta, stream: Stream) -> Json:
+def _choice(
+    choice: Json, index: int, source: CompletionOutput | Delta, stream: RequestStream
+) -> Json:
     choice["index"] = index
     choice.setdefault("finish_reason", source.finish_reason)
     if source.shifts:

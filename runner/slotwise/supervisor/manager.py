@@ -13,7 +13,7 @@ from slotwise.models.check import check_model
 from slotwise.models.installed import Installed
 from slotwise.placement.host import free_memory_bytes
 from slotwise.settings import RunnerSettings, Settings
-from slotwise.supervisor.planner import ask_plan
+from slotwise.supervisor.local import ask_plan, provision_locally
 from slotwise.supervisor.supervisor import Supervisor
 from slotwise_protocol.errors import ErrorCode, SlotwiseError
 from slotwise_protocol.messages import Ready
@@ -25,7 +25,7 @@ RUNNER_BYTES = 1 << 30
 _DRY_RUN_S = 60.0
 
 
-class Resident:
+class ResidentModel:
     """A model from the first request for it until its runner has gone."""
 
     def __init__(
@@ -33,14 +33,14 @@ class Resident:
         model: Installed,
         settings: Settings,
         keep_alive_s: float,
-        others_bytes: Callable[["Resident"], int],
+        others_bytes: Callable[["ResidentModel"], int],
     ) -> None:
         self.model = model
         settings = RunnerSettings.of(settings, fingerprint=model.fingerprint)
         self.supervisor = Supervisor(model.path, settings, self.touch, lambda: others_bytes(self))
         self.keep_alive_s = keep_alive_s
         self.used_at = time.monotonic()
-        # The server was started for it, so it makes room for no other.
+        # The server was started for it, so it is never evicted.
         self.pinned = False
         # It takes no new requests, and goes when those that it has are done.
         self.leaving = False
@@ -74,10 +74,10 @@ class Resident:
                 await self._touched.wait()
 
 
-class Fleet:
+class ModelManager:
     def __init__(self, tasks: TaskGroup, settings: Settings, max_models: int) -> None:
         # In the order in which they were asked for.
-        self.residents: list[Resident] = []
+        self.residents: list[ResidentModel] = []
         self._failures: dict[str, tuple[float, SlotwiseError]] = {}
         self._tasks = tasks
         self._settings = settings
@@ -91,7 +91,7 @@ class Fleet:
         now = time.monotonic()
         return {name: error for name, (until, error) in self._failures.items() if now < until}
 
-    def resident(self, path: Path) -> Resident | None:
+    def resident(self, path: Path) -> ResidentModel | None:
         return next((r for r in self.residents if r.model.path == path and not r.leaving), None)
 
     def use(self, model: Installed, keep_alive_s: float, pinned: bool = False) -> Supervisor:
@@ -100,24 +100,24 @@ class Fleet:
         if resident and resident.model.fingerprint != model.fingerprint:
             self.unload(resident)  # its file has been replaced since it was loaded
         if resident is None or resident.leaving:
-            resident = Resident(model, self._settings, keep_alive_s, self._others_bytes)
+            resident = ResidentModel(model, self._settings, keep_alive_s, self._others_bytes)
             self.residents.append(resident)
-            self._tasks.start_soon(self._host, resident)
+            self._tasks.start_soon(self._run_model, resident)
         resident.keep_alive_s, resident.pinned = keep_alive_s, pinned
         resident.touch()
         return resident.supervisor
 
-    def unload(self, resident: Resident) -> None:
+    def unload(self, resident: ResidentModel) -> None:
         resident.leaving = True
         resident.touch()
 
-    async def _host(self, resident: Resident) -> None:
+    async def _run_model(self, resident: ResidentModel) -> None:
         supervisor = resident.supervisor
         try:
             async with anyio.create_task_group() as tasks:
                 tasks.start_soon(self._check_file, resident)
                 tasks.start_soon(self._load_then_expire, resident, tasks)
-                await supervisor.stopped()
+                await supervisor.stopped.wait()
                 tasks.cancel_scope.cancel()
             failure = supervisor.failure or resident.refusal
             # A bad file is its caller's problem, unless the server is there to hold that model.
@@ -134,8 +134,8 @@ class Fleet:
             self.residents.remove(resident)
             resident.gone.set()
 
-    async def _check_file(self, resident: Resident) -> None:
-        """Beside the queue of loads, so that a bad file is refused at once."""
+    async def _check_file(self, resident: ResidentModel) -> None:
+        """Does not wait its turn to load, so that a bad file is refused at once."""
         try:
             await anyio.to_thread.run_sync(check_model, resident.model.path, abandon_on_cancel=True)
         except SlotwiseError as error:
@@ -143,12 +143,12 @@ class Fleet:
         else:
             resident.checked.set()
 
-    async def _load_then_expire(self, resident: Resident, tasks: TaskGroup) -> None:
+    async def _load_then_expire(self, resident: ResidentModel, tasks: TaskGroup) -> None:
         try:
             async with self._loading:
                 await resident.checked.wait()
                 await self._make_room(resident)
-                tasks.start_soon(resident.supervisor.run)
+                tasks.start_soon(resident.supervisor.run, provision_locally)
                 await resident.supervisor.loaded()
         except SlotwiseError as error:
             resident.refuse(error)
@@ -159,15 +159,15 @@ class Fleet:
         resident.leaving = True
         tasks.cancel_scope.cancel()
 
-    async def _make_room(self, newcomer: Resident) -> None:
+    async def _make_room(self, newcomer: ResidentModel) -> None:
         """Unloads idle models first. A busy one finishes what it has, so no one waits for ever."""
-        if self._in_the_way(newcomer):
-            await self._try_dry(newcomer)
-        while oldest := self._in_the_way(newcomer):
+        if self._next_to_evict(newcomer):
+            await self._dry_run(newcomer)
+        while oldest := self._next_to_evict(newcomer):
             self.unload(oldest)
             await oldest.gone.wait()
 
-    def _in_the_way(self, newcomer: Resident) -> Resident | None:
+    def _next_to_evict(self, newcomer: ResidentModel) -> ResidentModel | None:
         loaded = {r: info for r in self.residents if (info := r.supervisor.info)}
         twin = any(r.model.path == newcomer.model.path for r in loaded)
         crowded = twin or len(loaded) >= self._max_models
@@ -180,7 +180,7 @@ class Fleet:
             return min(movable, key=lambda r: (not r.leaving, r.busy, r.used_at))
         return None
 
-    async def _try_dry(self, newcomer: Resident) -> None:
+    async def _dry_run(self, newcomer: ResidentModel) -> None:
         """Only libllama knows which models it can run, and none is unloaded for one it cannot."""
         try:
             with anyio.move_on_after(_DRY_RUN_S):
@@ -189,7 +189,7 @@ class Fleet:
             if error.code == ErrorCode.BAD_MODEL:
                 raise
 
-    def _others_bytes(self, resident: Resident) -> int:
+    def _others_bytes(self, resident: ResidentModel) -> int:
         others = (r.supervisor.info for r in self.residents if r is not resident)
         return sum(_seemingly_free_bytes(info) for info in others if info)
 

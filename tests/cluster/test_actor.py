@@ -5,7 +5,7 @@ import pytest
 
 from slotwise import SlotwiseError
 from slotwise.jobs.cluster import connection
-from slotwise.jobs.cluster.agent import Agent, Parcel
+from slotwise.jobs.cluster.actor import EventBatch, RunnerActor
 from slotwise.models.fingerprint import fingerprint
 from slotwise.settings import RunnerSettings
 from slotwise_protocol import framing
@@ -23,13 +23,13 @@ async def test_an_answer_travels_as_one_delta_for_each_choice(tiny_model):
     async def until_one(kind, frames=b""):
         events = []
         while not any(isinstance(event, kind) for event in events):
-            events += msgspec.msgpack.decode(await agent.exchange(frames), type=Parcel).events
+            events += msgspec.msgpack.decode(await actor.exchange(frames), type=EventBatch).events
             frames = b""
         return events
 
-    agent = Agent(cpus=1)
-    assert await agent.fetch(str(tiny_model()), fingerprint(tiny_model())) is None
-    await agent.start(RunnerSettings(kv_tokens=256))
+    actor = RunnerActor(cpus=1)
+    assert await actor.fetch(str(tiny_model()), fingerprint(tiny_model())) is None
+    await actor.start(RunnerSettings(kv_tokens=256))
     await until_one(Ready)
     options = Options(n=2, max_tokens=9, logprobs=0, logit_bias={65: 100})
     events = await until_one(Finished, framing.encode(Submit(0, Text("hi"), options)))
@@ -37,7 +37,7 @@ async def test_an_answer_travels_as_one_delta_for_each_choice(tiny_model):
     assert [(d.choice, d.text, d.tokens, len(d.scores), d.finish_reason) for d in deltas] == [
         (choice, "A" * 9, [65] * 9, 9, "length") for choice in (0, 1)
     ]
-    agent._runner.send_frames(b"\xff" * 8)
-    while not (end := msgspec.msgpack.decode(await agent.exchange(b""), type=Parcel).end):
+    actor._runner.send_frames(b"\xff" * 8)
+    while not (end := msgspec.msgpack.decode(await actor.exchange(b""), type=EventBatch).end):
         pass
     assert end.code == "protocol_error"

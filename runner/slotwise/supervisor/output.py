@@ -1,4 +1,4 @@
-"""What a request comes to."""
+"""A request's whole output, and how it is built from deltas."""
 
 from array import array
 from io import StringIO
@@ -11,7 +11,7 @@ from slotwise_protocol.request import ToolCall
 _unpack_scores = msgpack.Decoder(list[Score]).decode
 
 
-class Choice(Struct, frozen=True):
+class CompletionOutput(Struct, frozen=True):
     text: str
     tokens: list[int]
     finish_reason: FinishReason
@@ -21,8 +21,8 @@ class Choice(Struct, frozen=True):
     tool_calls: list[ToolCall] = []
 
 
-class Answer(Struct, frozen=True):
-    choices: list[Choice]
+class RequestOutput(Struct, frozen=True):
+    choices: list[CompletionOutput]
     prompt_tokens: int
     cached_tokens: int
     truncated_tokens: int
@@ -38,10 +38,11 @@ class Answer(Struct, frozen=True):
         return sum(len(choice.tokens) for choice in self.choices)
 
 
-class Draft:
+class OutputBuilder:
     """A choice while its deltas arrive."""
 
-    def __init__(self) -> None:
+    def __init__(self, keeps_scores: bool) -> None:
+        self._keeps_scores = keeps_scores
         self.tokens = array("i")
         self._text, self._reasoning = StringIO(), StringIO()
         self._calls: list[tuple[CallDelta, StringIO]] = []
@@ -56,7 +57,7 @@ class Draft:
     def is_finished(self) -> bool:
         return bool(self._last and self._last.finish_reason)
 
-    def extend(self, delta: Delta, now: float, keep_scores: bool) -> None:
+    def extend(self, delta: Delta, now: float) -> None:
         self.extended_at = now
         self.size_bytes += 4 * (len(delta.tokens) + len(delta.text) + len(delta.reasoning))
         self.tokens.extend(delta.tokens)
@@ -66,14 +67,14 @@ class Draft:
             if call.index == len(self._calls):
                 self._calls.append((call, StringIO()))
             self._calls[call.index][1].write(call.arguments)
-        if delta.scores and keep_scores:
+        if delta.scores and self._keeps_scores:
             self._scores.append(msgpack.encode(delta.scores))
             self.size_bytes += len(self._scores[-1])
         self._last = delta
 
-    def finished(self) -> Choice:
+    def build(self) -> CompletionOutput:
         assert self._last and self._last.finish_reason
-        return Choice(
+        return CompletionOutput(
             self._text.getvalue(),
             list(self.tokens),
             self._last.finish_reason,

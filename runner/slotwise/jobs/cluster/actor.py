@@ -21,18 +21,17 @@ from slotwise_protocol.messages import Delta, Event, Terminal
 
 # A call through Ray costs the driver as much as several rows do.
 EXCHANGE_S = 0.2
-# A delta for each token would cost it more still. A node that dies takes this much work with it.
+# Deltas are merged for this long, to spare the driver. A node that dies loses this much work.
 HOLD_DELTAS_S = 5.0
 
 
-class Parcel(msgspec.Struct):
+class EventBatch(msgspec.Struct):
     events: list[Event]
     # Why the runner ended, if it has.
     end: Problem | None = None
-    ended_from_outside: bool = False
 
 
-class Agent:
+class RunnerActor:
     def __init__(self, cpus: int) -> None:
         self._cpus = cpus
         self._events: list[Event] = []
@@ -61,7 +60,7 @@ class Agent:
         self._life = asyncio.create_task(self._runner.run())
 
     async def exchange(self, frames: bytes) -> bytes:
-        """Passes commands on, and gives the parcel of what has come back in the meantime."""
+        """Passes commands on, and gives the `EventBatch` that has come back in the meantime."""
         self._runner.send_frames(frames)
         await asyncio.wait([self._life], timeout=EXCHANGE_S)
         end = self._life.result().problem if self._life.done() else None
@@ -70,7 +69,7 @@ class Agent:
             for request_id in list(self._held):
                 self._release(request_id)
         events, self._events = self._events, []
-        return msgspec.msgpack.encode(Parcel(events, end, self._runner.ended_from_outside))
+        return msgspec.msgpack.encode(EventBatch(events, end))
 
     def _launch(
         self, path: Path, settings: RunnerSettings, receive: Callable[[Event], None]

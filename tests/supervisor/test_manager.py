@@ -2,7 +2,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from slotwise.supervisor import fleet
+from slotwise.supervisor import manager
 from slotwise_protocol.messages import DeviceMemory
 
 GIB = 1 << 30
@@ -30,6 +30,6 @@ def loaded(mapped_gib, *gpus, reserved_gib=0):
     ],
 )
 def test_a_newcomer_fits_in_what_loaded_models_leave(monkeypatch, others, most_gib):
-    monkeypatch.setattr(fleet, "free_memory_bytes", lambda: 16 * GIB)
-    assert fleet._fits(most_gib * GIB, others)
-    assert not fleet._fits(most_gib * GIB + 1, others)
+    monkeypatch.setattr(manager, "free_memory_bytes", lambda: 16 * GIB)
+    assert manager._fits(most_gib * GIB, others)
+    assert not manager._fits(most_gib * GIB + 1, others)
