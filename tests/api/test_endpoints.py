@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import threading
 
 import anyio
 import pytest
@@ -77,3 +78,17 @@ async def test_a_burst_reads_a_model_once(tiny_model, tmp_path, monkeypatch):
     models.forget()
     await models.find("tiny")
     assert reads == ["name", "header", "name"]
+
+
+async def test_reading_a_new_model_holds_up_no_other(tiny_model, tmp_path, monkeypatch):
+    monkeypatch.setenv("OLLAMA_MODELS", str(tmp_path))
+    add_model(tmp_path, "new", tiny_model(seed=1))
+    add_model(tmp_path, "old", tiny_model())
+    models, answered = catalog.Catalog(), threading.Event()
+    new = await models.find("new")
+    monkeypatch.setattr(catalog, "fingerprint", lambda path: path != new.path or answered.wait(30))
+    reading = asyncio.create_task(models.identified(new))
+    await asyncio.sleep(0)
+    await models.identified(await models.find("old"))
+    answered.set()
+    assert (await reading).fingerprint

@@ -277,6 +277,9 @@ def test_neutral_values_and_unknown_fields_pass(server):
         ("tools[0].function", {"route": "chat", "messages": HELLO, "tools": [{}]}),
         ("messages", {"route": "chat", "messages": [{"role": "user", "content": "x" * (9 << 20)}]}),
         ("messages[0].role", {"route": "chat", "messages": [{"role": "a b"}]}),
+        ("messages", {"prompt": None, "messages": HELLO}),
+        ("prompt", {"route": "chat"}),
+        ("messages[0].audio", {"route": "chat", "messages": [{"role": "user", "audio": ["a"]}]}),
         ("messages[0].images", {"route": "chat", "messages": [{"role": "user", "images": ["a"]}]}),
     ],
 )

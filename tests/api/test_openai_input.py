@@ -103,12 +103,13 @@ def test_a_bad_value_is_refused_by_name(server, field, values):
         (CHAT, {"messages": GOOD["messages"] * 10_001}, "messages"),
         (CHAT, {"messages": [{"content": "Hi"}]}, "messages[0]"),
         (CHAT, user("Hi", role="A B"), "messages[0].role"),
+        (CHAT, {"messages": [{"role": "user", "text": "Hi"}]}, "messages[0].content"),
         (CHAT, user(5), "messages[0].content"),
         (CHAT, user("a\ud83d"), "messages[0].content"),
         (CHAT, user([{"type": "text"}]), "messages[0].content[0].text"),
         (CHAT, user([{"type": "image_url", "image_url": {"url": ""}}]), "messages[0].content[0]"),
         (CHAT, user([{"type": "input_audio", "input_audio": {}}]), "messages[0].content[0]"),
-        (CHAT, user(None, tool_calls=[{}]), "messages[0].tool_calls[0].function"),
+        (CHAT, user(None, role="assistant", tool_calls=[{}]), "messages[0].tool_calls[0].function"),
         (CHAT, {"tools": [{"type": "custom"}]}, "tools[0].type"),
         (CHAT, {"tools": [{"function": {"name": ""}}]}, "tools[0].function.name"),
         (CHAT, {"tool_choice": "any"}, "tool_choice"),
@@ -145,6 +146,17 @@ def test_a_bad_value_is_refused_by_name(server, field, values):
 )
 def test_a_bad_prompt_is_refused_by_name(server, route, fields, field):
     assert_names(server.request("POST", route, GOOD | fields), field)
+
+
+def test_a_system_field_and_a_refusal_reach_the_model(server):
+    def tokens(messages, **more):
+        reply = server.request("POST", "/tokenize", {"messages": messages, **more})
+        return json.loads(reply.data)["tokens"]
+
+    hi, system = GOOD["messages"], {"role": "system", "content": "S"}
+    assert tokens(hi, system="S") == tokens([system, *hi])
+    said, declined = ({"role": "assistant", field: "No"} for field in ("content", "refusal"))
+    assert tokens([*hi, declined, *hi]) == tokens([*hi, said, *hi])
 
 
 def test_what_the_template_refuses_is_a_400(server):

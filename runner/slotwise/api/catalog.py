@@ -2,14 +2,14 @@
 
 import asyncio
 from collections.abc import Callable, Hashable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Executor, ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any, TypeVar
 
 from slotwise.api.facts import Facts
 from slotwise.models import installed
 from slotwise.models.check import check_model
-from slotwise.models.fingerprint import Stamp, fingerprint, stamps
+from slotwise.models.fingerprint import fingerprint, stamps
 from slotwise.models.installed import Installed
 from slotwise.models.shards import shard_paths
 from slotwise_protocol.errors import ErrorCode, Problem, SlotwiseError
@@ -24,15 +24,23 @@ class Catalog:
     def __init__(self) -> None:
         # Reading is Python's work, so more threads would only take the GIL from the loop.
         self._thread = ThreadPoolExecutor(1)
+        # A new model is read whole. The requests for other models must not wait behind that.
+        self._readers = ThreadPoolExecutor(4)
         self._reads: dict[Hashable, tuple[asyncio.Future[Any], asyncio.Lock]] = {}
         self._facts: dict[Hashable, Facts] = {}
-        self._fingerprints: dict[tuple[Stamp, ...], str] = {}
+        self._fingerprints: dict[Hashable, str] = {}
 
     async def find(self, name: str) -> Installed | None:
         """Raises BAD_MODEL for a model that is there but cut off, or no model at all."""
-        if model := await self._read(name, lambda: self._identified(name)):
+        if model := await self._read(name, lambda: installed.find(name)):
             await self.facts(model)
         return model
+
+    async def identified(self, model: Installed) -> Installed:
+        """With its fingerprint, which is needed to run it."""
+        key = "fingerprint", model.path, model.size_bytes, model.modified
+        found = await self._read(key, lambda: self._fingerprint(model), self._readers)
+        return replace(model, fingerprint=found)
 
     async def facts(self, model: Installed) -> Facts:
         key = model.digest, model.size_bytes, model.modified
@@ -44,20 +52,19 @@ class Catalog:
         """For when the disk is known to have changed."""
         self._reads.clear()
 
-    def _identified(self, name: str) -> Installed | None:
-        if (model := installed.find(name)) is None:
-            return None
+    def _fingerprint(self, model: Installed) -> str:
         try:
             if (key := stamps(shard_paths(model.path))) not in self._fingerprints:
                 self._fingerprints[key] = fingerprint(model.path)
         except (OSError, SlotwiseError):
             _checked_facts(model)  # it says what is wrong with the files
             raise
-        return replace(model, fingerprint=self._fingerprints[key])
+        return self._fingerprints[key]
 
-    async def _read(self, key: Hashable, read: Callable[[], T]) -> T:
+    async def _read(self, key: Hashable, read: Callable[[], T], pool: Executor | None = None) -> T:
         if key not in self._reads:
-            begun = asyncio.get_running_loop().run_in_executor(self._thread, _caught, read)
+            pool = pool or self._thread
+            begun = asyncio.get_running_loop().run_in_executor(pool, _caught, read)
             begun.add_done_callback(lambda done: self._expire(key, done))
             self._reads[key] = begun, asyncio.Lock()
         reading, line = self._reads[key]

@@ -13,13 +13,16 @@ from slotwise_protocol.errors import ErrorCode, SlotwiseError
 from slotwise_protocol.request import Message
 
 
-def with_model_messages(model: Installed, messages: Sequence[Message]) -> list[Message]:
+def with_model_messages(
+    model: Installed, messages: Sequence[Message], system: str | None = None
+) -> list[Message]:
     """The caller's system prompt or else the model's, the model's messages, then the caller's."""
     own = list(takewhile(lambda message: message.role in ("system", "developer"), messages))
-    system = [Message("system", model.system)] if model.system and not own else own
+    system = system or model.system
+    first = [Message("system", system)] if system and not own else own
     with _blaming(model, "messages"):
         examples = msgspec.convert(model.messages, list[Message])
-    return [*system, *examples, *messages[len(own) :]]
+    return [*first, *examples, *messages[len(own) :]]
 
 
 def model_options(model: Installed) -> dict[str, Any]:

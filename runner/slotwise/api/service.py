@@ -40,6 +40,11 @@ class Service:
         return [served, *(m for m in models if m.name != served.name)] if served else models
 
     async def find(self, name: str | None) -> Installed:
+        """A model to run. Its files are read whole if they are new."""
+        model = await self.look_up(name)
+        return model if model.fingerprint else await self.catalog.identified(model)
+
+    async def look_up(self, name: str | None) -> Installed:
         """Only among served and installed names: never a path, and never a download."""
         name = name or ""
         if self.config.served and _plain(name) in self._served_names:

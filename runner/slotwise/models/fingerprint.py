@@ -6,8 +6,7 @@ from contextlib import closing
 from hashlib import blake2b
 from pathlib import Path
 
-from slotwise.models.checksum import Stamp as Stamp
-from slotwise.models.checksum import checksum
+from slotwise.models.checksum import Stamp, checksum
 from slotwise.models.shards import shard_paths
 from slotwise_protocol.errors import ErrorCode, SlotwiseError
 

@@ -44,7 +44,7 @@ async def chat(request: web.Request) -> web.StreamResponse:
     if not body.messages:
         reason = await load_or_unload(request, link.model, body.keep_alive_s)
         return json_response(reply.done(reason))
-    turns = with_model_messages(link.model, body.turns())
+    turns = with_model_messages(link.model, body.turns(), body.system)
     prompt = replace(body.chat(turns), tools=to_tools(body.tools))
     return await _answer(request, body, link, prompt, options, reply)
 

@@ -54,7 +54,7 @@ async def ps(request: web.Request) -> web.Response:
 @routes.post("/api/show")
 async def show(request: web.Request) -> web.Response:
     body = await read_body(request, Named)
-    model = await request.app[SERVICE].find(body.model or body.name)
+    model = await request.app[SERVICE].look_up(body.model or body.name)
     facts = await request.app[SERVICE].catalog.facts(model)
     parameters = [
         f"{name} {msgspec.json.encode(item).decode()}"

@@ -86,7 +86,8 @@ async def _is_local(service: Service, name: str) -> bool:
     """Applications pull their model at each start, even one that is not the hub's to update."""
     hub_name = parse_hub_name(name)
     with suppress(SlotwiseError):
-        return not (hub_name and hub_name.has_host) and (await service.find(name)).source != "hub"
+        if not (hub_name and hub_name.has_host):
+            return (await service.look_up(name)).source != "hub"
     return False
 
 

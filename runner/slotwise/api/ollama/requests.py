@@ -42,6 +42,7 @@ class ChatMessage(Struct):
     tool_call_id: str | None = None
     tool_name: str | None = None
     images: Any = None
+    audio: Any = None
 
     def turn(self, field: str) -> Message:
         return Message(
@@ -89,6 +90,7 @@ class TextRequest(ModelRequest, kw_only=True):
     logprobs: bool | None = None
     top_logprobs: int | None = None
     tools: ToolEntries | None = None
+    system: str | None = None
     images: Any = None
 
     def check(self) -> None:
@@ -127,26 +129,31 @@ class TextRequest(ModelRequest, kw_only=True):
 
 class GenerateRequest(TextRequest, kw_only=True):
     prompt: str | None = None
-    system: str | None = None
     raw: bool | None = None
     context: Annotated[list[Count], Meta(max_length=1 << 20)] | None = None
     suffix: Any = None
     template: Any = None
+    messages: Any = None
 
     def check(self) -> None:
         super().check()
         _refuse_set(self, "suffix", "template", "tools")
+        if self.messages and not self.prompt:
+            raise refusal("messages", "send them to /api/chat, or give a prompt")
         if self.raw and (self.system or self.context):
             raise refusal("raw", "it cannot be used with system or context")
 
 
 class ChatRequest(TextRequest, kw_only=True):
     messages: Annotated[list[ChatMessage], Meta(max_length=10_000)] | None = None
+    prompt: Any = None
 
     def check(self) -> None:
         super().check()
+        if self.prompt and not self.messages:
+            raise refusal("prompt", "send it to /api/generate, or give messages")
         for index, message in enumerate(self.messages or ()):
-            _refuse_set(message, "images", prefix=f"messages[{index}].")
+            _refuse_set(message, "images", "audio", prefix=f"messages[{index}].")
 
     def turns(self) -> list[Message]:
         return [each.turn(f"messages[{at}]") for at, each in enumerate(self.messages or ())]

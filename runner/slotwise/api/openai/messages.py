@@ -31,6 +31,7 @@ class ChatMessage(Struct):
     tool_calls: ToolEntries | None = None
     tool_call_id: str | None = None
     name: str | None = None
+    refusal: str | None = None
     function_call: Any = None
     audio: Any = None
     images: Any = None
@@ -38,6 +39,7 @@ class ChatMessage(Struct):
 
 class ChatFields(Fields):
     messages: list[ChatMessage] | None = None
+    system: str | None = None
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None
 
@@ -51,7 +53,7 @@ class ChatFields(Fields):
 
     def chat(self, model: Installed) -> Chat:
         own = [_message(each, f"messages[{at}]") for at, each in enumerate(self.messages or ())]
-        messages = with_model_messages(model, own)
+        messages = with_model_messages(model, own, self.system)
         if not own or len(messages) > MAX_MESSAGES:
             raise refusal("messages", f"1 to {MAX_MESSAGES:,} messages are required")
         self._check_ending(messages[-1].is_continued)
@@ -102,7 +104,9 @@ def _message(message: ChatMessage, field: str) -> Message:
     for name in ("function_call", "audio", "images"):
         if getattr(message, name):
             raise lacking(f"{field}.{name}")
-    content = message.content or ""
+    if message.content is None and message.role in ("user", "system", "developer"):
+        raise refusal(f"{field}.content", "a string or a list of parts is required")
+    content = message.content or message.refusal or ""
     if isinstance(content, list):
         texts = (_text(part, f"{field}.content[{at}]") for at, part in enumerate(content))
         content = "\n".join(texts)
