@@ -66,7 +66,7 @@ def open_context(
             ErrorCode.BAD_MODEL,
             f"{model.name} is a {model.architecture} model, which does not continue text",
         )
-    return cast(llama_cpp.llama_context_p, pointer), log
+    return pointer, log
 
 
 @lru_cache(16)

@@ -3,8 +3,8 @@
 Pooling needs a whole input in one micro-batch, so inputs share no cells and leave none behind.
 """
 
+from array import array
 from collections.abc import Sequence
-from typing import cast
 
 import llama_cpp
 import numpy as np
@@ -49,6 +49,9 @@ class Embedder:
             self.suffix = [llama_cpp.llama_vocab_sep(vocab)]
         elif llama_cpp.llama_vocab_get_add_eos(vocab):
             self.suffix = [llama_cpp.llama_vocab_eos(vocab)]
+        if not model.generates_text:
+            # The first pass packs the weights, which no request should wait for.
+            self.embed([array("i", [0])])
 
     def embed(self, inputs: Sequence[TokenArray]) -> list[bytes]:
         """Takes at most MAX_INPUTS, of at most `window` tokens together. Gives float32 vectors."""
@@ -78,4 +81,4 @@ class Embedder:
         if not context:
             message = f"there is no room for embeddings: {cause}. Try a smaller --kv-tokens"
             raise SlotwiseError(ErrorCode.LOAD_FAILED, message)
-        return cast(llama_cpp.llama_context_p, context)
+        return context

@@ -45,21 +45,20 @@ def lazy_buffers() -> Iterator[None]:
     kind = BufferType.from_address(ggml("backend_cpu_buffer_type").value or 0)
     original = kind.allocate
 
-    @_Allocate
     def allocate(buffer_type: int, size_bytes: int) -> int | None:
         buffer: int | None = _Allocate(original)(buffer_type, size_bytes)
         if buffer and _RELEASES and (found := Buffer.from_address(buffer)).size == size_bytes:
-            found.clear = ctypes.cast(_clear, c_void_p)
+            found.clear = ctypes.cast(_CLEAR, c_void_p)
         return buffer
 
-    kind.allocate = ctypes.cast(allocate, c_void_p)
+    callback = _Allocate(allocate)
+    kind.allocate = ctypes.cast(callback, c_void_p)
     try:
         yield
     finally:
         kind.allocate = original
 
 
-@CFUNCTYPE(None, c_void_p, c_uint8)
 def _clear(buffer: int, value: int) -> None:
     start = ggml("backend_buffer_get_base", c_void_p(buffer)).value or 0
     stop = start + Buffer.from_address(buffer).size
@@ -67,6 +66,9 @@ def _clear(buffer: int, value: int) -> None:
     released = (not value and _release(start, stop)) or range(start, start)
     ctypes.memset(start, value, released.start - start)
     ctypes.memset(released.stop, value, stop - released.stop)
+
+
+_CLEAR = CFUNCTYPE(None, c_void_p, c_uint8)(_clear)
 
 
 def _release(start: int, stop: int) -> range | None:

@@ -5,7 +5,7 @@ import os
 from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import llama_cpp
 
@@ -96,7 +96,8 @@ class Weights:
         if self.kernels:
             self.kernels.attach(params)
         with lazy_buffers():
-            return llama_cpp.llama_init_from_model(self.pointer, params)
+            context = llama_cpp.llama_init_from_model(self.pointer, params)
+        return cast(llama_cpp.llama_context_p | None, context)
 
     def close(self) -> None:
         llama_cpp.llama_model_free(self.pointer)

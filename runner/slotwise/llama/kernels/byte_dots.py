@@ -54,7 +54,7 @@ class ByteDots:
     def __init__(self, isa: InstructionSet, format: Format) -> None:
         self._isa, self._format = isa, format
         self._words = format.group_weights // 4
-        self.tile_tokens = (6, 4, 2, 1) if isa.registers == 32 else (4, 2, 1)
+        self.tile_tokens: tuple[int, ...] = (6, 4, 2, 1) if isa.registers == 32 else (4, 2, 1)
         self.unpacks_above = 8 if format.bits < 8 else None
         self.step_columns = format.group_weights
 
@@ -130,7 +130,7 @@ class ByteDots:
                 four = splat(block.quants.of(c_int32)[place * self._words + word], isa.lanes)
                 for half, weights in enumerate(registers):
                     if isa.vnni:
-                        total[half] = pinned(isa.add_quads(total[half], weights, four))
+                        total[half] = isa.add_quads(total[half], weights, four)
                         continue
                     products = byte_pairs(weights, four) + pairs.pop((token, half), 0)
                     if (word + 1) % run and word + 1 < self._words:

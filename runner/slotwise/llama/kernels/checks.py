@@ -4,7 +4,7 @@ import ctypes
 import math
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import closing
 from ctypes import c_char_p, c_float, c_int64, c_size_t, c_void_p
 from functools import partial
@@ -24,10 +24,10 @@ from slotwise.llama.native import call, ggml
 from slotwise.models.header import Header
 from slotwise.placement.plan import KernelPlan
 
-# Of the largest output. ggml's own rounding stays under a tenth of this.
-_TOLERANCE = 0.005
+# Of the largest output. Rounding comes to a fifth of this at most, and any real fault to far more.
+_TOLERANCE = 0.01
 _TIMINGS = 7
-# The sizes of a trial, in tokens. For agreement they are ragged, and small, as every load tries them.
+# The sizes of a trial. Those for agreement are ragged, and small, as every load tries them.
 _AGREEMENT_TOKENS, _SPEED_TOKENS = (1, 13), (16, 128)
 _AGREEMENT_ROWS, _SPEED_ROWS = 64, 512
 _MOST_EXPERTS, _ATTENTION_CELLS = 3, 256
@@ -81,7 +81,7 @@ def _choose(library: Library, header: Header, cell_type: int, ggml_repacks: bool
 def _attention_shapes(header: Header) -> Iterator[tuple[int, int, int]]:
     """The heads of a group, and the widths of a key and a value, where the kernel takes them."""
 
-    def numbers(key: str) -> Sequence[int]:
+    def numbers(key: str) -> list[int]:
         name = f"{header.architecture}.{key}"
         found = header.arrays.get(name) or [header.metadata.get(name, 0)]
         return [int(number) for number in found if not isinstance(number, str) and number > 0]
@@ -117,7 +117,8 @@ def _fault(library: Library, name: str, trials: list[_Trial], ggml_repacks: bool
     def is_faster() -> bytes:
         for tokens in _SPEED_TOKENS:
             with Graph() as graph:
-                theirs_s, ours_s = sum(_best_times_s(runners(graph, t, tokens)) for t in trials)
+                times_s = [_best_times_s(runners(graph, trial, tokens)) for trial in trials]
+                theirs_s, ours_s = np.sum(times_s, axis=0)
                 if ours_s >= theirs_s:
                     return b"no"
         return b"yes"

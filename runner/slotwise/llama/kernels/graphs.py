@@ -86,7 +86,7 @@ class Graph(ExitStack):
         lists: Array | None = None,
         sinks: Array | None = None,
     ) -> c_void_p:
-        """The operands are the queries, keys and values, each with a token's or cell's heads together."""
+        """The operands are queries, keys and values, with a token's or cell's heads together."""
         by_head = [self.op("permute", operand, 0, 2, 1, 3) for operand in operands]
         hidden = self.tensor(structs.F16, np.where(mask, 0, -np.inf).astype(np.float16)[:, None])
         numbers = c_float(scale), c_float(0), c_float(softcap)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from llvmlite import ir
 
-from slotwise.llama.kernels.vectors import INT8, INT16, INT32, Value, call
+from slotwise.llama.kernels.vectors import INT8, INT16, INT32, Value, call, pinned
 
 _AVX2 = ("avx2", "fma", "f16c", "bmi", "popcnt")
 
@@ -31,7 +31,8 @@ class InstructionSet:
     def add_quads(self, total: Value, unsigned: Value, signed: Value) -> Value:
         """VNNI: adds four products of bytes to each lane."""
         assert self.vnni
-        return call(self.vnni, total.code.type, total, unsigned.view(INT8), signed.view(INT8))
+        operands = total, unsigned.view(INT8), signed.view(INT8)
+        return pinned(call(self.vnni, total.code.type, *operands))
 
 
 AVX512_VNNI = InstructionSet(

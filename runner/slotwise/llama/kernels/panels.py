@@ -26,7 +26,7 @@ class PanelBlock:
     def numbers(self, name: str, index: int) -> Pointer:
         """One number of a field, for each of the rows."""
         kind = next(kind for field, kind, _ in self._format.fields if field == name)
-        field = self._start + getattr(self._format.block, name).offset * self._rows
+        field: Pointer = self._start + getattr(self._format.block, name).offset * self._rows
         return field.of(kind) + index * self._rows
 
     def read(self, name: str, index: int) -> Value:

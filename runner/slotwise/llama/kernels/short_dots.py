@@ -51,7 +51,7 @@ class _InputHead(Structure):
 
 
 class ShortDots:
-    tile_tokens = (4, 2, 1)
+    tile_tokens: tuple[int, ...] = (4, 2, 1)
     unpacks_above: int | None = 4
     step_columns = _BLOCK
 

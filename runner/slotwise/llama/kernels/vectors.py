@@ -163,7 +163,7 @@ class Pointer:
         self.field(name)[0] = value
 
     def field(self, name: str) -> "Pointer":
-        offset = getattr(self._kind, name).offset
+        offset: int = getattr(self._kind, name).offset
         return (self.of(ctypes.c_uint8) + offset).of(dict(self._kind._fields_)[name])
 
     def vector(self, index: "Value | int", lanes: int) -> Value:
@@ -291,7 +291,7 @@ def sum_each(vectors: Sequence[Value]) -> Value:
     """Lane n is the sum of the lanes of vector n. There must be as many vectors as lanes."""
     lanes, apart = len(vectors), 1
     while len(vectors) > 1:
-        # Each round halves the vectors: lanes with this bit clear go on summing the first of a pair.
+        # Vectors merge in pairs. Lanes with the bit `apart` clear go on summing the first.
         stay = [lane + lanes * bool(lane & apart) for lane in range(lanes)]
         cross = [(lane ^ apart) + lanes * bool(lane & apart) for lane in range(lanes)]
         pairs = zip(vectors[::2], vectors[1::2], strict=True)
@@ -336,7 +336,7 @@ def to_bits(conditions: Value) -> Value:
 
 
 def pinned(register: Value) -> Value:
-    """The same value, computed by this point. Left to reorder long sums, LLVM runs out of registers."""
+    """The same value, computed here. Left to reorder long sums, LLVM runs out of registers."""
     signature = ir.FunctionType(register.code.type, [register.code.type])
     return Value(_builder.asm(signature, "", "=v,0", [register.code], side_effect=True))
 

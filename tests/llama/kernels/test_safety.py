@@ -1,0 +1,127 @@
+"""A kernel is used only where it is right, and its faults cost speed and nothing else."""
+
+import ctypes
+import logging
+import os
+import sys
+from contextlib import closing
+
+import pytest
+
+import slotwise
+from slotwise.llama.kernels import cache, checks, ggml
+from slotwise.llama.kernels.library import host_library
+from slotwise.llama.kernels.runtime import Kernels
+from slotwise.llama.model import Model
+from slotwise.settings import Settings
+from slotwise.supervisor import process
+from tests.llama.kernels.rig import NAMES, every_kernel_is_faster  # noqa: F401
+from tests.llama.kernels.test_models import requantized
+
+pytestmark = pytest.mark.skipif(not NAMES, reason="the kernels need x86 with AVX2")
+# A runner that, in its fifth step, loses its packed weights or crashes outside any kernel.
+CRASHES = """
+import ctypes, itertools, os, resource
+from slotwise.llama.context import Context
+from slotwise.llama.kernels import checks, runtime
+resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+checks.cached = lambda *_: b"yes"
+made, start, execute, steps = [], runtime.Kernels.attach, Context.execute, itertools.count()
+runtime.Kernels.attach = lambda self, params: made.append(self) or start(self, params)
+def crashing(self, *arguments):
+    if next(steps) == 5 and not os.path.exists({mark!r}):
+        open({mark!r}, "w").close()
+        made[-1].close() if {in_kernel} else ctypes.string_at(8)
+    return execute(self, *arguments)
+Context.execute = crashing
+import slotwise.worker.__main__
+"""
+
+
+@pytest.fixture(scope="module")
+def quantized(tiny_model, tmp_path_factory):
+    return requantized(tiny_model(), tmp_path_factory.mktemp("q8") / "q8.gguf", "MOSTLY_Q8_0")
+
+
+def chosen(path, **settings):
+    with closing(Model(path, Settings(threads=1, **settings))) as model:
+        used = model.plan.kernels
+        assert bool(model.kernels) == bool(used.formats or used.attention)
+        return used
+
+
+@pytest.mark.usefixtures("every_kernel_is_faster")
+def test_the_plan_says_which_kernels_run(quantized):
+    assert (
+        str(chosen(quantized))
+        == f"slotwise's {host_library().isa.name} kernels for Q8_0 products and attention"
+    )
+    assert str(chosen(quantized, kernels="ggml")) == "ggml's kernels"
+
+
+@pytest.mark.usefixtures("every_kernel_is_faster")
+def test_a_kernel_that_disagrees_with_ggml_is_left_out(quantized, monkeypatch):
+    pack = Kernels._pack
+
+    def spoil_a_word(self, tensor, format):
+        panels = pack(self, tensor, format)
+        ctypes.memset(panels + 1024, 0x55, 64)
+        return panels
+
+    monkeypatch.setattr(Kernels, "_pack", spoil_a_word)
+    used = chosen(quantized)
+    assert (used.formats, used.attention) == ([], True)
+    assert used.left_out == ["slotwise's Q8_0 disagrees with ggml's"]
+
+
+def test_a_kernel_that_is_no_faster_is_left_out(quantized, monkeypatch):
+    monkeypatch.setattr(checks, "cached", lambda name, facts, make: make())
+    monkeypatch.setattr(checks, "_best_times_s", lambda runners: [1.0, 1.1])
+    assert str(chosen(quantized)) == (
+        "ggml's kernels (slotwise's Q8_0 is no faster here; slotwise's attention is no faster here)"
+    )
+
+
+def test_structs_that_have_moved_turn_every_kernel_off(quantized, monkeypatch):
+    class Moved(ctypes.Structure):
+        _fields_ = (("new", ctypes.c_int64), *ggml.CustomParams._fields_)
+
+    monkeypatch.setattr(ggml, "CustomParams", Moved)
+    assert "structs" in str(used := chosen(quantized)) and not (used.formats or used.attention)
+
+
+@pytest.mark.parametrize("in_kernel", [True, False])
+async def test_only_a_crash_in_a_kernel_restarts_without_them(
+    quantized, tmp_path, monkeypatch, caplog, in_kernel
+):
+    script = CRASHES.format(mark=str(tmp_path / "crashed"), in_kernel=in_kernel)
+    monkeypatch.setattr(process, "RUNNER_COMMAND", [sys.executable, "-c", script])
+    caplog.set_level(logging.INFO)
+    async with slotwise.open(quantized, threads=1) as model:
+        answer = await model.generate("hi", max_tokens=20, ignore_eos=True)
+        assert len(answer.choices[0].tokens) == 20 and (tmp_path / "crashed").exists()
+        assert (model.info.kernels == "ggml's kernels") == in_kernel
+    assert ("died in slotwise's kernels; starting again with ggml's" in caplog.text) == in_kernel
+    assert "runs on slotwise's" in caplog.text
+
+
+@pytest.mark.parametrize("harm", ["none", "cut", "flipped", "swapped", "another user's"])
+def test_a_damaged_or_foreign_cache_is_made_again(tmp_path, monkeypatch, harm):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    cache.cached("part", "this CPU", lambda: b"old code")
+    cache.cached("other", "another CPU", lambda: b"other code")
+    other, path = sorted(cache.folder().iterdir())
+    whole = path.read_bytes()
+    harmed = {"cut": whole[:20], "flipped": whole[:-1] + b"!", "swapped": other.read_bytes()}
+    path.write_bytes(harmed.get(harm, whole))
+    if harm == "another user's":
+        monkeypatch.setattr(os, "getuid", lambda: path.stat().st_uid + 1)
+    found = cache.cached("part", "this CPU", lambda: b"new code")
+    assert found == (b"old code" if harm == "none" else b"new code")
+    assert path.read_bytes().endswith(found)
+
+
+def test_a_cache_that_cannot_be_written_is_done_without(tmp_path, monkeypatch):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "file"))
+    assert cache.cached("part", "this CPU", lambda: b"code") == b"code"
