@@ -15,7 +15,7 @@ from slotwise.core.step import DecodeError, Fork, Run, Trim
 from slotwise.llama.context import Context
 from slotwise.llama.loading import load
 from slotwise.llama.model import Model
-from slotwise.placement.sizing import Sizes
+from slotwise.placement.sizing import ContextSizes
 from slotwise.settings import Settings
 from slotwise_protocol.errors import ErrorCode, SlotwiseError
 from tests.tiny_models import FAMILIES
@@ -69,7 +69,7 @@ def test_logits_under_load_match_logits_alone(tiny_model, family):
         assert loaded.limits.forks == ("anywhere" if family in PLAIN else "at its end")
         scheduler = Scheduler(loaded.limits)
         submit_load(scheduler, rng)
-        reference = Context(model, Sizes(256, 1, 256, 1), "f32")
+        reference = Context(model, ContextSizes(256, 1, 256, 1), "f32")
         with closing(loaded.context), closing(reference):
             while len(scheduler):
                 seen["steps"] += 1
@@ -93,7 +93,7 @@ def test_one_wrong_token_would_show(tiny_model, family):
     tokens = array("i", random.Random(2).choices(range(256), k=30))
     with (
         closing(Model(tiny_model(family), Settings())) as model,
-        closing(Context(model, Sizes(256, 1, 256, 1), "f32")) as context,
+        closing(Context(model, ContextSizes(256, 1, 256, 1), "f32")) as context,
     ):
         right = alone(context, tokens)
         tokens[10] ^= 1
@@ -142,8 +142,8 @@ def test_a_long_prefill_beside_others_leaves_a_sliding_window_whole(tiny_model):
     texts = [array("i") for _ in range(4)]
     with (
         closing(Model(tiny_model("gemma3"), Settings())) as model,
-        closing(Context(model, Sizes(512, 4, 256, 1), "f32")) as context,
-        closing(Context(model, Sizes(256, 1, 256, 1), "f32")) as reference,
+        closing(Context(model, ContextSizes(512, 4, 256, 1), "f32")) as context,
+        closing(Context(model, ContextSizes(256, 1, 256, 1), "f32")) as reference,
     ):
         for _ in range(24):
             long, runs = rng.randrange(4), []
@@ -173,7 +173,7 @@ def test_shifts_leave_a_yarn_bystander_alone(tiny_model):
         scheduler = Scheduler(loaded.limits)
         scheduler.submit([bystander])
         scheduler.submit([shifter])
-        reference = Context(model, Sizes(256, 1, 256, 1), "f32")
+        reference = Context(model, ContextSizes(256, 1, 256, 1), "f32")
         with closing(loaded.context), closing(reference):
             while len(scheduler):
                 plan = scheduler.plan()
@@ -198,7 +198,7 @@ def test_quantized_batches_decode_whatever_the_compiler_did_to_amx(smollm):
     tokens = array("i", range(100, 140))
     with (
         closing(Model(smollm, Settings())) as model,
-        closing(Context(model, Sizes(256, 1, 256, 1), "f16")) as context,
+        closing(Context(model, ContextSizes(256, 1, 256, 1), "f16")) as context,
     ):
         assert np.isfinite(alone(context, tokens)).all()
         assert context.cells_bytes == pytest.approx(256 * 30 * 2 * 192 * 2, rel=0.01)

@@ -20,7 +20,7 @@ from slotwise.llama.model import Model
 from slotwise.llama.planning import plan_model
 from slotwise.llama.proof import prove
 from slotwise.placement import host
-from slotwise.placement.sizing import Sizes
+from slotwise.placement.sizing import ContextSizes
 from slotwise.settings import RunnerSettings, Settings
 from tests.hungry_runner import pretend_gpus
 from tests.tiny_embedding_model import write_tiny_bert
@@ -122,7 +122,7 @@ def test_the_proof_fills_the_pool_and_leaves_no_trace(tiny_model, monkeypatch, f
 
     with (
         closing(Model(tiny_model(family), Settings())) as model,
-        closing(Context(model, Sizes(4096, 9, 256, 1), "f16")) as context,
+        closing(Context(model, ContextSizes(4096, 9, 256, 1), "f16")) as context,
     ):
         expected = context.execute((), HELLO).copy()
         context.clear()
@@ -139,7 +139,7 @@ def test_the_proof_fills_the_pool_and_leaves_no_trace(tiny_model, monkeypatch, f
 def test_the_proof_runs_in_the_smallest_pools(tiny_model, sizes):
     with (
         closing(Model(tiny_model(), Settings())) as model,
-        closing(Context(model, Sizes(*sizes, 1), "f16")) as context,
+        closing(Context(model, ContextSizes(*sizes, 1), "f16")) as context,
     ):
         prove(context, all_on_gpu=True)
         assert np.isfinite(context.execute((), HELLO)).all()

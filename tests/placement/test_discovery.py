@@ -5,8 +5,7 @@ import pytest
 
 from slotwise.llama import devices
 from slotwise.placement import nvidia
-from slotwise.placement.discovery import discover
-from slotwise.placement.machine import Gpu
+from slotwise.placement.machine import Gpu, discover
 from slotwise.placement.nvidia import Card
 from slotwise.settings import RunnerSettings
 

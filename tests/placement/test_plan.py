@@ -6,7 +6,7 @@ import pytest
 
 from slotwise.placement.machine import HOST_HEADROOM_BYTES, Gpu, Machine
 from slotwise.placement.plan import make_plan
-from slotwise.placement.shape import Compute, Layer, Shape
+from slotwise.placement.sizing import Compute, Layer, ModelShape
 from slotwise.settings import RunnerSettings, Setback, Settings
 from slotwise_protocol.errors import SlotwiseError
 
@@ -20,7 +20,7 @@ def qwen2(size_gib, layers=64, cell_bytes=F16_CELL, feed_forward=27_648):
     end, block = 152_064 * 5120, 5120 * (3 * feed_forward + 2 * 5120 + 2 * 1024)
     unit = size_gib * GIB / (2 * end + layers * block)
     blocks = [Layer(int(block * unit), cell_bytes=cell_bytes)] * layers
-    return Shape((*blocks, Layer(int(end * unit))), int(end * unit), trained_window=32_768)
+    return ModelShape((*blocks, Layer(int(end * unit))), int(end * unit), trained_window=32_768)
 
 
 def machine(*gpus_mib, host_gib=64, unified=False):
@@ -88,7 +88,7 @@ def test_a_model_that_fits_one_gpu_leaves_the_other_free():
 
 
 def test_experts_leave_the_gpu_before_layers_do():
-    shape = Shape((*[Layer(400 * MIB, 380 * MIB, 2048)] * 48, Layer(300 * MIB)), 200 * MIB)
+    shape = ModelShape((*[Layer(400 * MIB, 380 * MIB, 2048)] * 48, Layer(300 * MIB)), 200 * MIB)
     plan = planned(shape, machine(8192))
     assert (plan.gpu_layers, plan.cpu_experts) == (49, list(range(35)))
     assert plan.devices[-1].weights_bytes == (200 + 35 * 380) * MIB
@@ -101,7 +101,7 @@ def test_unified_memory_is_counted_once():
     assert plan.devices[-1].free_bytes == 26 * GIB - plan.gpus[0].used_bytes
 
 
-EIGHT_B = Shape((*[Layer(128 * MIB, cell_bytes=F16_CELL)] * 32, Layer(0)), 0)
+EIGHT_B = ModelShape((*[Layer(128 * MIB, cell_bytes=F16_CELL)] * 32, Layer(0)), 0)
 
 
 @pytest.mark.parametrize(("left_gib", "cells"), [(100, 32_768), (2, 8192), (-3, 256)])
@@ -116,7 +116,7 @@ def test_a_window_over_the_cap_raises_the_cap():
 
 
 def test_recurrent_state_limits_the_slots():
-    shape = Shape((Layer(0, 0, 32 << 10, 50 * MIB), Layer(0)), 0, spare_slots=4)
+    shape = ModelShape((Layer(0, 0, 32 << 10, 50 * MIB), Layer(0)), 0, spare_slots=4)
     plan = planned(shape, machine(host_gib=8))
     assert (plan.slots, plan.spare_slots, plan.cells) == (36, 4, 32_768)
 
@@ -178,7 +178,7 @@ def random_case(rng):
         Layer(int(size * rng.uniform(1, 1.2)), int(size * routed), *rng.choice(kinds))
         for _ in range(rng.randint(1, 40))
     ]
-    shape = Shape(
+    shape = ModelShape(
         (*blocks, Layer(2 * size)), size, 0, rng.choice([None, size]), 4 * rng.randrange(2)
     )
     totals = rng.choices([2, 8, 24, 80], k=rng.randrange(4))

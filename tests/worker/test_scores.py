@@ -14,7 +14,7 @@ from slotwise import ErrorCode, SlotwiseError
 from slotwise.core.step import Run, Trim
 from slotwise.llama.context import Context
 from slotwise.llama.model import Model
-from slotwise.placement.sizing import Sizes
+from slotwise.placement.sizing import ContextSizes
 from slotwise.settings import Settings
 from slotwise_protocol.request import Text
 
@@ -26,7 +26,7 @@ def log_probabilities(path, tokens):
     """Row i is the distribution of the token after the first i + 1."""
     with (
         closing(Model(path, Settings())) as model,
-        closing(Context(model, Sizes(256, 256, 256, 1), "f32")) as context,
+        closing(Context(model, ContextSizes(256, 256, 256, 1), "f32")) as context,
     ):
         run = Run(0, 0, array("i", tokens), len(tokens))
         logits = context.execute([Trim(0, 0)], [run]).astype(np.float64)

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 from slotwise.cli.flags import Loading, ModelName, bad_flag, flag, with_groups
 
 if TYPE_CHECKING:
-    from slotwise.placement.plan import Plan
+    from slotwise.placement.plan import MemoryPlan
     from slotwise_protocol.messages import DeviceMemory
 
 _MAX_GPUS = 16
@@ -55,7 +55,7 @@ def _sizes_bytes(text: str) -> list[int]:
     return [int(float(s[1]) * 1024 ** "  MGT".index(s[2].upper())) for s in sizes if s]
 
 
-def _show(found: "Plan", kv_type: str) -> None:
+def _show(found: "MemoryPlan", kv_type: str) -> None:
     from slotwise.cli.table import print_table
 
     headings = ("DEVICE", "LAYERS", "WEIGHTS #", "POOL =", "COMPUTE +", "TOTAL", "FREE", "")

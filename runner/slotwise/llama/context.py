@@ -15,7 +15,7 @@ from slotwise.llama.batch import Batch
 from slotwise.llama.log import Log
 from slotwise.llama.weights import Weights
 from slotwise.placement.shortage import out_of_memory
-from slotwise.placement.sizing import Sizes
+from slotwise.placement.sizing import ContextSizes
 from slotwise.settings import KvType
 from slotwise_protocol.errors import ErrorCode, SlotwiseError
 
@@ -32,7 +32,7 @@ State = ctypes.Array[ctypes.c_uint8]
 
 
 def open_context(
-    model: Weights, sizes: Sizes, kv_type: KvType
+    model: Weights, sizes: ContextSizes, kv_type: KvType
 ) -> tuple[llama_cpp.llama_context_p, Log]:
     params = llama_cpp.llama_context_default_params()
     params.n_ctx = sizes.cells
@@ -77,7 +77,7 @@ def _rows_at(address: int, rows: int, width: int) -> NDArray[np.float32]:
 
 
 class Context:
-    def __init__(self, model: Weights, sizes: Sizes, kv_type: KvType) -> None:
+    def __init__(self, model: Weights, sizes: ContextSizes, kv_type: KvType) -> None:
         self._pointer, log = open_context(model, sizes, kv_type)
         self._memory = cast(llama_cpp.llama_memory_t, llama_cpp.llama_get_memory(self._pointer))
         assert llama_cpp.llama_n_ctx(self._pointer) == sizes.cells

@@ -9,8 +9,7 @@ import llama_cpp
 
 from slotwise.llama.native import ggml
 from slotwise.placement import host, nvidia
-from slotwise.placement.discovery import discover
-from slotwise.placement.machine import Gpu, Machine
+from slotwise.placement.machine import Gpu, Machine, discover
 from slotwise.settings import RunnerSettings
 
 REINSTALL = (

@@ -9,7 +9,7 @@ from slotwise.llama.context import open_context
 from slotwise.llama.embedder import embedding_sizes, embedding_window
 from slotwise.llama.log import Log
 from slotwise.llama.weights import Placement, Weights
-from slotwise.placement.sizing import GPU_CELLS, Sizes
+from slotwise.placement.sizing import GPU_CELLS, ContextSizes
 from slotwise.settings import Settings
 
 
@@ -18,9 +18,9 @@ class DryRun(Weights):
         super().__init__(path, placement, dry=True)
         self.embedding_window = embedding_window(self, settings.ctx)
         self._kv_type = settings.kv_type if self.generates_text else "f16"
-        self._logs: dict[Sizes, Log] = {}
+        self._logs: dict[ContextSizes, Log] = {}
 
-    def context_log(self, sizes: Sizes) -> Log:
+    def context_log(self, sizes: ContextSizes) -> Log:
         """What libllama says as it makes a context. An embedding model's has one size."""
         if not self.generates_text:
             sizes = embedding_sizes(self.embedding_window, sizes.threads)
@@ -29,7 +29,7 @@ class DryRun(Weights):
             llama_cpp.llama_free(pointer)
         return self._logs[sizes]
 
-    def compute_bytes(self, sizes: Sizes) -> Counter[str]:
+    def compute_bytes(self, sizes: ContextSizes) -> Counter[str]:
         """By device. An embedding model has no pool, so its cells count here."""
         # Even a dry context keeps a record of each cell, so the largest pools are scaled up to.
         cells = min(sizes.cells, GPU_CELLS)

@@ -14,7 +14,7 @@ from slotwise.core.step import Run
 from slotwise.llama.batch import Batch
 from slotwise.llama.log import Log
 from slotwise.llama.weights import Weights
-from slotwise.placement.sizing import CELL_BLOCK, Sizes, round_up
+from slotwise.placement.sizing import CELL_BLOCK, ContextSizes, round_up
 from slotwise_protocol.errors import ErrorCode, SlotwiseError
 
 MAX_INPUTS = 32
@@ -28,9 +28,9 @@ def embedding_window(model: Weights, ctx: int | None) -> int:
     return min(wanted, model.trained_window or wanted, MAX_WINDOW)
 
 
-def embedding_sizes(window: int, threads: int) -> Sizes:
+def embedding_sizes(window: int, threads: int) -> ContextSizes:
     cells = round_up(window, CELL_BLOCK)
-    return Sizes(cells, MAX_INPUTS, cells, threads)
+    return ContextSizes(cells, MAX_INPUTS, cells, threads)
 
 
 class Embedder:

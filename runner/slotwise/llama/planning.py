@@ -16,15 +16,14 @@ from slotwise.llama.weights import Placement, amx_is_broken
 from slotwise.models.check import check_model
 from slotwise.models.header import Header
 from slotwise.placement.machine import HOST, Gpu, Machine
-from slotwise.placement.plan import KernelPlan, Plan, make_plan
-from slotwise.placement.shape import Compute, Shape
-from slotwise.placement.sizing import Sizes
+from slotwise.placement.plan import KernelPlan, MemoryPlan, make_plan
+from slotwise.placement.sizing import Compute, ContextSizes, ModelShape
 from slotwise.settings import RunnerSettings, Settings
 
 _ROUNDS = 3
 
 
-def plan_model(path: Path, settings: Settings, imagined: Sequence[int] = ()) -> Plan:
+def plan_model(path: Path, settings: Settings, imagined: Sequence[int] = ()) -> MemoryPlan:
     """`imagined` are the sizes of GPUs to plan for in place of this machine's."""
     header = check_model(path)
     llama_cpp.llama_backend_init()
@@ -61,7 +60,7 @@ def _packs_most(header: Header, kernels: KernelPlan) -> bool:
     return 2 * ours > sum(tensor.size_bytes for tensor in header.tensors)
 
 
-def placement_of(plan: Plan) -> Placement:
+def placement_of(plan: MemoryPlan) -> Placement:
     split = tuple((gpu.name, gpu.layers) for gpu in plan.gpus)
     return Placement(split, tuple(plan.cpu_experts), plan.ggml_repacks)
 
@@ -78,7 +77,7 @@ class _Planner:
         self._runs: dict[Placement, DryRun] = {}
         self._on_cpu = self._dry_run(Placement(repack=repack))
 
-    def plan(self, header: Header, kernels: KernelPlan) -> Plan:
+    def plan(self, header: Header, kernels: KernelPlan) -> MemoryPlan:
         shape = survey(header, self._on_cpu, self._machine.threads)
         if kernels.formats:
             # Our copy is the size of what it replaces.
@@ -93,7 +92,7 @@ class _Planner:
         for run in self._runs.values():
             run.close()
 
-    def _checked(self, shape: Shape, settings: Settings) -> Plan:
+    def _checked(self, shape: ModelShape, settings: Settings) -> MemoryPlan:
         """Gives the plan a dry run of its own, and plans again if that takes too much of a GPU.
 
         A split model has buffers that a whole one lacks, such as for the weights that a wide
@@ -101,7 +100,7 @@ class _Planner:
         """
         missed_bytes = 0
 
-        def measure(sizes: Sizes, on_gpu: bool) -> Compute:
+        def measure(sizes: ContextSizes, on_gpu: bool) -> Compute:
             if self._imagined or not on_gpu:
                 size_bytes = self._on_cpu.compute_bytes(sizes)[HOST]
                 return Compute(size_bytes, size_bytes * on_gpu)

@@ -11,8 +11,14 @@ from slotwise.llama.kernels.graphs import fields
 from slotwise.llama.native import ggml
 from slotwise.llama.weights import EXPERTS
 from slotwise.models.header import Header, Tensor
-from slotwise.placement.shape import Layer, Shape
-from slotwise.placement.sizing import BATCH_SIZES, CPU_CELLS, MAX_SLOTS, Sizes
+from slotwise.placement.sizing import (
+    BATCH_SIZES,
+    CPU_CELLS,
+    MAX_SLOTS,
+    ContextSizes,
+    Layer,
+    ModelShape,
+)
 
 _CHECKPOINT_SLOTS = 4
 _INPUT = re.compile(r"(per_layer_)?token_embd\.|position_embd\.|token_types\.")
@@ -22,7 +28,7 @@ _CACHE_LINE = r"^llama_(kv_cache|memory_recurrent)[:,] (?:layer +(\d+): dev|size
 _GET_TENSOR = "_ZNK11llama_model10get_tensorEPKc"
 
 
-def survey(header: Header, run: DryRun, threads: int) -> Shape:
+def survey(header: Header, run: DryRun, threads: int) -> ModelShape:
     output = len(run.log.find(r"layer +\d+ assigned to device")) - 1
     weights: Counter[int] = Counter()
     experts: Counter[int] = Counter()
@@ -42,7 +48,7 @@ def survey(header: Header, run: DryRun, threads: int) -> Shape:
         repack_bytes += int(tied_bytes * next(growth, 0))
         weights[output] += tied_bytes
     cells, slots = _cache_bytes(header, run, threads) if run.generates_text else ({}, {})
-    return Shape(
+    return ModelShape(
         layers=tuple(
             Layer(weights[index], experts[index], cells.get(index, 0), slots.get(index, 0))
             for index in range(output + 1)
@@ -78,7 +84,7 @@ def _cache_bytes(
     header: Header, run: DryRun, threads: int
 ) -> tuple[dict[int, float], dict[int, float]]:
     """For a cell and for a slot, by layer. Each cache logs its layers, and then its size."""
-    sizes = Sizes(CPU_CELLS, MAX_SLOTS, BATCH_SIZES[0], threads)
+    sizes = ContextSizes(CPU_CELLS, MAX_SLOTS, BATCH_SIZES[0], threads)
     heads = dict(enumerate(header.arrays.get(f"{header.architecture}.attention.head_count_kv", ())))
     cells: dict[int, float] = {}
     slots: dict[int, float] = {}

@@ -10,8 +10,7 @@ from math import ceil
 from typing import NamedTuple
 
 from slotwise.placement.machine import HOST, HOST_HEADROOM_BYTES, Gpu, Machine
-from slotwise.placement.shape import Layer, Measure, Shape
-from slotwise.placement.sizing import Sizes
+from slotwise.placement.sizing import ContextSizes, Layer, Measure, ModelShape
 from slotwise_protocol.messages import DeviceMemory
 
 # Layers by GPU, in the order in which tokens pass through them.
@@ -38,7 +37,7 @@ EXACT = Margin()
 
 class Budget:
     def __init__(
-        self, shape: Shape, machine: Machine, measure: Measure, shares: Sequence[float] = ()
+        self, shape: ModelShape, machine: Machine, measure: Measure, shares: Sequence[float] = ()
     ) -> None:
         """`shares` fix the split, as --tensor-split does."""
         self.shape = shape
@@ -49,7 +48,7 @@ class Budget:
         self._shares = {gpu.name: s for gpu, s in zip(machine.gpus, shares, strict=False) if s}
         self._unified = any(gpu.unified for gpu in machine.gpus)
 
-    def gpus_hold(self, layout: Layout, sizes: Sizes, margin: Margin = EXACT) -> bool:
+    def gpus_hold(self, layout: Layout, sizes: ContextSizes, margin: Margin = EXACT) -> bool:
         if not layout.gpu_layers:
             return True
         costs = self.gpu_costs(layout, sizes, margin)
@@ -58,7 +57,7 @@ class Budget:
             return False
         return bool(self._pack(costs, self._rooms(self._measure(sizes, True).gpu_bytes)))
 
-    def host_holds(self, layout: Layout, sizes: Sizes, margin: Margin = EXACT) -> bool:
+    def host_holds(self, layout: Layout, sizes: ContextSizes, margin: Margin = EXACT) -> bool:
         on_gpu = layout.gpu_layers > 0
         shared = on_gpu and self._unified
         layers = self.shape.layers[: None if shared else self._first_gpu_layer(layout)]
@@ -73,14 +72,14 @@ class Budget:
         compute_bytes = compute.host_bytes + shared * compute.gpu_bytes
         return pool_bytes + compute_bytes + HOST_HEADROOM_BYTES <= room
 
-    def gpu_costs(self, layout: Layout, sizes: Sizes, margin: Margin = EXACT) -> list[int]:
+    def gpu_costs(self, layout: Layout, sizes: ContextSizes, margin: Margin = EXACT) -> list[int]:
         return [
             self._gpu_weights_bytes(layout, index)
             + _pool_bytes(self.shape.layers[index], sizes, margin)
             for index in range(self._first_gpu_layer(layout), len(self.shape.layers))
         ]
 
-    def split(self, layout: Layout, sizes: Sizes, among: Sequence[str] = ()) -> Split:
+    def split(self, layout: Layout, sizes: ContextSizes, among: Sequence[str] = ()) -> Split:
         """Fills as few GPUs as it can, or these, and each to the same share of its room."""
         if not layout.gpu_layers:
             return {}
@@ -99,7 +98,7 @@ class Budget:
 
         return filled(bisect_left(range(1 << 60), True, key=lambda steps: bool(filled(steps))))
 
-    def devices(self, layout: Layout, sizes: Sizes, split: Split) -> list[DeviceMemory]:
+    def devices(self, layout: Layout, sizes: ContextSizes, split: Split) -> list[DeviceMemory]:
         """The GPUs in the order in which tokens pass through them, and then the host."""
         layers, compute = self.shape.layers, self._measure(sizes, bool(split))
         first = self._first_gpu_layer(layout)
@@ -171,6 +170,6 @@ class Budget:
         )
 
 
-def _pool_bytes(layer: Layer, sizes: Sizes, margin: Margin = EXACT) -> int:
+def _pool_bytes(layer: Layer, sizes: ContextSizes, margin: Margin = EXACT) -> int:
     cells_bytes, state_bytes = layer.cell_bytes * sizes.cells, layer.slot_bytes * sizes.slots
     return ceil(cells_bytes * margin.cells + state_bytes * margin.state)

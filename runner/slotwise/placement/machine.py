@@ -1,6 +1,9 @@
-"""The memory that there is to plan for."""
+"""The memory that there is to plan for: the host's, and that of the GPUs that ggml can use."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
+
+from slotwise.placement.nvidia import Card, visible
 
 # Left free for what no dry run shows: cuBLAS's workspace, temporaries and CUDA graphs.
 _GPU_HEADROOM_BYTES, _GPU_HEADROOM_SHARE = 512 << 20, 0.02
@@ -29,3 +32,31 @@ class Machine(NamedTuple):
     threads: int
     # In the order that --tensor-split means.
     gpus: tuple[Gpu, ...] = ()
+
+
+def discover(
+    devices: Sequence[Gpu], cards: list[Card], listed: str | None
+) -> tuple[tuple[Gpu, ...], list[Card]]:
+    """The GPUs to plan for, and the cards that ggml lacks. `listed` is CUDA_VISIBLE_DEVICES."""
+    by_bus = {card.bus_id: card for card in cards}
+    allowed = visible(cards, listed).values()
+    gpus: dict[str, Gpu] = {}
+    for gpu in devices:
+        if card := by_bus.get(gpu.bus_id):
+            # CUDA has applied the variable already, and its indexes need not be the driver's.
+            if not _is_cuda(gpu) and card not in allowed:
+                continue
+            # Either can say too much: ggml under Vulkan or WSL, and the driver under MIG or MPS.
+            if card.free_bytes is not None and not gpu.unified:
+                gpu = gpu._replace(free_bytes=min(gpu.free_bytes, card.free_bytes))
+        # A build with two back ends lists a card twice.
+        gpus.setdefault(gpu.bus_id or gpu.name, gpu)
+    discrete = [gpu for gpu in gpus.values() if not gpu.unified]
+    unsure = any(map(_is_cuda, devices)) or any(not gpu.bus_id for gpu in discrete)
+    unusable = [] if unsure else [card for card in allowed if card.bus_id not in gpus]
+    # An integrated GPU would only hold a discrete one back.
+    return tuple(discrete or gpus.values()), unusable
+
+
+def _is_cuda(gpu: Gpu) -> bool:
+    return gpu.name.startswith("CUDA")

@@ -8,9 +8,8 @@ from msgspec.structs import replace
 from slotwise.placement.budget import Budget
 from slotwise.placement.machine import Machine
 from slotwise.placement.retreat import retreat
-from slotwise.placement.search import Choice, Search
-from slotwise.placement.shape import Measure, Shape
-from slotwise.placement.sizing import Sizes
+from slotwise.placement.search import Candidate, PlanSearch
+from slotwise.placement.sizing import ContextSizes, Measure, ModelShape
 from slotwise.settings import RunnerSettings, Settings
 from slotwise_protocol.errors import ErrorCode, SlotwiseError
 from slotwise_protocol.messages import DeviceMemory
@@ -35,7 +34,7 @@ class KernelPlan(Struct, frozen=True):
         return (used if parts else "ggml's kernels") + notes
 
 
-class Plan(Struct, frozen=True, kw_only=True):
+class MemoryPlan(Struct, frozen=True, kw_only=True):
     cells: int
     window: int
     slots: int
@@ -55,8 +54,10 @@ class Plan(Struct, frozen=True, kw_only=True):
     warnings: list[str]
 
     @property
-    def sizes(self) -> Sizes:
-        return Sizes(self.cells, self.slots + self.spare_slots, self.batch_tokens, self.threads)
+    def sizes(self) -> ContextSizes:
+        return ContextSizes(
+            self.cells, self.slots + self.spare_slots, self.batch_tokens, self.threads
+        )
 
     @property
     def gpus(self) -> list[DeviceMemory]:
@@ -68,23 +69,25 @@ class Plan(Struct, frozen=True, kw_only=True):
         return sum(gpu.layers for gpu in self.gpus)
 
 
-def make_plan(shape: Shape, machine: Machine, settings: Settings, measure: Measure) -> Plan:
+def make_plan(
+    shape: ModelShape, machine: Machine, settings: Settings, measure: Measure
+) -> MemoryPlan:
     settings = RunnerSettings.of(settings)
     if machine.gpus and len(settings.tensor_split) > len(machine.gpus):
         names = ", ".join(gpu.name for gpu in machine.gpus)
         message = f"--tensor-split has {len(settings.tensor_split)} shares for the GPUs {names}"
         raise SlotwiseError(ErrorCode.LOAD_FAILED, message)
     budget = Budget(shape, machine, measure, settings.tensor_split)
-    search = Search(budget, settings)
+    search = PlanSearch(budget, settings)
     choice = search.best()
     if choice.sizes.cells < settings.live_window:
         # Less memory is free than the last runner had. Live requests need their window.
         with suppress(SlotwiseError):
-            choice = Search(budget, replace(settings, ctx=settings.live_window)).best()
+            choice = PlanSearch(budget, replace(settings, ctx=settings.live_window)).best()
     (layout, sizes, split), shrunk = _after_setbacks(search, choice, settings)
     slots = settings.slots or sizes.slots - shape.spare_slots
     on_gpus = range(len(shape.layers) - layout.gpu_layers, layout.first_gpu_experts)
-    plan = Plan(
+    plan = MemoryPlan(
         cells=sizes.cells,
         window=min(settings.ctx or shape.trained_window or sizes.cells, sizes.cells),
         slots=slots,
@@ -101,8 +104,8 @@ def make_plan(shape: Shape, machine: Machine, settings: Settings, measure: Measu
 
 
 def _after_setbacks(
-    search: Search, first: Choice, settings: RunnerSettings
-) -> tuple[Choice, list[str]]:
+    search: PlanSearch, first: Candidate, settings: RunnerSettings
+) -> tuple[Candidate, list[str]]:
     choice, shrunk, step = first, [], None
     for setback in settings.setbacks:
         if step := retreat(search, first, choice, setback.on_gpu):
@@ -119,7 +122,7 @@ def _after_setbacks(
     return choice, shrunk
 
 
-def _warnings(plan: Plan, machine: Machine, settings: Settings) -> list[str]:
+def _warnings(plan: MemoryPlan, machine: Machine, settings: Settings) -> list[str]:
     warnings = []
     if not machine.gpus and (settings.gpu_layers or any(settings.tensor_split)):
         warnings.append("there is no GPU to use, so --gpu-layers and --tensor-split do nothing")

@@ -3,13 +3,13 @@
 Nothing that a flag has set is given up, and what one step frees goes to nothing else.
 """
 
-from slotwise.placement.search import Choice, Search
+from slotwise.placement.search import Candidate, PlanSearch
 from slotwise.placement.sizing import BATCH_SIZES, CELL_BLOCK, round_up
 
-Step = tuple[Choice, str]
+Step = tuple[Candidate, str]
 
 
-def retreat(search: Search, first: Choice, last: Choice, on_gpu: bool) -> Step | None:
+def retreat(search: PlanSearch, first: Candidate, last: Candidate, on_gpu: bool) -> Step | None:
     """The next choice after `last` and what it gives up, if there is one."""
     # Layers that leave a GPU would only make the host's shortage worse.
     step = (
@@ -21,10 +21,10 @@ def retreat(search: Search, first: Choice, last: Choice, on_gpu: bool) -> Step |
     if step is None:
         return None
     (layout, sizes, split), words = step
-    return Choice(layout, sizes, search.budget.split(layout, sizes, list(split))), words
+    return Candidate(layout, sizes, search.budget.split(layout, sizes, list(split))), words
 
 
-def _narrower(search: Search, last: Choice) -> Step | None:
+def _narrower(search: PlanSearch, last: Candidate) -> Step | None:
     sizes = last.sizes
     for tokens in BATCH_SIZES:
         if search.least_slots <= tokens < sizes.batch_tokens:
@@ -34,8 +34,8 @@ def _narrower(search: Search, last: Choice) -> Step | None:
     return None
 
 
-def _fewer_layers(search: Search, first: Choice, last: Choice) -> Step | None:
-    def gpu_bytes(choice: Choice) -> int:
+def _fewer_layers(search: PlanSearch, first: Candidate, last: Candidate) -> Step | None:
+    def gpu_bytes(choice: Candidate) -> int:
         return sum(search.budget.gpu_costs(choice.layout, choice.sizes))
 
     # An eighth at first and then as much again as so far, so that four steps clear the GPUs.
@@ -53,7 +53,7 @@ def _fewer_layers(search: Search, first: Choice, last: Choice) -> Step | None:
     return choice, f"the GPU layers from {before} to {after}"
 
 
-def _smaller_pool(search: Search, last: Choice) -> Step | None:
+def _smaller_pool(search: PlanSearch, last: Candidate) -> Step | None:
     cells, slots = last.sizes.cells, last.sizes.slots
     sizes = last.sizes._replace(
         cells=max(search.least_cells, round_up(cells // 2, CELL_BLOCK)),
@@ -67,7 +67,7 @@ def _smaller_pool(search: Search, last: Choice) -> Step | None:
     return last._replace(sizes=sizes), words
 
 
-def _mapped(last: Choice) -> Step | None:
+def _mapped(last: Candidate) -> Step | None:
     if not last.layout.repack:
         return None
     choice = last._replace(layout=last.layout._replace(repack=False))

@@ -14,7 +14,7 @@ from slotwise.placement.sizing import (
     CPU_CELLS,
     GPU_CELLS,
     MAX_SLOTS,
-    Sizes,
+    ContextSizes,
     round_up,
 )
 from slotwise.settings import Settings
@@ -29,13 +29,13 @@ _GPU_SLOTS, _GPU_CELLS = Margin(state=2), Margin(cells=4 / 3)
 _AMPLE = Margin(2, 4)
 
 
-class Choice(NamedTuple):
+class Candidate(NamedTuple):
     layout: Layout
-    sizes: Sizes
+    sizes: ContextSizes
     split: Split
 
 
-class Search:
+class PlanSearch:
     def __init__(self, budget: Budget, settings: Settings) -> None:
         self.budget = budget
         self.settings = settings
@@ -43,18 +43,18 @@ class Search:
         self.least_slots = min(MAX_SLOTS, (settings.slots or 1) + budget.shape.spare_slots)
         self.recurrent = any(layer.slot_bytes for layer in budget.shape.layers)
 
-    def best(self) -> Choice:
+    def best(self) -> Candidate:
         # Where memory is ample, this saves all dry runs but one.
         layout = self.layouts()[0]
         most = _clamped(self._most(layout, self._least(BATCH_SIZES[0])))
         if self.budget.gpus_hold(layout, most, _AMPLE) and self.budget.host_holds(
             layout, most, _AMPLE
         ):
-            return Choice(layout, most, self.budget.split(layout, most))
+            return Candidate(layout, most, self.budget.split(layout, most))
         for layout, least, useful in self._candidates():
             if self._fits(layout, least, useful):
                 sizes = self._grown(layout, least, useful)
-                return Choice(layout, sizes, self.budget.split(layout, sizes))
+                return Candidate(layout, sizes, self.budget.split(layout, sizes))
         raise self._refusal(layout, least)
 
     def layouts(self) -> list[Layout]:
@@ -84,7 +84,7 @@ class Search:
         }
         return ", ".join(f"{flag} {value}" for flag, value in values.items() if value)
 
-    def _candidates(self) -> Iterator[tuple[Layout, Sizes, Sizes]]:
+    def _candidates(self) -> Iterator[tuple[Layout, ContextSizes, ContextSizes]]:
         """Layouts, each with the least sizes that the flags allow and with sizes worth having."""
         layouts = self.layouts()
         wide, narrow, *_ = BATCH_SIZES
@@ -98,12 +98,14 @@ class Search:
         for least in map(self._least, BATCH_SIZES):
             yield layouts[-1], least, least
 
-    def _least(self, batch_tokens: int) -> Sizes:
+    def _least(self, batch_tokens: int) -> ContextSizes:
         # A decode step carries a token for every slot.
         batch_tokens = max(batch_tokens, round_up(self.least_slots, BATCH_SIZES[-1]))
-        return Sizes(self.least_cells, self.least_slots, batch_tokens, self.budget.machine.threads)
+        return ContextSizes(
+            self.least_cells, self.least_slots, batch_tokens, self.budget.machine.threads
+        )
 
-    def _useful(self, batch_tokens: int) -> Sizes:
+    def _useful(self, batch_tokens: int) -> ContextSizes:
         least, spare_slots = self._least(batch_tokens), self.budget.shape.spare_slots
         slots = USEFUL_RECURRENT_SLOTS + spare_slots if self.recurrent else MAX_SLOTS
         return least._replace(
@@ -111,14 +113,14 @@ class Search:
             slots=least.slots if self.settings.slots else min(slots, least.batch_tokens),
         )
 
-    def _most(self, layout: Layout, least: Sizes) -> Sizes:
+    def _most(self, layout: Layout, least: ContextSizes) -> ContextSizes:
         cap = GPU_CELLS if layout.gpu_layers == len(self.budget.shape.layers) else CPU_CELLS
         return least._replace(
             cells=least.cells if self.settings.kv_tokens else max(cap, least.cells),
             slots=least.slots if self.settings.slots else min(MAX_SLOTS, least.batch_tokens),
         )
 
-    def _fits(self, layout: Layout, least: Sizes, useful: Sizes) -> bool:
+    def _fits(self, layout: Layout, least: ContextSizes, useful: ContextSizes) -> bool:
         if not self.budget.gpus_hold(layout, _clamped(useful)):
             return False
         if layout.repack:
@@ -128,7 +130,7 @@ class Search:
         smallest = least.cells == CELL_BLOCK and (self.settings.slots or 1) == 1
         return smallest or self.budget.host_holds(layout, _clamped(least))
 
-    def _grown(self, layout: Layout, least: Sizes, useful: Sizes) -> Sizes:
+    def _grown(self, layout: Layout, least: ContextSizes, useful: ContextSizes) -> ContextSizes:
         budget = self.budget
 
         def slots_fit(slots: int) -> bool:
@@ -150,7 +152,7 @@ class Search:
         cells = _largest(range(least.cells, most.cells + 1, CELL_BLOCK), cells_fit)
         return _clamped(least._replace(cells=cells, slots=slots))
 
-    def _refusal(self, layout: Layout, sizes: Sizes) -> SlotwiseError:
+    def _refusal(self, layout: Layout, sizes: ContextSizes) -> SlotwiseError:
         needs = [
             f"{device.name} needs {_mib(device.used_bytes)} MiB (weights "
             f"{_mib(device.weights_bytes)}, pool {_mib(device.pool_bytes)}, compute "
@@ -171,7 +173,7 @@ def _largest(values: range, fits: Callable[[int], bool]) -> int:
     return values[bisect_left(values[1:-1], True, key=lambda value: not fits(value))]
 
 
-def _clamped(sizes: Sizes) -> Sizes:
+def _clamped(sizes: ContextSizes) -> ContextSizes:
     return sizes._replace(batch_tokens=min(sizes.batch_tokens, sizes.cells))
 
 

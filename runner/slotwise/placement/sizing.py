@@ -1,5 +1,6 @@
-"""The sizes of a pool, and their bounds."""
+"""The sizes that a plan works with: those of a model, and those of its libllama context."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 # libllama pads a pool to this, but clamps the batch first, which can abort.
@@ -12,7 +13,7 @@ CPU_CELLS = 32_768
 GPU_CELLS = 262_144
 
 
-class Sizes(NamedTuple):
+class ContextSizes(NamedTuple):
     cells: int
     # With the spare ones.
     slots: int
@@ -22,3 +23,37 @@ class Sizes(NamedTuple):
 
 def round_up(count: int, block: int) -> int:
     return -(-count // block) * block
+
+
+class Layer(NamedTuple):
+    weights_bytes: int
+    # The part of the weights that is routed experts.
+    expert_bytes: int = 0
+    cell_bytes: float = 0
+    # Recurrent state, which is allocated for each slot whether it runs or not.
+    slot_bytes: float = 0
+
+
+class ModelShape(NamedTuple):
+    # The output is the last layer.
+    layers: tuple[Layer, ...]
+    # Embeddings, which never leave the host.
+    input_bytes: int
+    # The part of the output that is the embeddings again, and needs no copy on the host.
+    tied_bytes: int = 0
+    # What the weights grow by when they are copied into the layout of the CPU's fast kernels.
+    # None if no such kernel takes them.
+    repack_bytes: int | None = None
+    # Slots to keep for checkpoints.
+    spare_slots: int = 0
+    trained_window: int = 0
+
+
+class Compute(NamedTuple):
+    host_bytes: int
+    # On each GPU that has a layer.
+    gpu_bytes: int = 0
+
+
+# The compute buffers that a dry run finds for these sizes, with or without a GPU.
+Measure = Callable[[ContextSizes, bool], Compute]

@@ -14,7 +14,7 @@ from msgspec.structs import replace
 
 from slotwise.placement import host, nvidia
 from slotwise.placement.nvidia import Card, seeing_only
-from slotwise.placement.plan import Plan
+from slotwise.placement.plan import MemoryPlan
 from slotwise.settings import RunnerSettings, Settings
 from slotwise.supervisor.process import RunnerProcess
 from slotwise.supervisor.supervisor import Supervisor
@@ -77,7 +77,7 @@ async def provision_locally(supervisor: Supervisor) -> SlotwiseError:
 
 async def ask_plan(
     path: Path, settings: Settings, imagined: Sequence[int] = (), cards: Sequence[str] = ()
-) -> Plan:
+) -> MemoryPlan:
     """A child plans for GPUs of the `imagined` sizes, or these `cards`, or else all there are."""
     flags = msgspec.json.encode(settings).decode()
     command = [*PLANNER_COMMAND, str(path), flags, *map(str, imagined)]
@@ -86,10 +86,10 @@ async def ask_plan(
         last_words = done.stderr.decode(errors="replace").strip().splitlines()[-1:]
         message = ": ".join([f"the dry run of {path.name} died", *last_words])
         raise SlotwiseError(ErrorCode.LOAD_FAILED, message)
-    plan, problem = msgspec.json.decode(done.stdout, type=tuple[Plan | None, Problem | None])
+    plan, problem = msgspec.json.decode(done.stdout, type=tuple[MemoryPlan | None, Problem | None])
     if problem:
         raise SlotwiseError.of(problem)
-    assert isinstance(plan, Plan)
+    assert isinstance(plan, MemoryPlan)
     return plan
 
 

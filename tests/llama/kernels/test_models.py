@@ -19,7 +19,7 @@ from slotwise.llama.embedder import Embedder
 from slotwise.llama.loading import load
 from slotwise.llama.model import Model
 from slotwise.llama.tokenizer import Tokenizer
-from slotwise.placement.sizing import Sizes
+from slotwise.placement.sizing import ContextSizes
 from slotwise.settings import Settings
 from tests.llama.kernels.rig import NAMES, every_kernel_is_faster  # noqa: F401
 from tests.llama.test_context import commit, submit_load
@@ -102,7 +102,7 @@ def test_a_real_model_is_as_close_to_its_floats_as_on_ggml(smollm, tmp_path):
     for path, kernels in (floats, "ggml"), (smollm, "ggml"), (smollm, "auto"):
         with (
             closing(Model(path, Settings(threads=1, kernels=kernels))) as model,
-            closing(Context(model, Sizes(256, 128, 256, 1), "f16")) as context,
+            closing(Context(model, ContextSizes(256, 128, 256, 1), "f16")) as context,
         ):
             tokens = array("i", Tokenizer(model.pointer).encode(text, add_bos=False)[:128])
             rows.append(context.execute((), [Run(0, 0, tokens, 128)]).copy())
