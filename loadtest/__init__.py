@@ -1,1 +1,1 @@
-"""Load tests that use a server's public surfaces only. docs/load-tests.md is their manual."""
+"""Load tests and races, on one harness. See docs/load-tests.md and docs/benchmarks.md."""

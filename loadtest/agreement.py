@@ -3,10 +3,9 @@
 import argparse
 import math
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
-from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from random import Random
 from statistics import median
@@ -14,11 +13,11 @@ from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 from uuid import uuid4
 
-from loadtest import peers
-from loadtest.endpoint import Endpoint
-from loadtest.program import CannotRun, interrupt_on_signals
-from loadtest.prose import prose
-from loadtest.server import serving
+from loadtest.client import Endpoint
+from loadtest.command import CannotRun, exit_status
+from loadtest.figures import table
+from loadtest.prompts import prose
+from loadtest.servers import ServerProcess, llama_server, slotwise_server
 
 PROMPTS = [prose(Random(length), length).strip() for length in range(20, 740, 60)]
 POSITIONS = 4
@@ -29,12 +28,12 @@ _OTHER_BATCH = "4"
 _EMBEDDED_CHARACTERS = 120
 
 
-class Position(NamedTuple):
+class ScoredPosition(NamedTuple):
     chosen: bytes
     top: dict[bytes, float]
 
 
-def score_gaps(reference: Sequence[Position], other: Sequence[Position]) -> list[float]:
+def score_gaps(reference: Sequence[ScoredPosition], other: Sequence[ScoredPosition]) -> list[float]:
     """Stops after the first differing choice, since the contexts differ from there on."""
     gaps = []
     for ours, theirs in zip(reference, other, strict=True):
@@ -60,7 +59,7 @@ def _post(endpoint: Endpoint, path: str, body: object) -> Any:
     return reply
 
 
-def _scores(endpoint: Endpoint, prompt: str) -> list[Position]:
+def _scores(endpoint: Endpoint, prompt: str) -> list[ScoredPosition]:
     # llama-server gives no scores for a token that ends inside a character, so the answer is
     # held to the prompt's own tokens. Both servers score before the bias.
     allowed = set(_post(endpoint, "/tokenize", {"content": prompt})["tokens"])
@@ -76,7 +75,9 @@ def _scores(endpoint: Endpoint, prompt: str) -> list[Position]:
     }
     tokens = _post(endpoint, "/v1/chat/completions", body)["choices"][0]["logprobs"]["content"]
     return [
-        Position(bytes(t["bytes"]), {bytes(o["bytes"]): o["logprob"] for o in t["top_logprobs"]})
+        ScoredPosition(
+            bytes(t["bytes"]), {bytes(o["bytes"]): o["logprob"] for o in t["top_logprobs"]}
+        )
         for t in tokens
     ]
 
@@ -86,56 +87,37 @@ def _vector(endpoint: Endpoint, prompt: str) -> list[float]:
     return list(reply["data"][0]["embedding"])
 
 
-def _ask(question: Callable[[Endpoint, str], Any], endpoint: Endpoint, clients: int) -> list[Any]:
-    with ThreadPoolExecutor(clients) as pool:
-        return list(pool.map(lambda prompt: question(endpoint, prompt), PROMPTS))
-
-
-@dataclass(frozen=True)
-class Servers:
-    model: Path
-    llama_server: Path
-    threads: str
-    log: Path
-
-    @contextmanager
-    def slotwise(self) -> Iterator[Endpoint]:
-        flags = ["--threads", self.threads, "--kv-tokens", _CELLS]
-        with serving(str(self.model), flags, None, self.log) as server:
-            yield server.endpoint
-
-    @contextmanager
-    def peer(self, *flags: str) -> Iterator[Endpoint]:
-        flags = ("-t", self.threads, *flags, "-c", _CELLS, "-np", "1", "--special")
-        with peers.llama_server(self.llama_server, self.model, flags, self.log) as (_, endpoint):
-            yield endpoint
-
-
-def _row(what: str, who: str, gaps: Sequence[float]) -> None:
-    print(f"| {what} | {who} | {len(gaps)} | {max(gaps):.1e} | {median(gaps):.1e} |", flush=True)
-
-
-def _compare(servers: Servers, *, embeddings: bool, pooling: str | None) -> float:
+def _compare(args: argparse.Namespace, embeddings: bool, log: Path) -> float:
     """Prints the rows of one measure, and gives slotwise's largest difference."""
     what = "1 - cosine" if embeddings else "log-probability"
     question = _vector if embeddings else _scores
     measure: Callable[[Any, Any], list[float]] = cosine_gap if embeddings else score_gaps
-    flags = ["--embeddings", *(["--pooling", pooling] if pooling else [])] if embeddings else []
-    with servers.peer(*flags) as peer:
-        reference = _ask(question, peer, 1)
+
+    def ask(server: ServerProcess, clients: int) -> list[Any]:
+        with ThreadPoolExecutor(clients) as pool:
+            return list(pool.map(partial(question, server.endpoint), PROMPTS))
+
+    def ask_peer(*flags: str) -> list[Any]:
+        flags = ("-t", str(args.threads), *flags, "-c", _CELLS, "-np", "1", "--special")
+        with llama_server(args.llama_server, args.model, flags, log) as peer:
+            return ask(peer, 1)
 
     def report(who: str, answers: list[Any]) -> float:
         gaps = [gap for pair in zip(reference, answers, strict=True) for gap in measure(*pair)]
-        _row(what, who, gaps)
+        print(
+            f"| {what} | {who} | {len(gaps)} | {max(gaps):.1e} | {median(gaps):.1e} |", flush=True
+        )
         return max(gaps)
 
-    with servers.slotwise() as ours:
-        alone = report("slotwise, one at a time", _ask(question, ours, 1))
-        together = report("slotwise, all at once", _ask(question, ours, len(PROMPTS)))
+    pooling = ["--pooling", args.pooling] if args.pooling else []
+    reference = ask_peer("--embeddings", *pooling) if embeddings else ask_peer()
+    flags = ["--threads", str(args.threads), "--kv-tokens", _CELLS]
+    with slotwise_server(args.model, flags, log) as ours:
+        alone = report("slotwise, one at a time", ask(ours, 1))
+        together = report("slotwise, all at once", ask(ours, len(PROMPTS)))
     # An input to embed must fit in one batch, so only scores have this noise floor.
     if not embeddings:
-        with servers.peer("-ub", _OTHER_BATCH) as peer:
-            report(f"llama-server, -ub {_OTHER_BATCH}", _ask(question, peer, 1))
+        report(f"llama-server, -ub {_OTHER_BATCH}", ask_peer("-ub", _OTHER_BATCH))
     return max(alone, together)
 
 
@@ -153,25 +135,17 @@ def _arguments() -> argparse.Namespace:
 
 def main() -> int:
     args = _arguments()
-    interrupt_on_signals()
-    print("| Difference in | llama-server against | Values | Largest | Median |")
-    print("|---|---|---|---|---|")
+    print(table("Difference in|llama-server against|Values|Largest|Median", []))
     status = 0
     with TemporaryDirectory() as scratch:
-        servers = Servers(args.model, args.llama_server, str(args.threads), Path(scratch, "log"))
         for name, limit in ("scores", args.score_tolerance), ("embeddings", args.cosine_tolerance):
-            if args.only not in (None, name):
-                continue
-            try:
-                largest = _compare(servers, embeddings=name == "embeddings", pooling=args.pooling)
-            except (CannotRun, OSError) as error:
-                print(error, file=sys.stderr)
-                return 2
-            if not largest <= limit:
-                print(f"{name} differ by {largest:.1e}, more than {limit:g}", file=sys.stderr)
-                status = 1
+            if args.only in (None, name):
+                largest = _compare(args, name == "embeddings", Path(scratch, "log"))
+                if not largest <= limit:
+                    print(f"{name} differ by {largest:.1e}, more than {limit:g}", file=sys.stderr)
+                    status = 1
     return status
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(exit_status("agreement", main))

@@ -8,41 +8,41 @@ import math
 import threading
 import time
 from contextlib import suppress
-from pathlib import Path
+from io import FileIO
 from random import Random
 from typing import ClassVar
 
+import msgspec
 from locust import User, events, task
 from locust.argument_parser import LocustArgumentParser
 from locust.env import Environment
 from locust.exception import StopUser
 
-from loadtest import workloads
-from loadtest.client import DEADLINE_S, ENDLESS, Client, Patience
-from loadtest.endpoint import NETWORK_ERRORS, Endpoint
-from loadtest.outcomes import Outcome, OutcomeLog
-from loadtest.workloads import WEIGHTS, Job, Kind, Workload, positive
+from loadtest.client import DEADLINE_S, ENDLESS, Endpoint, LoadClient, Outcome, Patience
+from loadtest.command import NETWORK_ERRORS, positive
+from loadtest.prompts import Kind, LoadRequest
+from loadtest.users import WEIGHTS, UserMix, add_options
 
 _NUMBERS_PER_WORKER = 10**7
 # Keeps a dead server from being asked in a tight loop.
 _PAUSE_AFTER_LOSS_S = 1.0
 
 
-class Load:
+class LocustTest:
     """What the users of one test share."""
 
-    current: ClassVar["Load | None"] = None
+    current: ClassVar["LocustTest | None"] = None
 
     def __init__(self, environment: Environment) -> None:
         options = environment.parsed_options
         assert options and environment.runner
         endpoint = Endpoint(environment.host or "", options.api_key)
         model = options.model or endpoint.json("/v1/models")["data"][0]["id"]
-        self.workload = Workload.of(options)
+        self.workload = UserMix.of(options)
         self.recent_first_token_s = 0.1
         self._environment = environment
-        self._client = Client(endpoint, model, options.exact_length, options.deadline)
-        self._log = OutcomeLog(Path(options.outcomes)) if options.outcomes else None
+        self._client = LoadClient(endpoint, model, options.exact_length, options.deadline)
+        self._log = FileIO(options.outcomes, "w") if options.outcomes else None
         self._gate = threading.Barrier(options.num_users or 1) if options.at_once else None
         self._most = self._gate.parties if self._gate else options.requests or math.inf
         self._first_number = getattr(environment.runner, "worker_index", 0) * _NUMBERS_PER_WORKER
@@ -50,16 +50,15 @@ class Load:
         # By default, locust drops the requests that are in flight when the time is up.
         environment.stop_timeout = max(environment.stop_timeout, options.deadline + 5)
 
-    def next_job(self, kind: Kind) -> Job:
+    def next_request(self, kind: Kind) -> LoadRequest:
         if self._opened >= self._most:
             raise StopUser
         self._opened += 1
-        return self.workload.job(kind, self._first_number + self._opened)
+        return self.workload.request(kind, self._first_number + self._opened)
 
-    def ask(self, job: Job, patience: Patience) -> Outcome:
-        if self._log:
-            self._log.write(Outcome(job.number, job.kind, time.monotonic()))
-        outcome = self._client.ask(job, patience, self._hold)
+    def ask(self, request: LoadRequest, patience: Patience) -> Outcome:
+        self._write(Outcome(request.number, request.kind, time.monotonic()))
+        outcome = self._client.ask(request, patience, self._hold)
         self._record(outcome)
         self._ended += 1
         if self._ended == self._most:
@@ -71,9 +70,12 @@ class Load:
             with suppress(threading.BrokenBarrierError):
                 self._gate.wait(self._client.deadline_s)
 
-    def _record(self, outcome: Outcome) -> None:
+    def _write(self, outcome: Outcome) -> None:
         if self._log:
-            self._log.write(outcome)
+            self._log.write(msgspec.json.encode(outcome) + b"\n")
+
+    def _record(self, outcome: Outcome) -> None:
+        self._write(outcome)
         self._environment.events.request.fire(  # type: ignore[no-untyped-call]
             request_type=outcome.verdict,
             name=outcome.kind,
@@ -97,15 +99,15 @@ class ChatUser(User):
     def wait_time(self) -> float:
         return self._pause_s
 
-    def patience(self, job: Job, load: Load) -> Patience:
+    def patience(self, request: LoadRequest, load: LocustTest) -> Patience:
         return ENDLESS
 
     @task
     def chat(self) -> None:
-        if not (load := Load.current):
+        if not (load := LocustTest.current):
             raise StopUser
-        job = load.next_job(self.kind)
-        outcome = load.ask(job, self.patience(job, load))
+        request = load.next_request(self.kind)
+        outcome = load.ask(request, self.patience(request, load))
         self._pause_s = _PAUSE_AFTER_LOSS_S if outcome.verdict == "lost" else outcome.retry_after_s
 
 
@@ -128,12 +130,12 @@ class ImpatientUser(ChatUser):
     kind = "impatient"
     weight = WEIGHTS["impatient"]
 
-    def patience(self, job: Job, load: Load) -> Patience:
+    def patience(self, request: LoadRequest, load: LocustTest) -> Patience:
         """No client can see its prefill begin, so it aims by how long others have just waited."""
-        rng = Random(f"leave {load.workload.seed}:{job.number}")
+        rng = Random(f"leave {load.workload.seed}:{request.number}")
         queued = Patience(rng.uniform(0, 0.5) * load.recent_first_token_s, pieces=1)
         in_prefill = Patience(rng.uniform(0.8, 1) * load.recent_first_token_s, pieces=1)
-        mid_stream = Patience(pieces=rng.randint(1, max(1, job.max_tokens // 2)))
+        mid_stream = Patience(pieces=rng.randint(1, max(1, request.max_tokens // 2)))
         return rng.choice((queued, in_prefill, mid_stream))
 
 
@@ -144,8 +146,8 @@ def finish(environment: Environment) -> None:
     threading.Timer(0.1, stop).start()
 
 
-def add_options(parser: LocustArgumentParser) -> None:
-    workloads.add_options(parser)
+def add_locust_options(parser: LocustArgumentParser) -> None:
+    add_options(parser)
     add = parser.add_argument
     add("--model", help="by default, the first that /v1/models lists")
     add("--api-key", env_var="LOCUST_API_KEY", is_secret=True, help="the bearer token")
@@ -158,12 +160,12 @@ def add_options(parser: LocustArgumentParser) -> None:
 
 def start(environment: Environment, **_: object) -> None:
     try:
-        Load.current = Load(environment)
+        LocustTest.current = LocustTest(environment)
     except (*NETWORK_ERRORS, ValueError, LookupError, TypeError) as error:
         logging.error("cannot start: %r. Check --host, --api-key and --model", error)
-        Load.current, environment.process_exit_code = None, 2
+        LocustTest.current, environment.process_exit_code = None, 2
         finish(environment)
 
 
-events.init_command_line_parser.add_listener(add_options)  # type: ignore[no-untyped-call]
+events.init_command_line_parser.add_listener(add_locust_options)  # type: ignore[no-untyped-call]
 events.test_start.add_listener(start)  # type: ignore[no-untyped-call]

@@ -1,1 +1,1 @@
-"""Races slotwise against llama-server and Ollama. docs/benchmarks.md has the method."""
+"""Races slotwise against its peers. docs/benchmarks.md has the method."""

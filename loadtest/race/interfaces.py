@@ -1,10 +1,8 @@
 """python -m loadtest.race.interfaces MODEL: times batch, map and embeddings on both kernels."""
 
 import json
-import subprocess
 import sys
 import tempfile
-from argparse import ArgumentParser
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -12,25 +10,23 @@ from pathlib import Path
 from random import Random
 from statistics import median
 from time import perf_counter
+from typing import Final, Literal
 
 import slotwise
-from loadtest.program import CannotRun, interrupt_on_signals
-from loadtest.race.contenders import ignore_settings_in_environment
-from loadtest.race.corpus import Corpus, Text, read_text
-from loadtest.race.tables import TIMES, median_and_range, table
-from loadtest.race.workloads import Shape, drawn
-from loadtest.server import serving
-from loadtest.wholeness import excerpt
-from loadtest.workloads import positive
-from slotwise.models.resolve import resolve
-from slotwise.placement.host import usable_cores
-from slotwise.settings import KernelChoice
-from slotwise_protocol.errors import SlotwiseError
+from loadtest.command import CannotRun, excerpt, exit_status, output_of, positive
+from loadtest.figures import TIMES, median_and_range, table
+from loadtest.prompts import Corpus, LoadRequest, read_text
+from loadtest.race.contenders import parser_for, prepare
+from loadtest.race.workloads import WorkloadShape, draw_requests
+from loadtest.servers import slotwise_server
 
-_KERNELS: tuple[KernelChoice, ...] = ("auto", "ggml")
+_KERNELS: Final = ("auto", "ggml")
 # One call takes one limit, so all answers have the same length.
-_PROMPTS = Shape(1, 64, (40, 200), (64, 64))
-_EMBEDDED = {"short": Shape(1, 128, (10, 30), (0, 0)), "long": Shape(1, 4, (500, 1000), (0, 0))}
+_PROMPTS = WorkloadShape(1, 64, (40, 200), (64, 64))
+_EMBEDDED = {
+    "short": WorkloadShape(1, 128, (10, 30), (0, 0)),
+    "long": WorkloadShape(1, 4, (500, 1000), (0, 0)),
+}
 _WARM_UP = "Hello"
 _TIMEOUT_S = 1800
 
@@ -39,15 +35,15 @@ Rates = Iterator[tuple[str, float]]
 
 
 @dataclass(frozen=True)
-class Jobs:
+class InterfaceJobs:
     model: str
     threads: int
     prompts: list[str]
     max_tokens: int
-    embedded: dict[str, list[Text]]
+    embedded: dict[str, list[LoadRequest]]
     scratch: Path
 
-    def rates(self, kernels: KernelChoice) -> Rates:
+    def rates(self, kernels: Literal["auto", "ggml"]) -> Rates:
         flags = [f"--threads={self.threads}", f"--kernels={kernels}"]
         yield "`slotwise batch`, with loading", self._batch(flags)
         with slotwise.open(self.model, threads=self.threads, kernels=kernels) as model:
@@ -59,7 +55,7 @@ class Jobs:
             made = sum(answer.completion_tokens for answer in answers)
             yield "`model.map`", made / (perf_counter() - began)
             yield from self._embed("`model.embed`", model.embed)
-        with serving(self.model, flags, None, self.scratch / "server.log") as server:
+        with slotwise_server(self.model, flags, self.scratch / "server.log") as server:
 
             def post(texts: list[str]) -> None:
                 body = {"input": texts, "encoding_format": "base64"}
@@ -75,10 +71,8 @@ class Jobs:
         command = [sys.executable, "-m", "slotwise", "batch", self.model, str(source), *flags]
         command += ["-o", str(target), "--overwrite", "--raw", "--ignore-eos", "--seed=0"]
         began = perf_counter()
-        done = subprocess.run([*command, f"--max-tokens={self.max_tokens}"], capture_output=True)
+        output_of("slotwise batch", [*command, f"--max-tokens={self.max_tokens}"])
         took_s = perf_counter() - began
-        if done.returncode:
-            raise CannotRun(f"slotwise batch failed: {excerpt(done.stderr[-200:])}")
         rows = map(json.loads, target.read_bytes().splitlines())
         return sum(int(row["usage"]["completion_tokens"]) for row in rows) / took_s
 
@@ -86,22 +80,24 @@ class Jobs:
         embed([_WARM_UP])
         for length, texts in self.embedded.items():
             began = perf_counter()
-            embed([text.text for text in texts])
+            embed([text.prompt for text in texts])
             took_s = perf_counter() - began
             yield f"{name}, {length} texts", sum(len(text.tokens) for text in texts) / took_s
 
 
 def compare(model: Path, threads: int, scale: float, repeats: int) -> str:
     corpus, rng, taken = Corpus(model, read_text([])), Random(0), set[int]()
-    requests = drawn(corpus, _PROMPTS.scaled(scale), rng, taken)
-    prompts = [request.prompt.text for request in requests]
+    requests = draw_requests(corpus, _PROMPTS.scaled(scale), rng, taken)
+    prompts = [request.prompt for request in requests]
     embedded = {
-        length: [request.prompt for request in drawn(corpus, shape.scaled(scale), rng, taken)]
+        length: draw_requests(corpus, shape.scaled(scale), rng, taken)
         for length, shape in _EMBEDDED.items()
     }
     rates = defaultdict[str, dict[str, list[float]]](lambda: {name: [] for name in _KERNELS})
     with tempfile.TemporaryDirectory(prefix="interfaces-") as scratch:
-        jobs = Jobs(str(model), threads, prompts, requests[0].max_tokens, embedded, Path(scratch))
+        jobs = InterfaceJobs(
+            str(model), threads, prompts, requests[0].max_tokens, embedded, Path(scratch)
+        )
         for kernels in _KERNELS * repeats:
             for job, rate in jobs.rates(kernels):
                 print(f"{kernels}: {job}: {rate:,.1f} tokens a second", file=sys.stderr)
@@ -114,28 +110,12 @@ def compare(model: Path, threads: int, scale: float, repeats: int) -> str:
 
 
 def main() -> int:
-    parser = ArgumentParser(
-        prog="python -m loadtest.race.interfaces",
-        description="Time batch, map and embeddings, with --kernels auto and ggml in turn.",
-        allow_abbrev=False,
-    )
-    add, count, real = parser.add_argument, positive(int), positive(float)
-    add("model", metavar="MODEL")
-    add("--repeats", type=count, default=3, metavar="N", help="runs of each (3)")
-    add("--threads", type=count, default=usable_cores(), metavar="N", help="(%(default)s)")
-    add("--scale", type=real, default=1.0, metavar="X", help="multiplies all counts, to rehearse")
-    options = parser.parse_args()
-    interrupt_on_signals()
-    ignore_settings_in_environment()
-    try:
-        print(compare(resolve(options.model), options.threads, options.scale, options.repeats))
-    except KeyboardInterrupt:
-        return 130
-    except (CannotRun, SlotwiseError, OSError) as error:
-        print(f"interfaces: {error}", file=sys.stderr)
-        return 2
+    parser = parser_for("loadtest.race.interfaces", "Time batch, map and embeddings.")
+    parser.add_argument("--repeats", type=positive(int), default=3, metavar="N", help="of each (3)")
+    prepare(options := parser.parse_args())
+    print(compare(options.model, options.threads, options.scale, options.repeats))
     return 0
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(exit_status("interfaces", main))

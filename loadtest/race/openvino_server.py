@@ -34,7 +34,7 @@ _UNUSED = ("prompt", "stream", "stream_options")
 
 
 @dataclass
-class Stream:
+class OpenVinoStream:
     client: socket.socket
     handle: Any
     prompt_tokens: int
@@ -64,7 +64,7 @@ class Stream:
         self.client.sendall(b"data: %b\n\n" % json.dumps(event).encode())
 
 
-def admit(client: socket.socket, pipeline: Any, request_id: int) -> Stream:
+def admit(client: socket.socket, pipeline: Any, request_id: int) -> OpenVinoStream:
     client.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
     with client.makefile("rb") as request:
         request.readline()
@@ -73,7 +73,7 @@ def admit(client: socket.socket, pipeline: Any, request_id: int) -> Stream:
     config = genai.GenerationConfig(do_sample=body["temperature"] > 0, **fields)
     tokens = pipeline.get_tokenizer().encode(body["prompt"]).input_ids
     client.sendall(_HEAD)
-    return Stream(client, pipeline.add_request(request_id, tokens, config), tokens.size)
+    return OpenVinoStream(client, pipeline.add_request(request_id, tokens, config), tokens.size)
 
 
 def serve(model: str, threads: int, blocks: int, paced: bool) -> None:
@@ -86,7 +86,7 @@ def serve(model: str, threads: int, blocks: int, paced: bool) -> None:
     # Decoded ahead, so that the race charges OpenVINO nothing for turning tokens into text.
     vocabulary = [[token] for token in range(len(tokenizer.get_vocab()))]
     pieces = tokenizer.decode(vocabulary, skip_special_tokens=False)
-    streams: list[Stream] = []
+    streams: list[OpenVinoStream] = []
     request_ids = count()
     with socket.create_server(("127.0.0.1", 0), backlog=_BACKLOG) as listener:
         print(f"listening on http://127.0.0.1:{listener.getsockname()[1]}", flush=True)

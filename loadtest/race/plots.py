@@ -2,39 +2,25 @@
 
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import matplotlib
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import StrMethodFormatter
 
-from loadtest.race.runs import (
-    CONTENDERS,
-    LLAMA_SERVER,
-    OLLAMA,
-    OPENVINO,
-    SLOTWISE,
-    SLOTWISE_GGML,
-    Results,
-    Standing,
-)
-from loadtest.race.tables import FIGURES, RIVALS, TIMES
+from loadtest.figures import TIMES
+from loadtest.race.results import CONTENDERS, Contender, EntrantRuns, RaceResults
+from loadtest.race.tables import FIGURES, RIVALS
 from loadtest.race.workloads import SUMMARIZED, SWEEP
 
 _INK = "#7a828c"
-_COLOURS = {
-    SLOTWISE: "#2f81f7",
-    SLOTWISE_GGML: "#8fb8ed",
-    LLAMA_SERVER: "#d9822b",
-    OPENVINO: "#a371f7",
-    OLLAMA: "#3fa37a",
-}
-_LABELS = {
-    SLOTWISE: "slotwise, defaults",
-    SLOTWISE_GGML: "slotwise --kernels ggml",
-    LLAMA_SERVER: "llama-server, best",
-    OPENVINO: "OpenVINO, best",
-    OLLAMA: "Ollama",
+_STYLES: dict[Contender, dict[str, Any]] = {
+    "slotwise": {"label": "slotwise, defaults", "color": "#2f81f7"},
+    "slotwise-ggml": {"label": "slotwise --kernels ggml", "color": "#8fb8ed"},
+    "llama-server": {"label": "llama-server, best", "color": "#d9822b"},
+    "openvino": {"label": "OpenVINO, best", "color": "#a371f7"},
+    "ollama": {"label": "Ollama", "color": "#3fa37a"},
 }
 _TITLES = {
     "first": "First token, s\nmedian and p99",
@@ -47,14 +33,14 @@ _SPEED = "Output tokens a second"
 _GROUP = 0.81
 
 
-def draw(results: Results, folder: Path, suffix: str = "svg") -> None:
+def draw(results: RaceResults, folder: Path) -> None:
     raced = {run.workload for run in results.runs if run.verdict == "whole"}
     with matplotlib.rc_context():
         _set_style()
         for stem, plot, names in (("race", _race, SUMMARIZED), ("sweep", _sweep, SWEEP)):
             if shown := [name for name in names if name in raced]:
                 # Without a date, equal runs give equal files.
-                path = folder / f"{stem}.{suffix}"
+                path = folder / f"{stem}.svg"
                 plot(results, shown).savefig(path, transparent=True, metadata={"Date": None})
 
 
@@ -69,15 +55,15 @@ def _set_style() -> None:
     matplotlib.rc("legend", frameon=False)
 
 
-def _race(results: Results, names: list[str]) -> Figure:
+def _race(results: RaceResults, names: list[str]) -> Figure:
     figure = Figure((9, 6.5), layout="constrained")
     axes = figure.subplot_mosaic([["speed"] * 4, [*_TITLES]], height_ratios=(3, 2))
     top = axes["speed"]
-    for at, width, standing, colour in _bars(results, names):
-        speeds = [run.speed for run in standing.whole]
-        top.bar(at, standing.speed, width, color=colour, label=_label(standing))
+    for at, width, entry, style in _bars(results, names):
+        speeds = [run.speed for run in entry.whole]
+        top.bar(at, entry.speed, width, **style)
         top.plot([at, at], [min(speeds), max(speeds)], color=_INK)
-        text = f"{standing.speed:,.0f}"
+        text = f"{entry.speed:,.0f}"
         top.annotate(text, (at, max(speeds)), (0, 3), textcoords="offset points", ha="center")
     labels = ["\n".join([name, *_ratios(results, name)]) for name in names]
     top.set_xticks(range(len(names)), labels, fontsize=10)
@@ -85,10 +71,10 @@ def _race(results: Results, names: list[str]) -> Figure:
     top.margins(y=0.1)
     for key, title in _TITLES.items():
         panel = axes[key]
-        for at, width, standing, colour in _bars(results, names):
-            panel.barh(at, standing.median(FIGURES[key]) or 0, width, color=colour)
-            if (tail := FIGURES.get(f"{key} p99")) and (p99 := standing.median(tail)):
-                panel.barh(at, p99, width, color=colour, alpha=0.35)
+        for at, width, entry, style in _bars(results, names):
+            panel.barh(at, entry.median(FIGURES[key]) or 0, width, **style)
+            if (tail := FIGURES.get(f"{key} p99")) and (p99 := entry.median(tail)):
+                panel.barh(at, p99, width, **style, alpha=0.35)
         panel.set_yticks(range(len(names)), names if key == "first" else [""] * len(names))
         panel.set(title=title, ylim=(len(names) - 0.5, -0.5))
         panel.locator_params(axis="x", nbins=3)
@@ -97,33 +83,35 @@ def _race(results: Results, names: list[str]) -> Figure:
     return figure
 
 
-def _ratios(results: Results, name: str) -> Iterator[str]:
+def _ratios(results: RaceResults, name: str) -> Iterator[str]:
     for rival, label in RIVALS.items():
-        if ratio := results.ratio(name, results.best(name, SLOTWISE), rival):
+        if ratio := results.ratio(name, results.best(name, "slotwise"), rival):
             yield f"{ratio:.2f}{TIMES} {label}"
 
 
-def _bars(results: Results, names: list[str]) -> Iterator[tuple[float, float, Standing, str]]:
+def _bars(
+    results: RaceResults, names: list[str]
+) -> Iterator[tuple[float, float, EntrantRuns, Any]]:
     present = [c for c in CONTENDERS if any(results.best(name, c) for name in names)]
     pitch = _GROUP / len(present)
     for group, name in enumerate(names):
         for place, contender in enumerate(present):
-            if standing := results.best(name, contender):
+            if entry := results.best(name, contender):
                 at = group + (place - (len(present) - 1) / 2) * pitch
-                yield at, 0.9 * pitch, standing, _COLOURS[contender]
+                yield at, 0.9 * pitch, entry, _STYLES[contender]
 
 
-def _sweep(results: Results, names: list[str]) -> Figure:
+def _sweep(results: RaceResults, names: list[str]) -> Figure:
     figure = Figure((9, 5.5), layout="constrained")
     axes = figure.subplot_mosaic([["speed", "first"], ["gap", "memory"]])
     for key, panel in axes.items():
-        for contender, colour in _COLOURS.items():
+        for contender, style in _STYLES.items():
             points = {SWEEP[name]: s for name in names if (s := results.best(name, contender))}
-            for line, style in ((key, ".-"), (f"{key} p99", ":")):
+            for line, marks in ((key, ".-"), (f"{key} p99", ":")):
                 if points and (line == "speed" or line in FIGURES):
                     value = FIGURES.get(line, lambda run: run.speed)
                     values = [s.median(value) or float("nan") for s in points.values()]
-                    panel.plot([*points], values, style, color=colour, label=_LABELS[contender])
+                    panel.plot([*points], values, marks, **style)
         title = _TITLES.get(key, _SPEED).replace("\n", ": ").replace("p99", "p99 (dotted)")
         panel.set(title=title, xlabel="Clients", xscale="log")
         panel.set_xticks([SWEEP[name] for name in names], [str(SWEEP[name]) for name in names])
@@ -135,10 +123,6 @@ def _sweep(results: Results, names: list[str]) -> Figure:
         panel.minorticks_off()
     _legend(figure, axes["speed"])
     return figure
-
-
-def _label(standing: Standing) -> str:
-    return _LABELS[standing.entrant.contender]
 
 
 def _legend(figure: Figure, panel: Axes) -> None:

@@ -6,9 +6,9 @@ from operator import eq
 from pathlib import Path
 from random import Random
 from statistics import fmean
-from typing import ClassVar, NamedTuple
+from typing import NamedTuple
 
-from loadtest.race.corpus import Corpus, Text
+from loadtest.prompts import Corpus, LoadRequest, TokenizedText
 
 MAIN = ("unique", "fewshot", "docqa", "single")
 # `short` is for a larger model, so it runs only when it is named.
@@ -20,7 +20,7 @@ SWEEP = {f"sweep-{2**power}": 2**power for power in range(9)}
 _CUE_WORDS = 10
 
 
-class Shape(NamedTuple):
+class WorkloadShape(NamedTuple):
     clients: int
     requests: int
     own: tuple[int, int]
@@ -28,79 +28,50 @@ class Shape(NamedTuple):
     prefixes: int = 0
     prefix_tokens: int = 0
 
-    def scaled(self, scale: float) -> "Shape":
+    def scaled(self, scale: float) -> "WorkloadShape":
         def times(count: int) -> int:
             return count and max(1, round(count * scale))
 
         own, output = ((times(low), times(high)) for low, high in (self.own, self.output))
         prefixes = times(self.prefixes), times(self.prefix_tokens)
-        return Shape(times(self.clients), times(self.requests), own, output, *prefixes)
+        return WorkloadShape(times(self.clients), times(self.requests), own, output, *prefixes)
 
 
 _ANY_SIZE = {
-    "single": Shape(1, 3, (100, 100), (256, 256)),
-    "short": Shape(32, 32, (40, 100), (16, 40)),
-    "stall": Shape(1, 1, (100, 100), (512, 512), prefix_tokens=2000),
-    "copy": Shape(1, 3, (0, 0), (256, 256)),
-    "no-copy": Shape(1, 3, (0, 0), (256, 256)),
-} | {name: Shape(n, max(8, 2 * n), (20, 60), (16, 48)) for name, n in SWEEP.items()}
+    "single": WorkloadShape(1, 3, (100, 100), (256, 256)),
+    "short": WorkloadShape(32, 32, (40, 100), (16, 40)),
+    "stall": WorkloadShape(1, 1, (100, 100), (512, 512), prefix_tokens=2000),
+    "copy": WorkloadShape(1, 3, (0, 0), (256, 256)),
+    "no-copy": WorkloadShape(1, 3, (0, 0), (256, 256)),
+} | {name: WorkloadShape(n, max(8, 2 * n), (20, 60), (16, 48)) for name, n in SWEEP.items()}
 SHAPES = {
     "cpu": _ANY_SIZE
     | {
-        "unique": Shape(32, 64, (40, 200), (16, 112)),
-        "fewshot": Shape(32, 64, (20, 60), (16, 48), 1, 1000),
-        "docqa": Shape(32, 64, (20, 40), (12, 36), 8, 600),
+        "unique": WorkloadShape(32, 64, (40, 200), (16, 112)),
+        "fewshot": WorkloadShape(32, 64, (20, 60), (16, 48), 1, 1000),
+        "docqa": WorkloadShape(32, 64, (20, 40), (12, 36), 8, 600),
     },
     "gpu": _ANY_SIZE
     | {
-        "unique": Shape(128, 256, (100, 900), (64, 320)),
-        "fewshot": Shape(128, 384, (20, 60), (64, 192), 1, 2000),
-        "docqa": Shape(128, 192, (20, 60), (32, 96), 24, 2000),
+        "unique": WorkloadShape(128, 256, (100, 900), (64, 320)),
+        "fewshot": WorkloadShape(128, 384, (20, 60), (64, 192), 1, 2000),
+        "docqa": WorkloadShape(128, 192, (20, 60), (32, 96), 24, 2000),
     },
 }
-
-
-@dataclass(frozen=True)
-class Request:
-    choices: ClassVar[int] = 1
-    streamed: ClassVar[bool] = True
-
-    prompt: Text
-    max_tokens: int
-    seed: int
-    temperature: float = 0.8
-    # What the answer must follow, if it is a copy.
-    original: str = ""
-
-    @property
-    def cells(self) -> int:
-        return len(self.prompt.tokens) + self.max_tokens
-
-    def sampling(self) -> dict[str, float]:
-        return {
-            "seed": self.seed,
-            "temperature": self.temperature,
-            "top_k": 40,
-            "top_p": 0.95,
-            "min_p": 0.05,
-            "repeat_penalty": 1.0,
-            "presence_penalty": 0.0,
-            "frequency_penalty": 0.0,
-        }
 
 
 @dataclass(frozen=True)
 class Workload:
     name: str
     clients: int
-    requests: list[Request]
-    warm_up: Request
+    requests: list[LoadRequest]
+    warm_up: LoadRequest
     # Sent from outside the closed loop, while the first request streams.
-    intruder: Request | None = None
+    long_prompt: LoadRequest | None = None
 
     @property
-    def sent(self) -> list[Request]:
-        return [*self.requests, *filter(None, [self.intruder])]
+    def sent(self) -> list[LoadRequest]:
+        return [*self.requests, *filter(None, [self.long_prompt])]
 
     @property
     def longest(self) -> int:
@@ -114,7 +85,7 @@ class Workload:
     @property
     def distinct_tokens(self) -> int:
         """Prompts and answers, with every shared prefix counted once."""
-        prompts = sorted(request.prompt.tokens for request in self.sent)
+        prompts = sorted(request.tokens for request in self.sent)
         shared = sum(sum(takewhile(bool, map(eq, a, b))) for a, b in pairwise(prompts))
         return sum(request.cells for request in self.sent) - shared
 
@@ -128,23 +99,25 @@ def build(name: str, corpus: Corpus, size: str, scale: float, seed: int) -> Work
     rng, taken = Random(f"{seed}:{name}"), set[int]()
     if name == "copy":
         requests = _copies(corpus, shape, scale)
-        taken.update(corpus.opening(request.prompt) for request in requests)
+        taken.update(corpus.first_token(request) for request in requests)
     elif name == "no-copy":
         # The same lengths, so that the two differ only in what can be guessed.
         requests = [
-            Request(corpus.passage(rng, len(r.prompt.tokens), taken), r.max_tokens, r.seed)
+            _request(r.number, corpus.passage(rng, len(r.tokens), taken), r.max_tokens)
             for r in _copies(corpus, shape, scale)
         ]
     else:
-        requests = drawn(corpus, shape, rng, taken)
-    warm_up = Request(corpus.passage(rng, 4, taken), max_tokens=4, seed=0)
-    intruder = None
+        requests = draw_requests(corpus, shape, rng, taken)
+    warm_up = _request(0, corpus.passage(rng, 4, taken), max_tokens=4)
+    long_prompt = None
     if name == "stall":
-        intruder = Request(corpus.passage(rng, shape.prefix_tokens, taken), max_tokens=1, seed=0)
-    return Workload(name, shape.clients, requests, warm_up, intruder)
+        long_prompt = _request(0, corpus.passage(rng, shape.prefix_tokens, taken), max_tokens=1)
+    return Workload(name, shape.clients, requests, warm_up, long_prompt)
 
 
-def drawn(corpus: Corpus, shape: Shape, rng: Random, taken: set[int]) -> list[Request]:
+def draw_requests(
+    corpus: Corpus, shape: WorkloadShape, rng: Random, taken: set[int]
+) -> list[LoadRequest]:
     heads = [corpus.passage(rng, shape.prefix_tokens, taken) for _ in range(shape.prefixes)]
     requests = []
     for number in range(shape.requests):
@@ -153,12 +126,12 @@ def drawn(corpus: Corpus, shape: Shape, rng: Random, taken: set[int]) -> list[Re
             prompt = corpus.extended(rng, heads[number % len(heads)], own)
         else:
             prompt = corpus.passage(rng, own, taken)
-        requests.append(Request(prompt, rng.randint(*shape.output), seed=number + 1))
+        requests.append(_request(number + 1, prompt, rng.randint(*shape.output)))
     rng.shuffle(requests)
     return requests
 
 
-def _copies(corpus: Corpus, shape: Shape, scale: float) -> list[Request]:
+def _copies(corpus: Corpus, shape: WorkloadShape, scale: float) -> list[LoadRequest]:
     """The passage is fixed, since a small model loses its place in about half of all texts."""
     paragraphs = Path(__file__).with_name("passage.txt").read_text().strip().split("\n\n")
     requests = []
@@ -166,7 +139,11 @@ def _copies(corpus: Corpus, shape: Shape, scale: float) -> list[Request]:
         words = " ".join(paragraphs[first:] + paragraphs[:first]).split()
         words = words[: max(2 * _CUE_WORDS, round(scale * len(words)))]
         passage, cue = " ".join(words), " ".join(words[:_CUE_WORDS])
-        prompt = corpus.measured(f"{passage}\n\nHere is the same text again:\n\n{cue}")
-        original = passage.removeprefix(cue)
-        requests.append(Request(prompt, shape.output[0], first + 1, 0.0, original))
+        prompt = corpus.tokenize(f"{passage}\n\nHere is the same text again:\n\n{cue}")
+        request = _request(first + 1, prompt, shape.output[0])
+        requests.append(replace(request, temperature=0.0, original=passage.removeprefix(cue)))
     return requests
+
+
+def _request(number: int, prompt: TokenizedText, max_tokens: int) -> LoadRequest:
+    return LoadRequest(number, prompt.text, max_tokens, tokens=prompt.tokens)

@@ -1,23 +1,23 @@
+import json
 from dataclasses import replace
 
 import pytest
 
-from loadtest.client import ENDLESS, Client, Patience
-from loadtest.endpoint import Endpoint
-from loadtest.wholeness import Answer
-from loadtest.workloads import Job
+from loadtest.answers import AnswerChecker, NotWhole, OllamaChecker
+from loadtest.client import ENDLESS, Endpoint, LoadClient, Patience
+from loadtest.prompts import LoadRequest
 from tests.loadtest.mock_server import DONE, HANG, ending, event, head, mock_server, piece, plain
 
-JOB = Job(1, "streaming", "Be brief.", "Why?", max_tokens=2)
+REQUEST = LoadRequest(1, "Why?", max_tokens=2, system="Be brief.")
 A, END = piece("a"), piece("é", "length")
 SHORT = "fewer tokens than were asked for"
 CUT = "the connection closed in the middle of the body"
 
 
-def ask(script, exact=True, patience=ENDLESS, deadline_s=30, **job):
+def ask(script, exact=True, patience=ENDLESS, deadline_s=30, **fields):
     with mock_server(lambda _: script) as server:
-        client = Client(Endpoint(server.url), "mock", exact, deadline_s)
-        outcome = client.ask(replace(JOB, **job), patience)
+        client = LoadClient(Endpoint(server.url), "mock", exact, deadline_s)
+        outcome = client.ask(replace(REQUEST, **fields), patience)
         assert HANG not in script or server.client_left.wait(30)
     return outcome
 
@@ -26,12 +26,12 @@ def test_whole_answers():
     streamed = ask([head(), b": ping\n\n", A, END, ending(2)])
     assert (streamed.verdict, streamed.prompt_tokens, streamed.output_tokens) == ("whole", 7, 2)
     assert streamed.sent_at <= streamed.first_token_at <= streamed.ended_at
-    at_once = ask([head(), plain(2)], streamed=False)
+    at_once = ask([head(), plain(2)], kind="plain")
     assert (at_once.verdict, at_once.output_tokens, at_once.first_token_s) == ("whole", 2, None)
 
 
 def test_a_stream_may_be_split_at_any_byte():
-    answer = Answer(JOB, exact=True)
+    answer = AnswerChecker(REQUEST, exact=True)
     for byte in (piece("") + A + END + ending(2)).replace(b"\n", b"\r\n"):
         answer.feed(bytes([byte]))
     assert (answer.finish().completion_tokens, answer.pieces) == (2, 2)
@@ -78,7 +78,7 @@ def test_a_faulty_stream_is_lost(body, reason):
     ],
 )
 def test_a_faulty_response_is_lost(script, reason):
-    outcome = ask(script, streamed=False)
+    outcome = ask(script, kind="plain")
     assert (outcome.verdict, outcome.reason) == ("lost", reason)
 
 
@@ -118,3 +118,27 @@ def test_a_hang_is_lost(script):
 def test_an_impatient_user_closes_its_socket(script, patience, reason):
     outcome = ask(script, patience=patience)
     assert (outcome.verdict, outcome.reason) == ("left", reason)
+
+
+def test_a_prompt_that_the_server_counts_otherwise_is_lost():
+    assert ask([head(), A, END, ending(2)], tokens=(1,) * 7).verdict == "whole"
+    outcome = ask([head(), A, END, ending(2)], tokens=(1,) * 8)
+    assert outcome.reason == "a prompt of 8 tokens was read as 7"
+
+
+@pytest.mark.parametrize(
+    ("last", "fault"),
+    [
+        ({"done_reason": "stop", "eval_count": 1}, None),
+        ({"done_reason": "length", "eval_count": 1}, SHORT),
+        ({"response": "b"}, "no finish_reason"),
+    ],
+)
+def test_ollama_may_stop_early_but_not_be_cut(last, fault):
+    answer = OllamaChecker(REQUEST, exact=False)
+    answer.feed(b'{"response": "a"}\n%b\n' % json.dumps(last | {"prompt_eval_count": 7}).encode())
+    if fault:
+        with pytest.raises(NotWhole, match=fault):
+            answer.finish()
+    else:
+        assert (answer.finish().completion_tokens, answer.texts) == (1, ["a"])

@@ -1,37 +1,37 @@
-import asyncio
-import json
+import socket
 import subprocess
 import sys
+from argparse import Namespace
 from dataclasses import replace
 from pathlib import Path
 from xml.etree import ElementTree
 
+import gevent.socket
 import pytest
 
-from loadtest.figures import Spread
-from loadtest.program import CannotRun
-from loadtest.race.clients import Overtime, Reply, drive
-from loadtest.race.corpus import Text
-from loadtest.race.dialects import OllamaAnswer, OpenAI
-from loadtest.race.heat import add_replies
+from loadtest.answers import NotWhole
+from loadtest.client import Endpoint, LoadClient, Outcome
+from loadtest.command import CannotRun
+from loadtest.figures import TIMES, Percentiles
+from loadtest.prompts import LoadRequest
+from loadtest.race.measure import TimeLimitReached, add_outcomes, send_all
 from loadtest.race.plots import draw
-from loadtest.race.random_model import Shape, write_model
-from loadtest.race.runs import CONTENDERS, Conditions, Entrant, Journal, Results, Run
-from loadtest.race.schedule import Schedule
-from loadtest.race.tables import TIMES, report
-from loadtest.race.workloads import Request, Workload
-from loadtest.wholeness import NotWhole, Usage
-from tests.loadtest.mock_server import HANG, mock_server
+from loadtest.race.random_model import ModelShape, write_model
+from loadtest.race.results import CONTENDERS, Conditions, Entrant, RaceResults, RaceRun
+from loadtest.race.schedule import play
+from loadtest.race.tables import report
+from loadtest.race.workloads import Workload
+from tests.loadtest.mock_server import DONE, HANG, event, head, mock_server, usage
 from tests.server import environment
 
 CONDITIONS = Conditions("m.gguf", "cpu", 1.0, 0, 2, "digest", "a machine")
-REQUEST = Request(Text("abc", (1, 2, 3)), max_tokens=3, seed=1)
+REQUEST = LoadRequest(1, "abcdefg", max_tokens=3, tokens=tuple(range(7)))
 UNIQUE = Workload("unique", 32, [REQUEST], REQUEST)
 
 
 def made_up(contender, setting, took_s, workload="unique", **fields):
     usual = {"race": "first", "verdict": "whole", "output_tokens": 1000, "chunks": 800}
-    return Run(
+    return RaceRun(
         conditions=CONDITIONS,
         workload=workload,
         entrant=Entrant(contender, setting),
@@ -39,15 +39,41 @@ def made_up(contender, setting, took_s, workload="unique", **fields):
         distinct_tokens=4000,
         prefill_rate=1200,
         took_s=took_s,
-        first_token_s=Spread(9, 0.5, 2, 3),
-        gap_s=Spread(9, 0.02, 0.3, 0.4),
+        first_token_s=Percentiles(9, 0.5, 2, 3),
+        gap_s=Percentiles(9, 0.02, 0.3, 0.4),
         peak_bytes=300 * 2**20,
         **usual | fields,
     )
 
 
-def plain_report(runs):
-    return report(Results(runs)).replace(TIMES, "x").replace("\N{EN DASH}", "-")
+def answered(opened_at, chunks_at, ended_at, text=""):
+    return Outcome(1, "streaming", opened_at, ended_at=ended_at, chunks_at=chunks_at, text=text)
+
+
+@pytest.fixture
+def results(tmp_path):
+    results = RaceResults(tmp_path / "runs")
+    results.runs = RUNS
+    return results
+
+
+@pytest.fixture
+def race(monkeypatch):
+    """Sends a workload to a mock server, with only the clients' sockets made cooperative."""
+
+    def race(script, workload, limit_s=30):
+        with mock_server(script) as server:
+            return send_all(LoadClient(Endpoint(server.url), "", exact=True), workload, limit_s)
+
+    monkeypatch.setattr(socket, "create_connection", gevent.socket.create_connection)
+    return race
+
+
+def completion(body):
+    pieces = ("a", None), ("", None), ("b", None), ("", "length")
+    choices = ({"index": 0, "text": text, "finish_reason": reason} for text, reason in pieces)
+    counts = usage(3) | {"prompt_tokens_details": {"cached_tokens": 2}}
+    return [head(), *(event({"choices": [c], "usage": counts}) for c in choices), DONE]
 
 
 RUNS = [
@@ -89,12 +115,12 @@ RUNS = [
         "| 16 | 500.0 | 300 |",
     ],
 )
-def test_the_report(row):
-    assert row in plain_report(RUNS)
+def test_the_report(results, row):
+    assert row in report(results).replace(TIMES, "x").replace("\N{EN DASH}", "-")
 
 
-def test_plots_are_small_and_keep_their_text(tmp_path):
-    draw(Results(RUNS), tmp_path)
+def test_plots_are_small_and_keep_their_text(results, tmp_path):
+    draw(results, tmp_path)
     texts = {e.text for e in ElementTree.parse(tmp_path / "race.svg").iter() if e.text}
     assert {f"2.00{TIMES} llama-server", f"1.60{TIMES} OpenVINO", "short", "Ollama"} <= texts
     assert ">Clients<" in (tmp_path / "sweep.svg").read_text()
@@ -102,16 +128,16 @@ def test_plots_are_small_and_keep_their_text(tmp_path):
 
 
 def test_a_folder_keeps_its_runs_and_refuses_other_conditions(tmp_path):
-    Journal(tmp_path / "runs").add(RUNS[0])
-    journal = Journal(tmp_path / "runs")
+    RaceResults(tmp_path / "runs").add(RUNS[0])
+    journal = RaceResults(tmp_path / "runs")
     assert journal.runs == RUNS[:1]
     with pytest.raises(CannotRun, match="has threads 2, not 4"):
         journal.check(Conditions("m.gguf", "cpu", 1.0, 0, 4, "digest", "a machine"))
 
 
-def test_settings_are_scouted_once_and_then_the_best_alternates_with_slotwise():
+def test_settings_are_scouted_once_and_then_the_best_alternates_with_slotwise(tmp_path):
     times_s = {"-np 8": 20, "-np 4 -kvu": 10, "-np 32": 11, "-np 32 -kvu": 50, "paced": 9}
-    results, order = Results([]), []
+    results, order = RaceResults(tmp_path / "runs"), []
 
     def run(entrant, limit_s):
         order.append((entrant.setting or entrant.contender, limit_s))
@@ -119,8 +145,13 @@ def test_settings_are_scouted_once_and_then_the_best_alternates_with_slotwise():
         verdict = "abandoned" if limit_s and took_s > limit_s else "whole"
         results.runs.append(made_up(*entrant, min(took_s, limit_s or took_s), verdict=verdict))
 
-    schedule = Schedule(["unique"], CONTENDERS, "cpu", repeats=3, ollama_repeats=1, settings=[])
-    schedule.play(UNIQUE, results, run)
+    def schedule(workload, contenders, repeats):
+        order.clear()
+        options = Namespace(contenders=contenders, repeats=repeats, ollama_repeats=1)
+        options.size, options.llama_setting = "cpu", []
+        play(options, workload, results, run)
+
+    schedule(UNIQUE, CONTENDERS, repeats=3)
     assert order[:6] == [
         ("-np 8", None),
         ("-np 4 -kvu", 23),
@@ -132,74 +163,62 @@ def test_settings_are_scouted_once_and_then_the_best_alternates_with_slotwise():
     ours, peers = ["slotwise", "slotwise-ggml"], ["-np 4 -kvu", "eager"]
     assert [name for name, _ in order[6:]] == [*ours, *peers, "8 slots", *ours, *peers, *ours]
 
-    order.clear()
-    replace(schedule, contenders=["slotwise", "llama-server"], repeats=2).play(UNIQUE, results, run)
+    schedule(UNIQUE, ["slotwise", "llama-server"], repeats=2)
     assert order == [(name, None) for name in ["slotwise", "-np 4 -kvu"] * 2]
 
-    order.clear()
-    replace(schedule, chosen=["tight"], repeats=1).play(replace(UNIQUE, name="tight"), results, run)
-    assert order == [("slotwise", None), ("--kv-tokens 48", None)]
+    schedule(replace(UNIQUE, name="tight"), CONTENDERS, repeats=1)
+    assert order == [("slotwise", None), ("--kv-tokens 80", None)]
 
 
-def test_tokens_are_counted_from_usage_and_chunks_without_text_are_passed_over():
-    answer, usage = OpenAI().answer(REQUEST), {"prompt_tokens": 3, "completion_tokens": 3}
-    usage |= {"total_tokens": 6, "prompt_tokens_details": {"cached_tokens": 2}}
-    for text, reason in ("a", None), ("", None), ("b", None), ("", "length"):
-        chunk = {"choices": [{"index": 0, "text": text, "finish_reason": reason}], "usage": usage}
-        answer.feed(b"data: %b\n\n" % json.dumps(chunk).encode())
-    answer.feed(b"data: [DONE]\n\n")
-    assert answer.texts == ["a", "b"]
-    run = made_up("slotwise", "", 0)
-    add_replies(run, UNIQUE, [Reply(REQUEST, 10, [11, 11.5], 12, "ab", answer.finish())])
-    assert (run.speed, run.chunks, run.prefilled_tokens) == (1.5, 2, 1)
+def test_tokens_are_counted_from_usage_and_chunks_without_text_are_passed_over(race):
+    (outcome,) = race(completion, UNIQUE)
+    assert (outcome.text, len(outcome.chunks_at)) == ("ab", 2)
+    outcome.opened_at, outcome.chunks_at, outcome.ended_at = 10, [11, 11.5], 12
+    add_outcomes(run := made_up("slotwise", "", 0), UNIQUE, [outcome])
+    assert (run.speed, run.chunks, run.prefilled_tokens) == (1.5, 2, 5)
     assert (run.first_token_s.median, run.gap_s.median) == (1, 0.5)
 
 
-@pytest.mark.parametrize(
-    ("last", "fault"),
-    [
-        ({"done_reason": "stop", "eval_count": 2}, None),
-        ({"done_reason": "length", "eval_count": 2}, "not as many tokens"),
-        ({"response": "b"}, "without a done_reason"),
-    ],
-)
-def test_ollama_may_stop_early_but_not_be_cut(last, fault):
-    answer = OllamaAnswer(REQUEST)
-    answer.feed(b'{"response": "a"}\n%b\n' % json.dumps(last).encode())
-    if fault:
-        with pytest.raises(NotWhole, match=fault):
-            answer.finish()
-    else:
-        assert answer.finish().completion_tokens == 2
+def test_clients_run_together_and_the_first_fault_ends_them_all(race):
+    workload = replace(UNIQUE, requests=[REQUEST, replace(REQUEST, number=2)])
+    with pytest.raises(NotWhole, match="HTTP 500"):
+        race(lambda body: [HANG] if body["seed"] == 1 else [head(500)], workload)
+
+
+def test_a_run_ends_at_its_limit(race):
+    with pytest.raises(TimeLimitReached):
+        race(lambda body: [HANG], UNIQUE, limit_s=0.05)
+
+
+def test_the_long_prompt_is_sent_once_the_stream_has_begun(race):
+    outcomes = race(completion, replace(UNIQUE, long_prompt=replace(REQUEST, number=0)))
+    long, stream = sorted(outcomes, key=lambda outcome: outcome.number)
+    assert stream.chunks_at[0] <= long.opened_at
 
 
 def test_a_stall_is_the_longest_gap_while_the_long_prompt_runs():
-    run, usage = made_up("slotwise", "", 0), Usage(3, 3, 6)
-    stall = replace(UNIQUE, intruder=REQUEST)
-    intruder = Reply(REQUEST, 12.5, [25], 25, "", usage)
-    stream = Reply(REQUEST, 0, [0, 10, 12, 13, 20, 29, 40], 40, "", usage)
-    add_replies(run, stall, [intruder, stream])
+    run, stall = made_up("slotwise", "", 0), replace(UNIQUE, long_prompt=REQUEST)
+    long = answered(12.5, [25], 25)
+    add_outcomes(run, stall, [long, answered(0, [0, 10, 12, 13, 20, 29, 40], 40)])
     assert (run.stall_s, run.prompt_beside_s) == (9, 12.5)
     with pytest.raises(NotWhole, match="stream ended before the long prompt"):
-        add_replies(run, stall, [intruder, replace(stream, chunks_at=[0, 10, 13, 20])])
-
-
-def test_a_run_ends_at_its_limit():
-    with mock_server(lambda body: [HANG]) as server, pytest.raises(Overtime):
-        asyncio.run(drive(server.url, OpenAI(), UNIQUE, limit_s=0.05))
+        add_outcomes(run, stall, [long, answered(0, [0, 10, 13, 20], 40)])
 
 
 def test_an_answer_that_loops_over_a_phrase_is_no_copy():
-    run, request = made_up("slotwise", "", 0), replace(REQUEST, original="a b c d e f g h i j")
-    add_replies(run, UNIQUE, [Reply(request, 0, [1], 1, "a b c d e f g h", Usage(3, 3, 6))])
+    run = made_up("slotwise", "", 0)
+    copy = replace(UNIQUE, requests=[replace(REQUEST, original="a b c d e f g h i j")])
+    add_outcomes(run, copy, [answered(0, [1], 1, "a b c d e f g h")])
     assert run.copied_share == 1
     with pytest.raises(NotWhole, match="copied only 50%"):
-        add_replies(run, UNIQUE, [Reply(request, 0, [1], 1, "a b c d a b c d", Usage(3, 3, 6))])
+        add_outcomes(run, copy, [answered(0, [1], 1, "a b c d a b c d")])
 
 
 def run_on_a_toy_model(folder, module, *flags):
     model = folder / "toy.gguf"
-    write_model(model, Shape(layers=2, width=64, ffn_width=96, heads=4, kv_heads=2, vocabulary=999))
+    write_model(
+        model, ModelShape(layers=2, width=64, ffn_width=96, heads=4, kv_heads=2, vocabulary=999)
+    )
     done = subprocess.run(
         [sys.executable, "-m", module, model, "--scale=0.1", "--repeats=1", "--threads=1", *flags],
         cwd=Path(__file__).parents[2],
@@ -229,7 +248,7 @@ def test_every_interface_is_timed_on_both_kernels(tmp_path):
 def test_a_real_race_of_slotwise_alone(tmp_path):
     flags = ("--workloads=fewshot", "--out", tmp_path / "out")
     printed = run_on_a_toy_model(tmp_path, "loadtest.race", *flags)
-    (run,) = Journal(tmp_path / "out/runs.jsonl").runs
+    (run,) = RaceResults(tmp_path / "out/runs.jsonl").runs
     assert (run.verdict, run.output_tokens) == ("whole", run.asked_tokens)
     # Six requests share 100 tokens.
     assert 100 < run.prefilled_tokens < 6 * 100

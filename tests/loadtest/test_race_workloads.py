@@ -4,12 +4,12 @@ from collections import Counter
 import pytest
 from gguf import GGUFReader
 
-from loadtest.program import CannotRun
-from loadtest.race.corpus import Corpus, read_text
-from loadtest.race.random_model import Shape, write_model
+from loadtest.command import CannotRun
+from loadtest.prompts import Corpus, read_text
+from loadtest.race.random_model import ModelShape, write_model
 from loadtest.race.workloads import build
 
-TOY = Shape(layers=2, width=64, ffn_width=96, heads=4, kv_heads=2, vocabulary=3000)
+TOY = ModelShape(layers=2, width=64, ffn_width=96, heads=4, kv_heads=2, vocabulary=3000)
 
 
 @pytest.fixture(scope="module")
@@ -41,13 +41,11 @@ def within(values, low, high):
 )
 def test_unique_prompts_share_only_the_bos(corpus, name, size, clients, requests, prompt, output):
     workload = build(name, corpus, size, 1, 0)
-    prompts = [corpus.measured(request.prompt.text).tokens for request in workload.requests]
+    prompts = [corpus.tokenize(request.prompt).tokens for request in workload.requests]
     assert (workload.clients, len(prompts)) == (clients, requests)
     assert within(map(len, prompts), *prompt)
     assert within((request.max_tokens for request in workload.requests), *output)
-    assert (
-        len({tokens[:2] for tokens in [*prompts, workload.warm_up.prompt.tokens]}) == requests + 1
-    )
+    assert len({tokens[:2] for tokens in [*prompts, workload.warm_up.tokens]}) == requests + 1
     assert workload.distinct_tokens == sum(r.cells for r in workload.requests) - (requests - 1)
 
 
@@ -57,7 +55,7 @@ def test_unique_prompts_share_only_the_bos(corpus, name, size, clients, requests
 )
 def test_shared_prefixes_are_exact_and_counted_once(corpus, name, heads, shared, own):
     workload = build(name, corpus, "cpu", 1, 0)
-    prompts = [corpus.measured(request.prompt.text).tokens for request in workload.requests]
+    prompts = [corpus.tokenize(request.prompt).tokens for request in workload.requests]
     assert list(Counter(tokens[:shared] for tokens in prompts).values()) == [64 // heads] * heads
     assert within((len(tokens) - shared for tokens in prompts), *own)
     starts = {tokens[:end] for tokens in prompts for end in range(1, len(tokens) + 1)}
@@ -67,7 +65,7 @@ def test_shared_prefixes_are_exact_and_counted_once(corpus, name, heads, shared,
 def test_the_seed_decides_the_prompts_and_their_shuffled_order(corpus):
     first, again, other = (build("docqa", corpus, "cpu", 0.5, seed) for seed in (0, 0, 1))
     assert first == again != other
-    documents = [request.prompt.tokens[1] for request in first.requests]
+    documents = [request.tokens[1] for request in first.requests]
     assert documents != documents[:4] * 8
     assert len(set(documents[:8])) > 1
 
@@ -77,8 +75,8 @@ def test_the_experiments(corpus):
         build(name, corpus, "cpu", 1, 0) for name in ("copy", "no-copy", "stall", "unique")
     )
     assert [r.cells for r in copy.requests] == [r.cells for r in plain.requests]
-    assert all(r.temperature == 0 and r.original in r.prompt.text for r in copy.requests)
-    assert len(stall.intruder.prompt.tokens) == 2000
+    assert all(r.temperature == 0 and r.original in r.prompt for r in copy.requests)
+    assert len(stall.long_prompt.tokens) == 2000
     tight = build("tight", corpus, "cpu", 1, 0)
     assert (tight.name, tight.requests) == ("tight", unique.requests)
     assert unique.tight_pool == round(sum(r.cells for r in unique.requests) / 8)
@@ -100,5 +98,5 @@ def test_too_little_text_is_refused(toy_model):
 def test_the_random_model_is_q8_0_and_has_the_size_of_llama_3(toy_model):
     types = Counter(tensor.tensor_type.name for tensor in GGUFReader(toy_model).tensors)
     assert types == {"Q8_0": 16, "F32": 5}
-    sizes = [size for _, size in Shape().tensors()]
+    sizes = [size for _, size in ModelShape().tensors()]
     assert sum(s[0] * (s[1] if s[1:] else 1) for s in sizes) == 8_030_261_248

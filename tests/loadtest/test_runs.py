@@ -11,8 +11,8 @@ from pathlib import Path
 
 import psutil
 
-from loadtest.outcomes import read_outcomes
-from loadtest.server import Server
+from loadtest.client import read_outcomes
+from loadtest.servers import SlotwiseProcess
 from tests.loadtest.mock_server import DONE, mock_server, whole
 from tests.server import environment
 from tests.waiting import block_until, is_gone
@@ -115,7 +115,6 @@ def test_ctrl_c_leaves_nothing_behind_not_even_a_frozen_runner(tmp_path, tiny_mo
 
 
 def test_chaos_is_given_no_process_but_a_child_of_the_server(tmp_path):
-    with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as process:
-        server = Server(process, tmp_path / "log")
+    with SlotwiseProcess(["sleep", 60], {}, tmp_path / "log") as server:
         server.model = lambda: {"state": "ready", "pid": os.getpid()}
         assert server.runner() is None

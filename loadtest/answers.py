@@ -1,102 +1,91 @@
-"""Decides whether an OpenAI answer is whole. Bytes in, a verdict out; no IO."""
-
-from typing import Protocol
+"""Decides whether an answer is whole. Bytes in, a verdict out; no IO."""
 
 import msgspec
 from msgspec import Struct
+
+from loadtest.command import excerpt
+from loadtest.prompts import LoadRequest
 
 
 class NotWhole(Exception):
     """Its message holds nothing that is special to one request, so that equal faults add up."""
 
 
-class Asked(Protocol):
-    @property
-    def max_tokens(self) -> int: ...
-    @property
-    def choices(self) -> int: ...
-    @property
-    def streamed(self) -> bool: ...
-
-
 class _PromptDetails(Struct):
     cached_tokens: int | None = None
 
 
-class Usage(Struct):
+class ReportedUsage(Struct):
     prompt_tokens: int
     completion_tokens: int
     total_tokens: int
     prompt_tokens_details: _PromptDetails | None = None
 
-    @property
-    def cached_tokens(self) -> int | None:
-        return self.prompt_tokens_details.cached_tokens if self.prompt_tokens_details else None
 
-
-class _Text(Struct):
+class _MessageText(Struct):
     content: str | None = None
     reasoning: str | None = None
     reasoning_content: str | None = None
 
 
-class _Choice(Struct):
+class _ReplyChoice(Struct):
     index: int
     text: str | None = None
-    delta: _Text | None = None
-    message: _Text | None = None
+    delta: _MessageText | None = None
+    message: _MessageText | None = None
     finish_reason: str | None = None
 
 
-class _Reply(Struct):
-    choices: list[_Choice] | None = None
-    usage: Usage | None = None
+class _OpenAIReply(Struct):
+    choices: list[_ReplyChoice] | None = None
+    usage: ReportedUsage | None = None
     error: object = None
 
 
-_decode = msgspec.json.Decoder(_Reply).decode
+_decode = msgspec.json.Decoder(_OpenAIReply).decode
 
 
-class Answer:
-    """`exact` says that the server honours ignore_eos, so that no answer may stop early."""
+class AnswerChecker:
+    """For OpenAI's format. With `exact`, the server honours ignore_eos and may not stop early."""
 
-    def __init__(self, job: Asked, exact: bool) -> None:
+    def __init__(self, request: LoadRequest, exact: bool) -> None:
         # Streamed chunks that had text or an end. One with only a role is no token yet.
         self.pieces = 0
         # Those of a text completion that had text.
         self.texts: list[str] = []
-        self._job = job
+        self._request = request
         self._exact = exact
         self._unread = b""
         self._reasons: dict[int, str] = {}
-        self._usage: Usage | None = None
+        self._usage: ReportedUsage | None = None
         self._done = False
 
     def feed(self, data: bytes) -> None:
         self._unread += data
-        if self._job.streamed:
+        if self._request.streamed:
             *lines, self._unread = self._unread.split(b"\n")
             for line in lines:
                 self._read_line(line.rstrip(b"\r"))
 
-    def finish(self) -> Usage:
-        job = self._job
-        if not job.streamed:
+    def finish(self) -> ReportedUsage:
+        request = self._request
+        if not request.streamed:
             self._read_reply(self._unread)
         elif not self._done:
             raise NotWhole("the stream ended without [DONE]")
-        if len(self._reasons) < job.choices:
+        if len(self._reasons) < request.choices:
             raise NotWhole("a choice has no finish_reason")
         if (usage := self._usage) is None:
             raise NotWhole("no usage")
         if not 0 < usage.prompt_tokens == usage.total_tokens - usage.completion_tokens:
             raise NotWhole("the usage does not add up")
-        asked = job.max_tokens * job.choices
+        if (length := len(request.tokens)) and usage.prompt_tokens != length:
+            raise NotWhole(f"a prompt of {length} tokens was read as {usage.prompt_tokens}")
+        asked = request.max_tokens * request.choices
         if usage.completion_tokens > asked:
             raise NotWhole("more tokens than were asked for")
-        if usage.completion_tokens < asked and (
-            self._exact or "stop" not in self._reasons.values()
-        ):
+        may_be_short = not self._exact and "stop" in self._reasons.values()
+        if usage.completion_tokens < asked and not may_be_short:
             raise NotWhole("fewer tokens than were asked for")
         return usage
 
@@ -126,10 +115,10 @@ class Answer:
         for choice in reply.choices or ():
             self._read_choice(choice)
 
-    def _read_choice(self, choice: _Choice) -> None:
-        if not 0 <= choice.index < self._job.choices:
+    def _read_choice(self, choice: _ReplyChoice) -> None:
+        if not 0 <= choice.index < self._request.choices:
             raise NotWhole("a choice that was not asked for")
-        if not self._job.streamed and choice.message is None:
+        if not self._request.streamed and choice.message is None:
             raise NotWhole("a choice has no message")
         if choice.text:
             self.texts.append(choice.text)
@@ -144,5 +133,25 @@ class Answer:
             self._reasons[choice.index] = reason
 
 
-def excerpt(data: bytes) -> str:
-    return " ".join(data.decode(errors="replace").split())[:200]
+class _OllamaLine(Struct):
+    response: str = ""
+    done_reason: str | None = None
+    prompt_eval_count: int = 0
+    eval_count: int = 0
+    error: object = None
+
+
+class OllamaChecker(AnswerChecker):
+    """For Ollama's JSON lines, of which the last has the reason and the counts."""
+
+    def _read_line(self, line: bytes) -> None:
+        try:
+            chunk = msgspec.json.decode(line, type=_OllamaLine)
+        except (msgspec.DecodeError, UnicodeDecodeError):
+            raise NotWhole("invalid JSON") from None
+        if chunk.error is not None:
+            raise NotWhole(f"an error event: {excerpt(line)}")
+        self._read_choice(_ReplyChoice(0, chunk.response, finish_reason=chunk.done_reason))
+        counts = chunk.prompt_eval_count, chunk.eval_count
+        # There is no [DONE] to wait for, so a cut answer is one that has no reason.
+        self._usage, self._done = ReportedUsage(*counts, sum(counts)), True

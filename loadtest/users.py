@@ -1,50 +1,23 @@
-"""What each kind of user asks for. A request depends on the seed, its kind and its number."""
+"""What a load test's users ask for. A request depends on the seed, its kind and its number."""
 
 import math
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
-from collections.abc import Callable
 from dataclasses import asdict, dataclass, fields
 from random import Random
 from statistics import fmean
-from typing import Any, Literal, Self
+from typing import Any, Self
 
-from loadtest.prose import prose
-
-Kind = Literal["streaming", "plain", "shared", "impatient"]
+from loadtest.command import positive
+from loadtest.prompts import Kind, LoadRequest, prose
 
 # Out of every ten users.
 WEIGHTS: dict[Kind, int] = {"streaming": 4, "plain": 2, "shared": 3, "impatient": 1}
 _SYSTEM = "Continue the text."
+_PATIENT_USERS = ("StreamingUser", "PlainUser", "SharedPrefixUser")
 
 
 @dataclass(frozen=True)
-class Job:
-    number: int
-    kind: Kind
-    system: str
-    prompt: str
-    max_tokens: int
-    choices: int = 1
-    streamed: bool = True
-
-    def body(self, model: str) -> dict[str, object]:
-        body: dict[str, object] = {
-            "model": model,
-            "messages": [
-                {"role": "system", "content": self.system},
-                {"role": "user", "content": self.prompt},
-            ],
-            "max_tokens": self.max_tokens,
-            "ignore_eos": True,
-            "n": self.choices,
-            "seed": self.number,
-            "stream": self.streamed,
-        }
-        return body | {"stream_options": {"include_usage": True}} if self.streamed else body
-
-
-@dataclass(frozen=True)
-class Workload:
+class UserMix:
     # Ranges stay text, since locust shows its options in a form and sends them to its workers.
     prompt_tokens: str = "40-200"
     output_tokens: str = "16-112"
@@ -61,7 +34,7 @@ class Workload:
     def flags(self) -> list[str]:
         return [f"--{name.replace('_', '-')}={value}" for name, value in asdict(self).items()]
 
-    def job(self, kind: Kind, number: int) -> Job:
+    def request(self, kind: Kind, number: int) -> LoadRequest:
         rng = Random(f"{self.seed}:{number}")
         system = _SYSTEM
         if kind == "shared":
@@ -71,7 +44,7 @@ class Workload:
         length = self._chars(rng.randint(*_bounds(self.prompt_tokens)))
         prompt = head + prose(rng, length - len(head))
         max_tokens = rng.randint(*_bounds(self.output_tokens))
-        return Job(number, kind, system, prompt, max_tokens, self.choices, kind != "plain")
+        return LoadRequest(number, prompt, max_tokens, system, kind, self.choices)
 
     def users_wanting(self, cells: float) -> int:
         """Counts neither impatient users nor shared text, so the load wants at least that many."""
@@ -81,11 +54,30 @@ class Workload:
 
     def cells(self, kind: Kind, number: int) -> float:
         """What a request needs by its end, without the template and the shared text."""
-        job = self.job(kind, number)
-        return len(job.prompt) / self.chars_per_token + job.choices * job.max_tokens
+        request = self.request(kind, number)
+        return len(request.prompt) / self.chars_per_token + request.choices * request.max_tokens
 
     def _chars(self, tokens: int) -> int:
         return round(tokens * self.chars_per_token)
+
+
+@dataclass(frozen=True)
+class LoadPlan:
+    workload: UserMix
+    users: int
+    deadline_s: float
+    # None for a burst.
+    duration_s: int | None = None
+    most_requests: int | None = None
+
+    def flags(self) -> list[str]:
+        """For locust."""
+        flags = [f"--users={self.users}", f"--spawn-rate={self.users}", *self.workload.flags()]
+        flags += [f"--deadline={self.deadline_s}", "--exact-length"]
+        if self.duration_s is None:
+            return [*flags, "--at-once", *_PATIENT_USERS]
+        flags.append(f"--run-time={self.duration_s}")
+        return [*flags, f"--requests={self.most_requests}"] if self.most_requests else flags
 
 
 def add_options(parser: ArgumentParser) -> None:
@@ -96,15 +88,6 @@ def add_options(parser: ArgumentParser) -> None:
     add("--choices", type=positive(int), metavar="N", help="answers for each request")
     add("--chars-per-token", type=positive(float), metavar="X", help="turns tokens into text")
     add("--seed", type=int, help="source of all prompts")
-
-
-def positive(kind: Callable[[str], float]) -> Callable[[str], float]:
-    def number(text: str) -> float:
-        if not 0 < (value := kind(text)) < math.inf:
-            raise ArgumentTypeError("expected a number above 0")
-        return value
-
-    return number
 
 
 def _bounds(text: str) -> tuple[int, int]:
