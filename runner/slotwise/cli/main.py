@@ -20,6 +20,8 @@ from slotwise.cli.runner import runner
 from slotwise.cli.serve import serve
 from slotwise_protocol.errors import SlotwiseError
 
+_CLEAN_UP_S = 10
+
 app = typer.Typer(
     no_args_is_help=True,
     rich_markup_mode=None,
@@ -50,7 +52,7 @@ def _root(
 
 
 def main() -> None:
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(status.TERMINATED))
+    signal.signal(signal.SIGTERM, _terminate)
     use_own_zsh_script()
     try:
         app(prog_name="slotwise")
@@ -65,6 +67,13 @@ def main() -> None:
             raise
         print(f"slotwise: {_explain(error)}", file=sys.stderr)
         sys.exit(status.STOPPED)
+
+
+def _terminate(*_: object) -> NoReturn:
+    # The exception can land where it is swallowed, as in a finalizer, or leave a lock held.
+    signal.signal(signal.SIGALRM, lambda *_: _leave(status.TERMINATED))
+    signal.alarm(_CLEAN_UP_S)
+    sys.exit(status.TERMINATED)
 
 
 def _explain(error: Exception) -> str:

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, Generic, cast
 from msgspec.structs import asdict
 
 from slotwise.supervisor.output import CompletionOutput, RequestOutput
+from slotwise_protocol.messages import CallDelta
 from slotwise_protocol.request import ToolCall
 
 if TYPE_CHECKING:
@@ -74,7 +75,7 @@ class Answer(RequestOutput, Generic[T], frozen=True):
         return self.choices[0].message
 
 
-def call_as_dict(call: ToolCall) -> dict[str, Any]:
+def call_as_dict(call: ToolCall | CallDelta) -> dict[str, Any]:
     function = {"name": call.name, "arguments": call.arguments}
     return {"id": call.id, "type": "function", "function": function}
 

@@ -5,10 +5,10 @@ from slotwise.api.openai.generation import Generation
 from slotwise.api.openai.messages import ChatFields
 from slotwise.api.openai.replies import Json, Reply
 from slotwise.api.scores import token_scores
+from slotwise.client.answer import call_as_dict
 from slotwise.supervisor.output import CompletionOutput
 from slotwise.supervisor.supervisor import RequestStream
 from slotwise_protocol.messages import CallDelta, Delta
-from slotwise_protocol.request import ToolCall
 
 
 class ChatReply(Reply):
@@ -20,7 +20,7 @@ class ChatReply(Reply):
         message: Json = {"role": "assistant", "content": choice.text, **_reasoning(choice)}
         if choice.tool_calls:
             message["content"] = choice.text or None
-            message["tool_calls"] = [_call(call) for call in choice.tool_calls]
+            message["tool_calls"] = [call_as_dict(call) for call in choice.tool_calls]
         return {"message": message, "logprobs": _logprobs(choice)}
 
     def chunk_choice(self, index: int, delta: Delta, stream: RequestStream, first: bool) -> Json:
@@ -51,12 +51,7 @@ def _logprobs(source: CompletionOutput | Delta) -> Json | None:
     return {"content": token_scores(source.scores), "refusal": None} if source.scores else None
 
 
-def _call(call: ToolCall | CallDelta) -> Json:
-    function = {"name": call.name, "arguments": call.arguments}
-    return {"id": call.id, "type": "function", "function": function}
-
-
 def _call_piece(piece: CallDelta) -> Json:
     # Clients join whatever pieces repeat, so only the first has the id and the name.
-    rest = _call(piece) if piece.name else {"function": {"arguments": piece.arguments}}
+    rest = call_as_dict(piece) if piece.name else {"function": {"arguments": piece.arguments}}
     return {"index": piece.index, **rest}
