@@ -1,6 +1,7 @@
-"""What a choice of layers and sizes costs each device, and whether the devices hold it.
+"""What a layout and a context's sizes cost each device, and whether they fit.
 
-libllama puts the last layers on the GPUs, as one unbroken run for each, and cells follow layers.
+libllama puts the last layers on the GPUs, a contiguous range on each. A layer's KV cells live on
+the same device as the layer.
 """
 
 from bisect import bisect_left
@@ -42,13 +43,13 @@ class Budget:
         """`shares` fix the split, as --tensor-split does."""
         self.shape = shape
         self.machine = machine
-        # By what never changes, so that neither the order given nor a passing load matters.
+        # Not by free memory or the order given, so that the order is the same at every start.
         self.gpus = sorted(machine.gpus, key=lambda gpu: (-gpu.total_bytes, gpu.bus_id, gpu.name))
         self._measure = measure
         self._shares = {gpu.name: s for gpu, s in zip(machine.gpus, shares, strict=False) if s}
         self._unified = any(gpu.unified for gpu in machine.gpus)
 
-    def gpus_hold(self, layout: Layout, sizes: ContextSizes, margin: Margin = EXACT) -> bool:
+    def fits_gpus(self, layout: Layout, sizes: ContextSizes, margin: Margin = EXACT) -> bool:
         if not layout.gpu_layers:
             return True
         costs = self.gpu_costs(layout, sizes, margin)
@@ -57,19 +58,19 @@ class Budget:
             return False
         return bool(self._pack(costs, self._rooms(self._measure(sizes, True).gpu_bytes)))
 
-    def host_holds(self, layout: Layout, sizes: ContextSizes, margin: Margin = EXACT) -> bool:
+    def fits_host(self, layout: Layout, sizes: ContextSizes, margin: Margin = EXACT) -> bool:
         on_gpu = layout.gpu_layers > 0
         shared = on_gpu and self._unified
         layers = self.shape.layers[: None if shared else self._first_gpu_layer(layout)]
         pool_bytes = sum(_pool_bytes(layer, sizes) for layer in layers)
         room = self.machine.host_bytes
-        # Mapped weights can be paged out, so they hold back only a pool that is beside them.
+        # Mapped weights can be paged out, so they count only if some layer runs from host memory.
         if pool_bytes or not on_gpu:
             room -= self._host_weights_bytes(Layout(0) if shared else layout)
         if sum(_pool_bytes(layer, sizes, margin) for layer in layers) > room:
             return False
         compute = self._measure(sizes, on_gpu)
-        compute_bytes = compute.host_bytes + shared * compute.gpu_bytes
+        compute_bytes = compute.host_bytes + (compute.gpu_bytes if shared else 0)
         return pool_bytes + compute_bytes + HOST_HEADROOM_BYTES <= room
 
     def gpu_costs(self, layout: Layout, sizes: ContextSizes, margin: Margin = EXACT) -> list[int]:
@@ -80,7 +81,7 @@ class Budget:
         ]
 
     def split(self, layout: Layout, sizes: ContextSizes, among: Sequence[str] = ()) -> Split:
-        """Fills as few GPUs as it can, or these, and each to the same share of its room."""
+        """Uses the GPUs in `among`, or else as few as it can. All are filled to the same share."""
         if not layout.gpu_layers:
             return {}
         costs = self.gpu_costs(layout, sizes)
@@ -96,6 +97,7 @@ class Budget:
         def filled(steps: int) -> Split:
             return self._pack(costs, {name: rooms[name] * steps // _FILL_STEPS for name in among})
 
+        # The smallest share of each room, in steps, that holds all the layers.
         return filled(bisect_left(range(1 << 60), True, key=lambda steps: bool(filled(steps))))
 
     def devices(self, layout: Layout, sizes: ContextSizes, split: Split) -> list[DeviceMemory]:
@@ -111,7 +113,7 @@ class Budget:
                 end - start,
                 sum(self._gpu_weights_bytes(layout, index) for index in range(start, end)),
                 sum(_pool_bytes(layer, sizes) for layer in layers[start:end]),
-                compute.gpu_bytes * (end > start),
+                compute.gpu_bytes if end > start else 0,
                 gpu.unified,
             )
             for gpu, (start, end) in zip(self.gpus, runs, strict=True)
@@ -128,7 +130,7 @@ class Budget:
         return [*gpus, host]
 
     def _pack(self, costs: list[int], rooms: dict[str, int]) -> Split:
-        """Empty if the layers do not fit."""
+        """Fills each GPU in turn, or follows --tensor-split. Empty if the layers do not fit."""
         if self._shares:
             split = self._by_shares(len(costs))
             runs = zip(split, pairwise(accumulate(split.values(), initial=0)), strict=True)
@@ -157,7 +159,7 @@ class Budget:
 
     def _gpu_weights_bytes(self, layout: Layout, index: int) -> int:
         layer = self.shape.layers[index]
-        return layer.weights_bytes - layer.expert_bytes * (index < layout.first_gpu_experts)
+        return layer.weights_bytes - (layer.expert_bytes if index < layout.first_gpu_experts else 0)
 
     def _host_weights_bytes(self, layout: Layout) -> int:
         shape, first = self.shape, self._first_gpu_layer(layout)
@@ -165,8 +167,8 @@ class Budget:
             shape.input_bytes
             + sum(layer.weights_bytes for layer in shape.layers[:first])
             + sum(layer.expert_bytes for layer in shape.layers[first : layout.first_gpu_experts])
-            - shape.tied_bytes * (not layout.gpu_layers)
-            + (shape.repack_bytes or 0) * layout.repack
+            - (0 if layout.gpu_layers else shape.tied_bytes)
+            + ((shape.repack_bytes or 0) if layout.repack else 0)
         )
 
 

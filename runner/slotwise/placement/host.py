@@ -19,8 +19,8 @@ def usable_cores(root: Path = _ROOT) -> int:
     if hasattr(os, "sched_getaffinity"):
         cores = min(cores, len(os.sched_getaffinity(0)))
     for group in _control_groups(root, "cpu"):
-        quota = _words(group / "cpu.max") or (
-            _words(group / "cpu.cfs_quota_us") + _words(group / "cpu.cfs_period_us")
+        quota = _read_words(group / "cpu.max") or (
+            _read_words(group / "cpu.cfs_quota_us") + _read_words(group / "cpu.cfs_period_us")
         )
         if quota and quota[0].isdigit():
             cores = min(cores, max(1, math.floor(int(quota[0]) / int(quota[1]))))
@@ -31,9 +31,9 @@ def free_memory_bytes(root: Path = _ROOT) -> int:
     """Counts the page cache as free, and so also weights that are mapped from their file."""
     free: int = psutil.virtual_memory().available
     for group in _control_groups(root, "memory"):
-        limit = _words(group / "memory.max") or _words(group / "memory.limit_in_bytes")
+        limit = _read_words(group / "memory.max") or _read_words(group / "memory.limit_in_bytes")
         if limit and limit[0].isdigit():
-            words = _words(group / "memory.stat")
+            words = _read_words(group / "memory.stat")
             stat = dict(zip(words[::2], words[1::2], strict=True))
             free = min(free, int(limit[0]) - int(stat.get("anon", stat.get("total_rss", 0))))
     return free
@@ -50,7 +50,7 @@ def oom_kills(root: Path = _ROOT) -> int:
 def _read_oom_kills(root: Path) -> int:
     own = list(_control_groups(root, "memory", above=False))
     counts = [group / name for group in own for name in ("memory.events", "memory.oom_control")]
-    for words in map(_words, [*counts, root / "proc/vmstat"]):
+    for words in map(_read_words, [*counts, root / "proc/vmstat"]):
         if "oom_kill" in words:
             return int(words[words.index("oom_kill") + 1])
     return 0
@@ -58,7 +58,7 @@ def _read_oom_kills(root: Path) -> int:
 
 def _control_groups(root: Path, controller: str, above: bool = True) -> Iterator[Path]:
     """This process's cgroup and those above it, in version 1 or 2."""
-    for line in _words(root / "proc/self/cgroup"):
+    for line in _read_words(root / "proc/self/cgroup"):
         controllers, _, path = line.partition(":")[2].partition(":")
         if not controllers or controller in controllers.split(","):
             group = Path(path.lstrip("/"))
@@ -66,5 +66,5 @@ def _control_groups(root: Path, controller: str, above: bool = True) -> Iterator
             yield from (mount / part for part in (group, *(group.parents if above else ())))
 
 
-def _words(path: Path) -> list[str]:
+def _read_words(path: Path) -> list[str]:
     return path.read_text().split() if path.is_file() else []

@@ -37,7 +37,10 @@ class Machine(NamedTuple):
 def discover(
     devices: Sequence[Gpu], cards: list[Card], listed: str | None
 ) -> tuple[tuple[Gpu, ...], list[Card]]:
-    """The GPUs to plan for, and the cards that ggml lacks. `listed` is CUDA_VISIBLE_DEVICES."""
+    """Joins ggml's devices with NVIDIA's cards by PCI bus id. `listed` is CUDA_VISIBLE_DEVICES.
+
+    Gives the GPUs to plan for, and the cards that this build of ggml cannot use.
+    """
     by_bus = {card.bus_id: card for card in cards}
     allowed = visible(cards, listed).values()
     gpus: dict[str, Gpu] = {}
@@ -46,7 +49,7 @@ def discover(
             # CUDA has applied the variable already, and its indexes need not be the driver's.
             if not _is_cuda(gpu) and card not in allowed:
                 continue
-            # Either can say too much: ggml under Vulkan or WSL, and the driver under MIG or MPS.
+            # Either can overstate it: ggml under Vulkan or WSL, and the driver under MIG or MPS.
             if card.free_bytes is not None and not gpu.unified:
                 gpu = gpu._replace(free_bytes=min(gpu.free_bytes, card.free_bytes))
         # A build with two back ends lists a card twice.

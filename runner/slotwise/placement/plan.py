@@ -7,8 +7,8 @@ from msgspec.structs import replace
 
 from slotwise.placement.budget import Budget
 from slotwise.placement.machine import Machine
-from slotwise.placement.retreat import retreat
 from slotwise.placement.search import Candidate, PlanSearch
+from slotwise.placement.shrink import shrink
 from slotwise.placement.sizing import ContextSizes, Measure, ModelShape
 from slotwise.settings import RunnerSettings, Settings
 from slotwise_protocol.errors import ErrorCode, SlotwiseError
@@ -79,12 +79,12 @@ def make_plan(
         raise SlotwiseError(ErrorCode.LOAD_FAILED, message)
     budget = Budget(shape, machine, measure, settings.tensor_split)
     search = PlanSearch(budget, settings)
-    choice = search.best()
-    if choice.sizes.cells < settings.live_window:
+    candidate = search.best()
+    if candidate.sizes.cells < settings.live_window:
         # Less memory is free than the last runner had. Live requests need their window.
         with suppress(SlotwiseError):
-            choice = PlanSearch(budget, replace(settings, ctx=settings.live_window)).best()
-    (layout, sizes, split), shrunk = _after_setbacks(search, choice, settings)
+            candidate = PlanSearch(budget, replace(settings, ctx=settings.live_window)).best()
+    (layout, sizes, split), shrunk = _after_setbacks(search, candidate, settings)
     slots = settings.slots or sizes.slots - shape.spare_slots
     on_gpus = range(len(shape.layers) - layout.gpu_layers, layout.first_gpu_experts)
     plan = MemoryPlan(
@@ -106,12 +106,12 @@ def make_plan(
 def _after_setbacks(
     search: PlanSearch, first: Candidate, settings: RunnerSettings
 ) -> tuple[Candidate, list[str]]:
-    choice, shrunk, step = first, [], None
+    candidate, shrunk, step = first, [], None
     for setback in settings.setbacks:
-        if step := retreat(search, first, choice, setback.on_gpu):
-            choice = step[0]
+        if step := shrink(search, first, candidate, setback.on_gpu):
+            candidate = step[0]
             shrunk.append(step[1])
-    # A plan that did load may have died of another program's greed, and is worth another try.
+    # If the smallest plan did load, another program may have taken its memory: try it again.
     if not step and settings.setbacks and settings.setbacks[-1].loading:
         within = f" within {flags}" if (flags := search.flags()) else ""
         raise SlotwiseError(
@@ -119,7 +119,7 @@ def _after_setbacks(
             f"even the smallest plan{within} ran out of memory. "
             "Free some, ask for less, or use a smaller quant",
         )
-    return choice, shrunk
+    return candidate, shrunk
 
 
 def _warnings(plan: MemoryPlan, machine: Machine, settings: Settings) -> list[str]:

@@ -1,6 +1,6 @@
-"""Finds the best choice that fits: first the layout and micro-batch, then slots, then cells.
+"""Finds the best candidate that fits: first the layout and micro-batch, then slots, then cells.
 
-Each is the best that the ones before it allow, so more memory never gives a worse choice.
+Each is the best that the ones before it allow, so more memory never gives a worse plan.
 """
 
 from bisect import bisect_left
@@ -23,10 +23,10 @@ from slotwise_protocol.errors import ErrorCode, SlotwiseError
 # A GPU gives up layers until it has room for this much.
 USEFUL_CELLS, USEFUL_RECURRENT_SLOTS = 8192, 8
 # Of what the weights leave on the host, state takes up to a quarter and the whole pool half.
-_HOST_SLOTS, _HOST_CELLS = Margin(state=4), Margin(2, 2)
+_HOST_SLOTS, _HOST_CELLS = Margin(state=4), Margin(cells=2, state=2)
 # A GPU keeps some room for embeddings and for other programs.
 _GPU_SLOTS, _GPU_CELLS = Margin(state=2), Margin(cells=4 / 3)
-_AMPLE = Margin(2, 4)
+_AMPLE = Margin(cells=2, state=4)
 
 
 class Candidate(NamedTuple):
@@ -44,10 +44,10 @@ class PlanSearch:
         self.recurrent = any(layer.slot_bytes for layer in budget.shape.layers)
 
     def best(self) -> Candidate:
-        # Where memory is ample, this saves all dry runs but one.
+        # Try the largest first: where memory is ample, that takes a single dry run.
         layout = self.layouts()[0]
         most = _clamped(self._most(layout, self._least(BATCH_SIZES[0])))
-        if self.budget.gpus_hold(layout, most, _AMPLE) and self.budget.host_holds(
+        if self.budget.fits_gpus(layout, most, _AMPLE) and self.budget.fits_host(
             layout, most, _AMPLE
         ):
             return Candidate(layout, most, self.budget.split(layout, most))
@@ -62,7 +62,7 @@ class PlanSearch:
         layers = self.budget.shape.layers
         asked = self.settings.gpu_layers if self.budget.gpus else 0
         most = len(layers) if asked is None or asked < 0 else min(asked, len(layers))
-        # Every token reads all of a layer but its experts, so these leave the GPUs first.
+        # Experts leave the GPUs first: a token reads only a few, but all other weights.
         routed = [i for i in range(len(layers) - most, len(layers)) if layers[i].expert_bytes]
         starts = [0, *(index + 1 for index in routed)]
         layouts = [Layout(most, start) for start in starts] if most else []
@@ -73,7 +73,7 @@ class PlanSearch:
         return layouts if asked else [*layouts, Layout(0)]
 
     def flags(self) -> str:
-        """Those that bind the plan, as a user would type them."""
+        """The flags that constrain the plan, as a user would type them."""
         settings = self.settings
         values = {
             "--kv-tokens": settings.kv_tokens,
@@ -121,29 +121,30 @@ class PlanSearch:
         )
 
     def _fits(self, layout: Layout, least: ContextSizes, useful: ContextSizes) -> bool:
-        if not self.budget.gpus_hold(layout, _clamped(useful)):
+        if not self.budget.fits_gpus(layout, _clamped(useful)):
             return False
         if layout.repack:
-            # The copy cannot be paged out.
-            return self.budget.host_holds(layout, _clamped(useful))
-        # Mapped weights can be, so the smallest pool is always worth a try.
+            # Repacked weights are a copy, which cannot be paged out.
+            return self.budget.fits_host(layout, _clamped(useful))
+        # Mapped weights can be paged out, so the smallest pool is always worth a try.
         smallest = least.cells == CELL_BLOCK and (self.settings.slots or 1) == 1
-        return smallest or self.budget.host_holds(layout, _clamped(least))
+        return smallest or self.budget.fits_host(layout, _clamped(least))
 
     def _grown(self, layout: Layout, least: ContextSizes, useful: ContextSizes) -> ContextSizes:
+        """The most slots that fit, and then the most cells."""
         budget = self.budget
 
         def slots_fit(slots: int) -> bool:
             margin = _GPU_SLOTS if slots > useful.slots else EXACT
             on_gpus, on_host = (_clamped(each._replace(slots=slots)) for each in (useful, least))
-            return budget.gpus_hold(layout, on_gpus, margin) and budget.host_holds(
+            return budget.fits_gpus(layout, on_gpus, margin) and budget.fits_host(
                 layout, on_host, _HOST_SLOTS
             )
 
         def cells_fit(cells: int) -> bool:
             margin = _GPU_CELLS if cells > useful.cells else EXACT
             sizes = _clamped(least._replace(cells=cells, slots=slots))
-            return budget.gpus_hold(layout, sizes, margin) and budget.host_holds(
+            return budget.fits_gpus(layout, sizes, margin) and budget.fits_host(
                 layout, sizes, _HOST_CELLS
             )
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 # libllama pads a pool to this, but clamps the batch first, which can abort.
 CELL_BLOCK = 256
 MAX_SLOTS = 256
-# The first, unless memory is short.
+# Tokens in a micro-batch. The first is used unless memory is short.
 BATCH_SIZES = (512, 256, 128)
 # More cells than these rarely add speed, and a pool is resident from the start.
 CPU_CELLS = 32_768
@@ -15,7 +15,7 @@ GPU_CELLS = 262_144
 
 class ContextSizes(NamedTuple):
     cells: int
-    # With the spare ones.
+    # Spare slots included.
     slots: int
     batch_tokens: int
     threads: int
