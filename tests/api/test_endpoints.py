@@ -9,7 +9,7 @@ import pytest
 
 from slotwise.api import catalog
 from slotwise.api.openai.endpoints import answer
-from slotwise.models.served import as_installed
+from slotwise.models.installed import as_installed
 from slotwise.settings import Settings
 from slotwise.supervisor.local import provision_locally
 from slotwise.supervisor.supervisor import Supervisor

@@ -9,7 +9,7 @@ from gguf import LlamaFileType
 
 from slotwise.api.facts import _FILE_TYPES
 from slotwise.api.ollama.requests import RequestOptions, TextRequest
-from slotwise.models.served import as_installed
+from slotwise.models.installed import as_installed
 from slotwise_protocol.request import Options
 from tests.ollama_store import add_model
 from tests.server import serving

@@ -6,10 +6,10 @@ import llama_cpp
 import numpy as np
 import pytest
 
-from slotwise.models.check import check_model
 from slotwise.models.convert import weights as weights_module
 from slotwise.models.convert.source import Source
 from slotwise.models.convert.write import Conversion
+from slotwise.models.header import check_model
 from slotwise.models.progress import no_progress
 from slotwise_protocol.errors import ErrorCode, SlotwiseError
 from tests.models.files import (

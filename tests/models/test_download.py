@@ -2,8 +2,8 @@
 
 import pytest
 
-from slotwise.models.check import check_model
 from slotwise.models.download import download
+from slotwise.models.header import check_model
 from slotwise.models.installed import find, installed
 from slotwise.models.names import parse_hub_name
 from slotwise.models.progress import no_progress

@@ -3,7 +3,7 @@ from contextlib import closing
 
 import pytest
 
-from slotwise.models import checksum
+from slotwise.models import fingerprint as fingerprint_module
 from slotwise.models.fingerprint import ModelFiles, fingerprint
 from slotwise_protocol.errors import SlotwiseError
 
@@ -20,8 +20,10 @@ def path(tmp_path, monkeypatch):
 
 @pytest.fixture
 def reads(monkeypatch):
-    calls, read = [], checksum._read_all
-    monkeypatch.setattr(checksum, "_read_all", lambda *args: calls.append(args) or read(*args))
+    calls, read = [], fingerprint_module._read_all
+    monkeypatch.setattr(
+        fingerprint_module, "_read_all", lambda *args: calls.append(args) or read(*args)
+    )
     return calls
 
 

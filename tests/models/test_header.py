@@ -7,7 +7,7 @@ import gguf
 import pytest
 from llama_cpp import _ggml
 
-from slotwise.models.header import Tensor, read_header
+from slotwise.models.header import TensorInfo, read_header
 from slotwise.models.resolve import resolve
 from slotwise.models.tensor_types import TENSOR_TYPES
 from slotwise_protocol.errors import ErrorCode, SlotwiseError
@@ -22,7 +22,7 @@ def test_agrees_with_the_gguf_package(tiny_model):
     assert header.metadata == {k: v for k, v in fields.items() if not isinstance(v, list)}
     assert header.array_lengths == {k: len(v) for k, v in fields.items() if isinstance(v, list)}
     assert header.tensors == tuple(
-        Tensor(t.name, tuple(t.shape), t.tensor_type.name, t.n_bytes, t.data_offset)
+        TensorInfo(t.name, tuple(t.shape), t.tensor_type.name, t.n_bytes, t.data_offset)
         for t in reader.tensors
     )
     assert header.parameter_count == sum(t.n_elements for t in reader.tensors)

@@ -1,7 +1,6 @@
 import pytest
 
-from slotwise.models.names import HubName, parse_hub_name
-from slotwise.models.quants import choose, offers_in
+from slotwise.models.names import HubName, choose_variant, parse_hub_name, variants_in
 from slotwise_protocol.errors import SlotwiseError
 
 FILES = [
@@ -55,7 +54,7 @@ def test_parse(text, expected):
     ],
 )
 def test_choose(tag, files):
-    assert list(choose(HubName("o/r", tag), offers_in(FILES)).files) == files
+    assert list(choose_variant(HubName("o/r", tag), variants_in(FILES)).files) == files
 
 
 @pytest.mark.parametrize(
@@ -67,16 +66,16 @@ def test_choose(tag, files):
     ],
 )
 def test_default(files, label):
-    assert choose(HubName("o/r"), offers_in(files)).label == label
+    assert choose_variant(HubName("o/r"), variants_in(files)).label == label
 
 
 def test_an_unknown_quant_lists_those_on_offer():
     with pytest.raises(SlotwiseError, match=r"no quant F16.*: BF16, Q2_K, UD-Q5_K_XL, IQ3_XXS, Q4"):
-        choose(HubName("o/r", "f16"), offers_in(FILES))
+        choose_variant(HubName("o/r", "f16"), variants_in(FILES))
 
 
 def test_two_models_of_one_quant_are_told_apart_by_name():
-    offers = offers_in(["base-Q4_0.gguf", "chat-Q4_0.gguf"])
+    offers = variants_in(["base-Q4_0.gguf", "chat-Q4_0.gguf"])
     with pytest.raises(SlotwiseError, match=r"several models.*base-Q4_0, chat-Q4_0"):
-        choose(HubName("o/r"), offers)
-    assert choose(HubName("o/r", "chat-q4_0"), offers).files == ("chat-Q4_0.gguf",)
+        choose_variant(HubName("o/r"), offers)
+    assert choose_variant(HubName("o/r", "chat-q4_0"), offers).files == ("chat-Q4_0.gguf",)

@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 from slotwise.cli import pull as cli
-from slotwise.models.check import check_model
+from slotwise.models.header import check_model
 from slotwise.models.installed import find, installed
 from slotwise.models.resolve import pull, resolve
 from slotwise_protocol.errors import ErrorCode, SlotwiseError

@@ -8,8 +8,8 @@ from typing import Any, TypeVar
 
 from slotwise.api.facts import Facts
 from slotwise.models import installed
-from slotwise.models.check import check_model
 from slotwise.models.fingerprint import fingerprint, stamps
+from slotwise.models.header import check_model
 from slotwise.models.installed import Installed
 from slotwise.models.shards import shard_paths
 from slotwise_protocol.errors import ErrorCode, Problem, SlotwiseError

@@ -14,7 +14,7 @@ from slotwise.jobs.batch_lines import Json, Line, is_batch_line
 from slotwise.jobs.lines_task import LinesTask
 from slotwise.jobs.rows import Row
 from slotwise.jobs.task import Answerer
-from slotwise.models.served import as_installed
+from slotwise.models.installed import as_installed
 
 _MAX_BROKEN_AT_START = 100
 _MEANINGLESS = {"prompt", "prompt_file", "n", "output_column", "dry_run"} | {

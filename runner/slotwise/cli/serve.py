@@ -84,7 +84,7 @@ def serve(
     from slotwise.api import server
     from slotwise.api.config import ServerConfig
     from slotwise.cli.pull import fetch
-    from slotwise.models.served import as_installed
+    from slotwise.models.installed import as_installed
 
     fall_back(context, address, serving, loading)
     if serving.alias and model is None:

@@ -13,8 +13,7 @@ from slotwise.llama.dry_run import DryRun
 from slotwise.llama.kernels.checks import choose_kernels
 from slotwise.llama.survey import survey
 from slotwise.llama.weights import Placement, amx_is_broken
-from slotwise.models.check import check_model
-from slotwise.models.header import Header
+from slotwise.models.header import Header, check_model
 from slotwise.placement.machine import HOST, Gpu, Machine
 from slotwise.placement.plan import KernelPlan, MemoryPlan, make_plan
 from slotwise.placement.sizing import Compute, ContextSizes, ModelShape

@@ -10,7 +10,7 @@ from slotwise.llama.dry_run import DryRun
 from slotwise.llama.kernels.graphs import fields
 from slotwise.llama.native import ggml
 from slotwise.llama.weights import EXPERTS
-from slotwise.models.header import Header, Tensor
+from slotwise.models.header import Header, TensorInfo
 from slotwise.placement.sizing import (
     BATCH_SIZES,
     CPU_CELLS,
@@ -61,7 +61,7 @@ def survey(header: Header, run: DryRun, threads: int) -> ModelShape:
     )
 
 
-def _loaded(header: Header, run: DryRun) -> tuple[list[Tensor], dict[Tensor, int]]:
+def _loaded(header: Header, run: DryRun) -> tuple[list[TensorInfo], dict[TensorInfo, int]]:
     """The tensors that libllama loads, and the new size of each one that it repacks."""
     try:
         get_tensor = llama_cpp.llama_cpp._lib[_GET_TENSOR]

@@ -20,7 +20,7 @@ CONVERTER_VERSION = 1
 CONVERTED_QUANT = "Q8_0"
 
 
-class Entry(msgspec.Struct, frozen=True):
+class CacheEntry(msgspec.Struct, frozen=True):
     revision: str
     file: str  # Relative if it is inside the cache, so that the cache can be moved.
     converter_version: int | None = None
@@ -34,9 +34,9 @@ class Entry(msgspec.Struct, frozen=True):
         return all(shard.is_file() for shard in shard_paths(self.path))
 
 
-class Record(msgspec.Struct):
+class RepoRecord(msgspec.Struct):
     repo: str
-    entries: dict[str, Entry] = {}  # By label.
+    entries: dict[str, CacheEntry] = {}  # By label.
     labels: dict[str, str] = {}  # By each tag that has been asked for.
 
 
@@ -49,22 +49,22 @@ def record_path(repo: str) -> Path:
     return cache_root() / "repos" / f"{repo.lower().replace('/', '--')}.json"
 
 
-def read_record(repo: str) -> Record:
-    return _read(record_path(repo)) or Record(repo)
+def read_record(repo: str) -> RepoRecord:
+    return _read(record_path(repo)) or RepoRecord(repo)
 
 
-def all_records() -> list[Record]:
+def all_records() -> list[RepoRecord]:
     return [record for path in cache_root().glob("repos/*.json") if (record := _read(path))]
 
 
-def _read(path: Path) -> Record | None:
+def _read(path: Path) -> RepoRecord | None:
     try:
-        return msgspec.json.decode(path.read_bytes(), type=Record)
+        return msgspec.json.decode(path.read_bytes(), type=RepoRecord)
     except (OSError, ValueError):
         return None  # The next pull writes it again.
 
 
-def write_record(record: Record) -> None:
+def write_record(record: RepoRecord) -> None:
     with replacing(record_path(record.repo)) as partial:
         partial.write_bytes(msgspec.json.encode(record))
 

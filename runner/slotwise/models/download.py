@@ -3,12 +3,11 @@
 from pathlib import Path
 
 from slotwise.models import cache
-from slotwise.models.cache import CONVERTED_QUANT, CONVERTER_VERSION, Entry
-from slotwise.models.check import check_model
+from slotwise.models.cache import CONVERTED_QUANT, CONVERTER_VERSION, CacheEntry
+from slotwise.models.header import check_model
 from slotwise.models.hub import Repo
-from slotwise.models.names import LATEST, HubName
+from slotwise.models.names import LATEST, HubName, Variant, choose_variant, variants_in
 from slotwise.models.progress import Progress
-from slotwise.models.quants import Offer, choose, offers_in
 from slotwise_protocol.errors import ErrorCode, SlotwiseError
 
 _SMALL_FILES = (
@@ -23,22 +22,22 @@ _SMALL_FILES = (
 def download(name: HubName, progress: Progress) -> Path:
     progress(f"Looking up {name.repo}", 0, 0)
     repo = Repo.look_up(name.repo)
-    offers = offers_in(repo.files)
-    offer = choose(name, offers) if offers else None
-    if not offer:
+    variants = variants_in(repo.files)
+    variant = choose_variant(name, variants) if variants else None
+    if not variant:
         _check_convertible(name, repo)
-    label = offer.label if offer else CONVERTED_QUANT
+    label = variant.label if variant else CONVERTED_QUANT
     with cache.locked(cache.record_path(repo.name), progress):
         record = cache.read_record(repo.name)
         old = record.entries.get(label)
-        if offer:
-            entry = _download_gguf(repo, offer, old, progress)
+        if variant:
+            entry = _download_gguf(repo, variant, old, progress)
         else:
             entry = _download_and_convert(repo, old, progress)
         check_model(entry.path)
         record.entries[label] = entry
         record.labels |= dict.fromkeys([name.tag, label.lower()], label)
-        if len(offers) <= 1:
+        if len(variants) <= 1:
             record.labels[LATEST] = label
         cache.write_record(record)
     return entry.path
@@ -59,14 +58,16 @@ def _check_convertible(name: HubName, repo: Repo) -> None:
     raise SlotwiseError(ErrorCode.MODEL_NOT_FOUND, f"{repo.name} {cause}.")
 
 
-def _download_gguf(repo: Repo, offer: Offer, old: Entry | None, progress: Progress) -> Entry:
-    _require(repo, offer.files)
+def _download_gguf(
+    repo: Repo, variant: Variant, old: CacheEntry | None, progress: Progress
+) -> CacheEntry:
+    _require(repo, variant.files)
     force = old is not None and old.on_disk and not _is_sound(old.path)
-    paths = [repo.download(file, progress, force) for file in offer.files]
-    return Entry(repo.revision, str(paths[0]))
+    paths = [repo.download(file, progress, force) for file in variant.files]
+    return CacheEntry(repo.revision, str(paths[0]))
 
 
-def _download_and_convert(repo: Repo, old: Entry | None, progress: Progress) -> Entry:
+def _download_and_convert(repo: Repo, old: CacheEntry | None, progress: Progress) -> CacheEntry:
     if (
         old
         and (old.revision, old.converter_version) == (repo.revision, CONVERTER_VERSION)
@@ -91,7 +92,7 @@ def _download_and_convert(repo: Repo, old: Entry | None, progress: Progress) -> 
     if not _is_sound(target):
         target.unlink(missing_ok=True)
     conversion.write(target, progress)
-    return Entry(repo.revision, str(target.relative_to(cache.cache_root())), CONVERTER_VERSION)
+    return CacheEntry(repo.revision, str(target.relative_to(cache.cache_root())), CONVERTER_VERSION)
 
 
 def _require(repo: Repo, files: tuple[str, ...]) -> None:

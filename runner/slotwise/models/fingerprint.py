@@ -1,18 +1,40 @@
 """Knows a model by its content, wherever the file lies, and notices when that content changes."""
 
 import os
+import time
+import zlib
 from collections.abc import Iterable
-from contextlib import closing
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing, suppress
 from hashlib import blake2b
 from pathlib import Path
+from typing import NamedTuple
 
-from slotwise.models.checksum import Stamp, checksum
+from slotwise.models.cache import cache_root, locked, replacing
+from slotwise.models.progress import no_progress
 from slotwise.models.shards import shard_paths
 from slotwise_protocol.errors import ErrorCode, SlotwiseError
 
 _HEAD_BYTES = 16 << 20  # the metadata, with the vocabulary and the chat template
 _SAMPLE_BYTES = 16 << 10
 _SAMPLES = 1024
+_BLOCK_BYTES = 4 << 20
+_THREADS = 8
+_MIN_CACHED_BYTES = 32 << 20
+
+
+class Stamp(NamedTuple):
+    """What the file system says of a file. While it stays the same, so does the content."""
+
+    inode: int
+    size_bytes: int
+    written_ns: int
+    # Unlike `written_ns`, it cannot be set back. But a rename, a link or chmod moves it too.
+    changed_ns: int
+
+    @classmethod
+    def of(cls, status: os.stat_result) -> "Stamp":
+        return cls(status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
 
 
 def stamps(files: Iterable[Path | int]) -> tuple[Stamp, ...]:
@@ -34,7 +56,7 @@ class ModelFiles:
             for shard in shard_paths(path):
                 self._descriptors.append(os.open(shard, os.O_RDONLY))
             self._stamps = stamps(self._descriptors)
-            # Journals and batches store this. Those of 0.1.0 hold only the first part.
+            # Journals and batches store this. Those written by 0.1.0 hold only the sample.
             self.fingerprint = self._sample() + self._checksum()
         except OSError as error:
             self.close()
@@ -54,12 +76,12 @@ class ModelFiles:
             )
 
     def check_in_place(self) -> None:
-        """That whoever has opened the files by name since has got these."""
+        """Raises if the names now lead to other files, which libllama may then have opened."""
         if [s.inode for s in stamps(shard_paths(self._path))] != [s.inode for s in self._stamps]:
             raise self._changed()
 
     def check_unwritten(self) -> None:
-        """That all that has been read from the files so far was this model. Takes microseconds."""
+        """Raises if the files have been written to since they were opened. Takes microseconds."""
         if (now := stamps(self._descriptors)) != self._stamps:
             written = any(
                 (old.size_bytes, old.written_ns) != (new.size_bytes, new.written_ns)
@@ -73,13 +95,13 @@ class ModelFiles:
         return SlotwiseError(ErrorCode.RUNNER_DIED, f"{self._path.name} changed under its runner")
 
     def _is_intact(self) -> bool:
-        # Removing a file moves its stamp. Nobody can open it now, so spare the steps a full read.
+        # Deleting a file changes its stamp too. Nobody can open it any more, so a sample will do.
         if not any(os.fstat(descriptor).st_nlink for descriptor in self._descriptors):
             return self.fingerprint.startswith(self._sample())
         return self.fingerprint.endswith(self._checksum())
 
     def _checksum(self) -> str:
-        shards = "".join(map(checksum, self._descriptors))
+        shards = "".join(map(_file_checksum, self._descriptors))
         return blake2b(shards.encode(), digest_size=8).hexdigest()
 
     def _sample(self) -> str:
@@ -91,3 +113,49 @@ class ModelFiles:
             for offset in range(_HEAD_BYTES, size, max(_SAMPLE_BYTES, size // _SAMPLES)):
                 digest.update(os.pread(descriptor, _SAMPLE_BYTES, offset))
         return digest.hexdigest()
+
+
+def _file_checksum(descriptor: int) -> str:
+    """Of all of a file. That of a large one is cached on disk until the file changes."""
+    stamp = Stamp.of(status := os.fstat(descriptor))
+    if stamp.size_bytes < _MIN_CACHED_BYTES:
+        return _read_all(descriptor, stamp.size_bytes)
+    path = cache_root() / "checksums" / f"{status.st_dev}-{stamp.inode}.txt"
+    if cached := _cached_checksum(path, stamp):
+        return cached
+    with ExitStack() as stack:
+        with suppress(OSError):  # a cache that cannot be written costs only time
+            stack.enter_context(locked(path, no_progress))
+        if cached := _cached_checksum(path, stamp):  # from the process that held the lock
+            return cached
+        _wait_for_next_tick(stamp)
+        found = _read_all(descriptor, stamp.size_bytes)
+        with suppress(OSError), replacing(path) as partial:
+            partial.write_text(f"{tuple(stamp)}\n{found}")
+        return found
+
+
+def _cached_checksum(path: Path, stamp: Stamp) -> str | None:
+    with suppress(OSError, ValueError):
+        key, cached = path.read_text().splitlines()
+        if key == str(tuple(stamp)):
+            return cached
+    return None
+
+
+def _wait_for_next_tick(stamp: Stamp) -> None:
+    """Two writes within one tick of the file system's clock leave the same stamp."""
+    tick_s = 0.02 if stamp.changed_ns % 10**9 else 2
+    if 0 <= (age_s := time.time() - stamp.changed_ns / 1e9) < tick_s:
+        time.sleep(tick_s - age_s)
+
+
+def _read_all(descriptor: int, size_bytes: int) -> str:
+    """A CRC is several times faster than a hash, and we guard against mistakes, not forgery."""
+
+    def crc(offset: int) -> bytes:
+        return zlib.crc32(os.pread(descriptor, _BLOCK_BYTES, offset)).to_bytes(4)
+
+    with ThreadPoolExecutor(_THREADS) as threads:
+        blocks = b"".join(threads.map(crc, range(0, size_bytes, _BLOCK_BYTES)))
+    return blake2b(blocks, digest_size=8).hexdigest()

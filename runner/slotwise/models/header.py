@@ -1,4 +1,4 @@
-"""Reads a GGUF header, stepping over the vocabulary instead of building it."""
+"""Reads a GGUF header without building its vocabulary, and refuses a file that is no model."""
 
 import math
 import mmap
@@ -18,14 +18,17 @@ MAX_TENSORS = 1 << 18
 MAX_ARRAY_ITEMS = 1 << 24
 MAX_STRING_BYTES = 1 << 26
 MAX_KEPT_ITEMS = 1024
+# libllama aborts on some of these instead of returning an error.
+_MAX_COUNTS = {"block_count": 512, "expert_count": 1024, "embedding_length": 1 << 20}
 
 _STRING, _ARRAY = 8, 9
+# struct's format for each of GGUF's number types.
 _NUMBER_FORMATS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
 _AGAIN = "Download it again."
 
 
 @dataclass(frozen=True, slots=True)
-class Tensor:
+class TensorInfo:
     name: str
     shape: tuple[int, ...]  # In ggml's order: the length of a row comes first.
     type: str
@@ -39,7 +42,7 @@ class Header:
     metadata: dict[str, Scalar]
     arrays: dict[str, tuple[float, ...]]  # Short arrays of numbers, such as heads per layer.
     array_lengths: dict[str, int]
-    tensors: tuple[Tensor, ...]
+    tensors: tuple[TensorInfo, ...]
 
     @property
     def architecture(self) -> str:
@@ -48,6 +51,14 @@ class Header:
     @property
     def parameter_count(self) -> int:
         return sum(math.prod(tensor.shape) for tensor in self.tensors)
+
+
+def check_model(path: Path) -> Header:
+    """Call it before a runner is started on the file."""
+    header = read_header(path)
+    if complaint := _complaint(header):
+        raise _bad(path, complaint)
+    return header
 
 
 def read_header(path: Path) -> Header:
@@ -79,6 +90,25 @@ def read_header(path: Path) -> Header:
     return Header(tuple(paths), head.metadata, head.arrays, head.array_lengths, tensors)
 
 
+def _complaint(header: Header) -> str | None:
+    kind = header.metadata.get("general.type")
+    if kind in ("mmproj", "projector") or header.architecture == "clip":
+        return "is a multimodal projector, not a model. Use the GGUF that it was published with."
+    if kind == "adapter":
+        return "is a LoRA adapter, not a model. Merge it into its base with llama-export-lora."
+    if kind == "imatrix":
+        return "is an importance matrix, not a model. Use a GGUF that it was published with."
+    if not header.architecture:
+        return "names no architecture, so it is not a language model. Use another GGUF."
+    if not header.tensors:
+        return "holds no weights. Use a GGUF of the whole model."
+    for name, limit in _MAX_COUNTS.items():
+        count = header.metadata.get(f"{header.architecture}.{name}", 0)
+        if not isinstance(count, int) or not 0 <= count <= limit:
+            return f"is damaged: its {name} is {count!r}, and the limit is {limit}. Get it again."
+    return None
+
+
 def _bad(path: Path, complaint: str) -> SlotwiseError:
     return SlotwiseError(ErrorCode.BAD_MODEL, f"{path} {complaint}")
 
@@ -89,7 +119,7 @@ def read_shard(path: Path) -> Header:
             if not (start := file.read(256)).startswith(b"GGUF"):
                 raise _bad(path, _not_gguf(start))
             with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-                return _Reader(path, data).header()
+                return _HeaderReader(path, data).header()
     except FileNotFoundError:
         raise SlotwiseError(ErrorCode.MODEL_NOT_FOUND, f"There is no file {path}.") from None
     except OSError as error:
@@ -112,7 +142,7 @@ def _not_gguf(start: bytes) -> str:
     return f"is not a GGUF file: it starts with {start[:24]!r}. Check the path, or download again."
 
 
-class _Reader:
+class _HeaderReader:
     """Reading past the end of the file raises struct.error."""
 
     def __init__(self, path: Path, data: mmap.mmap) -> None:
@@ -141,8 +171,8 @@ class _Reader:
         tensors = self.place(listed, metadata.get("general.alignment", 32))
         return Header((self.path,), metadata, arrays, lengths, tensors)
 
-    def place(self, listed: list[Tensor], alignment: Scalar) -> tuple[Tensor, ...]:
-        """The header counts offsets from its own end."""
+    def place(self, listed: list[TensorInfo], alignment: Scalar) -> tuple[TensorInfo, ...]:
+        """Makes the offsets absolute: the header counts them from its own end."""
         if not isinstance(alignment, int) or alignment < 1:
             raise self.damaged(f"its alignment is {alignment!r}")
         start = self.at + -self.at % alignment
@@ -154,7 +184,7 @@ class _Reader:
             )
         return placed
 
-    def tensor(self) -> Tensor:
+    def tensor(self) -> TensorInfo:
         name = self.string()
         *shape, type_id, offset = self.unpack(f"{self.count('I', 'dimensions', 4)}QIQ")
         if type_id not in TENSOR_TYPES:
@@ -167,7 +197,7 @@ class _Reader:
         size_bytes = math.prod(shape) // kind.block_values * kind.block_bytes
         if size_bytes >= 1 << 44 or (shape and shape[0] % kind.block_values):
             raise self.damaged(f"{name} claims the shape {shape}")
-        return Tensor(name, tuple(shape), kind.name, size_bytes, offset)
+        return TensorInfo(name, tuple(shape), kind.name, size_bytes, offset)
 
     def array(self) -> tuple[int, tuple[float, ...]]:
         (kind,) = self.unpack("I")

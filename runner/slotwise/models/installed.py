@@ -1,16 +1,43 @@
-"""The models already on disk. Safe for a request's text: no paths, no network."""
+"""The models on this machine, by name: pulled from the hub, in Ollama's store, or served as a file.
+
+`find` is safe for a request's text: it reads no name as a path, and uses no network.
+"""
 
 import hashlib
 from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any, Literal
+
+import msgspec
 
 from slotwise.models import cache, ollama
 from slotwise.models.names import parse_hub_name
-from slotwise.models.shards import shard_paths
-from slotwise.models.stored import Installed
+from slotwise.models.shards import shard_paths, unsplit_stem
 from slotwise_protocol.errors import SlotwiseError
 
-__all__ = ["Installed", "find", "installed"]
+
+@dataclass(frozen=True)
+class Installed:
+    name: str  # With its tag, unless it is a file: org/repo:Q4_K_M, llama3.2:latest.
+    path: Path
+    size_bytes: int
+    modified: datetime
+    digest: str  # 64 hex digits that change when the model does. Not a hash of the weights.
+    source: Literal["hub", "ollama", "file"]
+    parameters: dict[str, Any] = field(default_factory=dict)
+    system: str | None = None
+    messages: list[dict[str, Any]] = field(default_factory=list)
+    template: str | None = None  # Ollama's Go template, which slotwise does not run.
+    # Of its files. A listing of models leaves it out, as it takes reading them.
+    fingerprint: str | None = None
+
+    @property
+    def identity(self) -> str:
+        """All that decides its answers: the weights and, in Ollama's store, the Modelfile."""
+        assert self.fingerprint
+        return f"{self.fingerprint}+{self.digest}" if self.source == "ollama" else self.fingerprint
 
 
 def installed() -> list[Installed]:
@@ -23,7 +50,7 @@ def installed() -> list[Installed]:
     ]
     for name, manifest in ollama.manifests().items():
         with suppress(SlotwiseError):
-            models.append(ollama.read(name, manifest))
+            models.append(_from_ollama(name, manifest))
     return sorted(models, key=lambda model: (model.modified, model.name), reverse=True)
 
 
@@ -33,23 +60,68 @@ def find(name: str) -> Installed | None:
         record = cache.read_record(hub_name.repo)
         if model := _pulled(record, record.labels.get(hub_name.tag, "")):
             return model
-    return ollama.find(name)
+    return find_in_ollama(name)
 
 
-def _pulled(record: cache.Record, label: str) -> Installed | None:
+def find_in_ollama(name: str) -> Installed | None:
+    found = ollama.find_manifest(name)
+    return _from_ollama(*found) if found else None
+
+
+def as_installed(name: str, path: Path) -> Installed:
+    """The model that a server starts with. `path` is what `name` resolved to."""
+    from slotwise.models.fingerprint import fingerprint  # A listing does without its imports.
+
+    content = fingerprint(path)
+    with suppress(SlotwiseError):
+        if (model := find(name)) and model.path == path:
+            return replace(model, fingerprint=content)
+    typed = Path(name).expanduser()
+    name = typed.resolve().name if typed.is_dir() else unsplit_stem(path.name)
+    return replace(_from_files(name, path, content, "file"), fingerprint=content)
+
+
+def _pulled(record: cache.RepoRecord, label: str) -> Installed | None:
     if not (entry := record.entries.get(label)):
         return None
+    name = f"{record.repo}:{label}"
+    version = f"{name} {entry.revision} {entry.converter_version}"
     try:
-        stats = [shard.stat() for shard in shard_paths(entry.path)]
+        return _from_files(name, entry.path, version, "hub")
     except OSError:
         return None  # Removed from the cache since.
-    name = f"{record.repo}:{label}"
-    identity = f"{name} {entry.revision} {entry.converter_version}"
+
+
+def _from_files(name: str, path: Path, version: str, source: Literal["hub", "file"]) -> Installed:
+    stats = [shard.stat() for shard in shard_paths(path)]
     return Installed(
         name=name,
-        path=entry.path,
+        path=path,
         size_bytes=sum(stat.st_size for stat in stats),
         modified=datetime.fromtimestamp(max(stat.st_mtime for stat in stats), UTC),
-        digest=hashlib.sha256(identity.encode()).hexdigest(),
-        source="hub",
+        digest=hashlib.sha256(version.encode()).hexdigest(),
+        source=source,
     )
+
+
+def _from_ollama(name: str, manifest: Path) -> Installed:
+    def content(layer: str, default: bytes) -> bytes:
+        return blobs[layer].read_bytes() if layer in blobs else default
+
+    try:
+        text = manifest.read_bytes()
+        blobs = ollama.blobs(name, manifest, text)
+        return Installed(
+            name=name,
+            path=blobs["model"],
+            size_bytes=blobs["model"].stat().st_size,
+            modified=datetime.fromtimestamp(manifest.stat().st_mtime, UTC),
+            digest=hashlib.sha256(text).hexdigest(),  # As Ollama reports it.
+            source="ollama",
+            parameters=msgspec.json.decode(content("params", b"{}"), type=dict[str, Any]),
+            system=content("system", b"").decode() or None,
+            messages=msgspec.json.decode(content("messages", b"[]"), type=list[dict[str, Any]]),
+            template=content("template", b"").decode(errors="replace") or None,
+        )
+    except (OSError, ValueError) as error:
+        raise ollama.refusal(name, f"cannot be read ({error}). Run `ollama pull {name}`") from None

@@ -3,12 +3,11 @@
 from pathlib import Path
 
 from slotwise.models import cache, ollama
-from slotwise.models.check import check_model
 from slotwise.models.child import Convert, Download, run_in_child
-from slotwise.models.installed import Installed, find
-from slotwise.models.names import parse_hub_name
+from slotwise.models.header import check_model
+from slotwise.models.installed import Installed, find, find_in_ollama
+from slotwise.models.names import parse_hub_name, variants_in
 from slotwise.models.progress import Progress, no_progress
-from slotwise.models.quants import offers_in
 from slotwise_protocol.errors import ErrorCode, SlotwiseError
 
 
@@ -21,7 +20,7 @@ def resolve(name: str, progress: Progress | None = None, *, refresh: bool = Fals
         return check_model(path).paths[0]
     hub_name = parse_hub_name(name)
     # Ollama's user/model names look like repos, and are Ollama's to refresh.
-    if refresh and hub_name and (hub_name.has_host or not ollama.find(name)):
+    if refresh and hub_name and (hub_name.has_host or not find_in_ollama(name)):
         return pull(name, progress).path
     if model := find(name):
         return _checked(model)
@@ -80,7 +79,7 @@ def _local(name: str, progress: Progress) -> Path | None:
 
 def _in_folder(folder: Path, progress: Progress) -> Path | None:
     files = [file.name for file in folder.iterdir()]
-    models = [offer.files[0] for offer in offers_in(files)]
+    models = [variant.files[0] for variant in variants_in(files)]
     if len(models) > 1:
         raise SlotwiseError(
             ErrorCode.MODEL_NOT_FOUND,

@@ -9,7 +9,7 @@ from pathlib import Path
 import anyio
 from anyio.abc import TaskGroup
 
-from slotwise.models.check import check_model
+from slotwise.models.header import check_model
 from slotwise.models.installed import Installed
 from slotwise.placement.host import free_memory_bytes
 from slotwise.settings import RunnerSettings, Settings

@@ -4,8 +4,10 @@ A call is constrained from its trigger on, so the parser meets only what the gra
 """
 
 import json
+import string
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from hashlib import blake2b
 from itertools import chain
 from typing import NamedTuple
 
@@ -13,6 +15,8 @@ from slotwise.text import lark, xml_arguments
 from slotwise.text.arguments import Arguments
 from slotwise.text.scanner import Scan, Scanner, Sink
 from slotwise.text.xml_arguments import Fields
+
+_ID_CHARACTERS = string.ascii_letters + string.digits
 
 
 class Openings(NamedTuple):
@@ -128,6 +132,12 @@ FORMATS = (
     CallFormat("[TOOL_CALLS]", "", "[ARGS]", "", "[TOOL_CALLS]"),
     CallFormat("<|python_tag|>", _NAME, '", "parameters": ', "}", "; ", bare=True),
 )
+
+
+def call_id(*origin: object) -> str:
+    """Nine letters and digits that depend only on `origin`."""
+    digest = blake2b(repr(origin).encode(), digest_size=9).digest()
+    return "".join(_ID_CHARACTERS[byte % len(_ID_CHARACTERS)] for byte in digest)
 
 
 def format_in(rendered: str, name: str, key: str, value: str) -> CallFormat | None:

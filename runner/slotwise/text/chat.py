@@ -10,7 +10,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from slotwise.text import tools, turns
+from slotwise.text import turns
 from slotwise.text.calls import HERMES, CallFormat, format_in
 from slotwise.text.template import ChatTemplate
 from slotwise.text.thinking import tags_in
@@ -123,24 +123,24 @@ class ChatFormat:
             variables["reasoning_effort"] = chat.reasoning_effort
         messages, offered = chat.messages, _callable(chat)
         if offered or any(each.tool_calls or each.role == "tool" for each in messages):
-            messages = tools.with_valid_ids(messages)
+            messages = turns.with_valid_ids(messages)
             if self._own_calls or (self._has_unknown_calls and not offered and self._shows("uct")):
                 # All are shown even if one is forced, so that the turns of a chat share a prefix.
                 variables["tools"] = [
-                    tools.declared(each) for each in chat.tools if offered
+                    turns.declared(each) for each in chat.tools if offered
                 ] or None
                 messages = self._with_fitting_calls(messages)
             else:
-                messages = tools.as_plain_turns(messages)
+                messages = turns.as_plain_turns(messages)
                 if offered:
-                    messages = _instructed(messages, tools.instructions(offered, _must_call(chat)))
+                    messages = _instructed(messages, turns.instructions(offered, _must_call(chat)))
         return self._with_fitting_turns(messages), variables
 
     def _with_fitting_calls(self, messages: list[Message]) -> list[Message]:
         if not self._shows("u2tt"):
-            messages = tools.one_call_each(messages)
+            messages = turns.one_call_each(messages)
         if not self._shows("uCt") and self._shows("uactau"):
-            messages = tools.text_before_calls(messages)
+            messages = turns.text_before_calls(messages)
         return messages
 
     def _with_fitting_turns(self, messages: list[Message]) -> list[Message]:
@@ -214,7 +214,7 @@ class ChatFormat:
         return [message for mark, message in owners.items() if mark not in found]
 
     def _probe_calls(self) -> str:
-        return self._probe([_SAMPLES[each] for each in "uct"], tools=[tools.declared(_TOOL)])
+        return self._probe([_SAMPLES[each] for each in "uct"], tools=[turns.declared(_TOOL)])
 
     def _probe(self, messages: list[Message], **variables: Any) -> str:
         try:

@@ -1,11 +1,17 @@
-"""Rearranges a chat's turns, for templates that refuse or drop some."""
+"""Rewrites a chat's messages, tool calls included, for templates that refuse or drop some."""
 
+import json
+import re
 from collections.abc import Sequence
-from itertools import groupby
+from itertools import chain, groupby
 
 from msgspec.structs import replace
 
-from slotwise_protocol.request import Message
+from slotwise.text.calls import HERMES, call_id
+from slotwise_protocol.request import Message, Tool
+
+# Mistral's templates refuse any other call id.
+_ID = re.compile(r"[A-Za-z0-9]{9}")
 
 
 def developers_as_system(messages: Sequence[Message]) -> list[Message]:
@@ -35,3 +41,90 @@ def joined(messages: Sequence[Message]) -> list[Message]:
             texts = [each.content for each in earlier if each.content]
             result.append(replace(last, content="\n\n".join([*texts, last.content])))
     return result
+
+
+def declared(tool: Tool) -> dict[str, object]:
+    parameters = json.loads(tool.parameters)
+    function = {"name": tool.name, "description": tool.description, "parameters": parameters}
+    return {"type": "function", "function": function}
+
+
+def with_valid_ids(messages: Sequence[Message]) -> list[Message]:
+    """A result with no id answers the first open call to its tool."""
+    result = []
+    unanswered: list[tuple[str, str]] = []
+    for position, message in enumerate(messages):
+        if message.tool_calls:
+            calls = [
+                replace(call, id=_valid(call.id or f"{position} {index}"))
+                for index, call in enumerate(message.tool_calls)
+            ]
+            unanswered = [(call.id, call.name) for call in calls]
+            message = replace(message, tool_calls=calls)
+        elif message.role == "tool":
+            given = _valid(message.tool_call_id) if message.tool_call_id else None
+            fitting = (
+                (id_, name)
+                for id_, name in unanswered
+                if (id_ == given if given else message.name in (None, name))
+            )
+            id_, name = answered = next(fitting, (given or call_id(position), ""))
+            unanswered = [each for each in unanswered if each != answered]
+            message = replace(message, tool_call_id=id_, name=message.name or name or None)
+        result.append(message)
+    return result
+
+
+def one_call_each(messages: Sequence[Message]) -> list[Message]:
+    """For templates that take one call in a message. Each comes just before its result."""
+    result: list[Message] = []
+    later: dict[str | None, list[Message]] = {}
+    for message in messages:
+        if message.role == "tool":
+            result += later.pop(message.tool_call_id, ())
+        else:
+            result += chain.from_iterable(later.values())
+            later.clear()
+        for call in message.tool_calls[1:]:
+            later.setdefault(call.id, []).append(Message(message.role, tool_calls=[call]))
+        result.append(replace(message, tool_calls=message.tool_calls[:1]))
+    return [*result, *chain.from_iterable(later.values())]
+
+
+def text_before_calls(messages: Sequence[Message]) -> list[Message]:
+    """For templates that show a message's calls or its text, but not both."""
+    result = []
+    for message in messages:
+        if message.tool_calls and message.content.strip():
+            result += [Message(message.role, message.content), replace(message, content="")]
+        else:
+            result.append(message)
+    return result
+
+
+def as_plain_turns(messages: Sequence[Message]) -> list[Message]:
+    """For templates that know no tools: calls and results become text, in Hermes's format."""
+    result: list[Message] = []
+    for before, message in zip([None, *messages], messages, strict=False):
+        if message.role == "tool":
+            text = f"<tool_response>\n{message.content}\n</tool_response>"
+            if before and before.role == "tool":
+                text = f"{result.pop().content}\n{text}"
+            message = Message("user", text)
+        elif message.tool_calls:
+            calls = (HERMES.write(call.name, call.arguments) for call in message.tool_calls)
+            message = Message(message.role, "\n".join((message.content, *calls)).lstrip("\n"))
+        result.append(message)
+    return result
+
+
+def instructions(tools: Sequence[Tool], required: bool) -> str:
+    listed = "\n".join(json.dumps(declared(tool), ensure_ascii=False) for tool in tools)
+    duty = "You must answer by calling" if required else "Where it helps, you may call"
+    which = "this function" if len(tools) == 1 else "one or more of these functions"
+    example = HERMES.write("<function name>", "<arguments as a JSON object>")
+    return f"{duty} {which}:\n<tools>\n{listed}\n</tools>\nWrite each call like this:\n{example}"
+
+
+def _valid(id_: str) -> str:
+    return id_ if _ID.fullmatch(id_) else call_id(id_)

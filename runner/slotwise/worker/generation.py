@@ -12,7 +12,7 @@ from slotwise.llama.draws import Row
 from slotwise.llama.sampling import Sampler
 from slotwise.llama.scores import score
 from slotwise.llama.tokenizer import Tokenizer
-from slotwise.text.tools import call_id
+from slotwise.text.calls import call_id
 from slotwise.worker.labels import Labels
 from slotwise.worker.reader import PlainReader, Reader, Words
 from slotwise.worker.rules import Rules
