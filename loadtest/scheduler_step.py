@@ -5,10 +5,10 @@ import statistics
 import time
 from array import array
 
-from slotwise.core.costs import Costs, Work
-from slotwise.core.limits import Limits
-from slotwise.core.scheduler import Scheduler
-from slotwise.core.sequence import Request, Sequence
+from slotwise.engine.core.costs import Costs, Work
+from slotwise.engine.core.limits import Limits
+from slotwise.engine.core.scheduler import Scheduler
+from slotwise.engine.core.sequence import Request, Sequence
 
 SLOTS, WAITING, STEPS = 256, 5000, 3000
 

@@ -42,11 +42,11 @@ def crash():
 def plant():
     import resource
 
-    from slotwise.core.step import DecodeError
+    from slotwise.engine.core.step import DecodeError
+    from slotwise.engine.generator import Generator
+    from slotwise.engine.stopwatch import Stopwatch
     from slotwise.llama.context import Context
     from slotwise.llama.tokenizer import Tokenizer
-    from slotwise.worker.generator import Generator
-    from slotwise.worker.stopwatch import Stopwatch
 
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     fault, _, count = os.environ["SLOTWISE_FAULT"].partition("=")
@@ -99,4 +99,4 @@ def plant():
 
 if __name__ == "__main__":
     plant()
-    runpy.run_module("slotwise.worker", run_name="__main__")
+    runpy.run_module("slotwise.engine", run_name="__main__")

@@ -51,4 +51,4 @@ def plant(tokens, batch_tokens, cells, gpu):
 
 if __name__ == "__main__":
     plant(*json.loads(os.environ["SLOTWISE_HUNGER"]))
-    runpy.run_module("slotwise.worker", run_name="__main__")
+    runpy.run_module("slotwise.engine", run_name="__main__")

@@ -7,9 +7,9 @@ import openai
 import pytest
 from gguf import GGUFReader
 
+from tests.engine.test_scores import log_probabilities
 from tests.server import serving
 from tests.tiny_models import END_OF_TEXT, IM_END
-from tests.worker.test_scores import log_probabilities
 
 HI = [{"role": "user", "content": "Hi"}]
 LETTERS = {"logit_bias": {str(byte): 100 for byte in b"abcdefgh"}, "seed": 1}

@@ -45,7 +45,7 @@ def runners(node=None):
     found = []
     for process in psutil.process_iter(["cmdline", "environ"]):
         node_id = (process.info["environ"] or {}).get("TEST_NODE")
-        if "slotwise.worker" in (process.info["cmdline"] or ()) and node_id:
+        if "slotwise.engine" in (process.info["cmdline"] or ()) and node_id:
             found += [process] * (node in (None, node_id))
     return found
 

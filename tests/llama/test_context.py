@@ -9,9 +9,9 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from slotwise.core.scheduler import Scheduler
-from slotwise.core.sequence import Request, Sequence
-from slotwise.core.step import DecodeError, Fork, Run, Trim
+from slotwise.engine.core.scheduler import Scheduler
+from slotwise.engine.core.sequence import Request, Sequence
+from slotwise.engine.core.step import DecodeError, Fork, Run, Trim
 from slotwise.llama.context import Context
 from slotwise.llama.loading import load
 from slotwise.llama.model import Model

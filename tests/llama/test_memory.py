@@ -10,7 +10,7 @@ import numpy as np
 import psutil
 import pytest
 
-from slotwise.core.step import Run
+from slotwise.engine.core.step import Run
 from slotwise.llama import log
 from slotwise.llama.allocated import allocated
 from slotwise.llama.context import Context

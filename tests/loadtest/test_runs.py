@@ -105,7 +105,7 @@ def test_ctrl_c_leaves_nothing_behind_not_even_a_frozen_runner(tmp_path, tiny_mo
     with python(tmp_path, "loadtest", tiny_model(), *flags) as process:
         block_until(lambda: outcomes.exists() and outcomes.stat().st_size)
         started = psutil.Process(process.pid).children(recursive=True)
-        (runner,) = (child for child in started if "slotwise.worker" in child.cmdline())
+        (runner,) = (child for child in started if "slotwise.engine" in child.cmdline())
         runner.suspend()
         process.send_signal(signal.SIGINT)
         output, _ = process.communicate()

@@ -6,7 +6,7 @@ last value. So a sequence that sees one wrong cell goes on with other tokens.
 
 from dataclasses import dataclass
 
-from slotwise.core.step import DecodeError, Fork
+from slotwise.engine.core.step import DecodeError, Fork
 
 
 @dataclass(eq=False)

@@ -7,11 +7,11 @@ import pytest
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
-from slotwise.core.costs import Costs, Work
-from slotwise.core.ledger import Ledger, Match
-from slotwise.core.limits import Limits
-from slotwise.core.pool import Pool
-from slotwise.core.scheduler import Scheduler
+from slotwise.engine.core.costs import Costs, Work
+from slotwise.engine.core.ledger import Ledger, Match
+from slotwise.engine.core.limits import Limits
+from slotwise.engine.core.pool import Pool
+from slotwise.engine.core.scheduler import Scheduler
 from tests.sim.world import World
 
 EXAMPLES = int(os.environ.get("SLOTWISE_SIM_EXAMPLES", "250"))

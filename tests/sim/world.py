@@ -4,9 +4,9 @@ from array import array
 from collections import Counter
 from itertools import count
 
-from slotwise.core.scheduler import MAX_FAILURES, Scheduler
-from slotwise.core.sequence import Request, Sequence
-from slotwise.core.step import DecodeError
+from slotwise.engine.core.scheduler import MAX_FAILURES, Scheduler
+from slotwise.engine.core.sequence import Request, Sequence
+from slotwise.engine.core.step import DecodeError
 from slotwise_protocol.errors import ErrorCode, SlotwiseError
 from tests.sim.audit import audit_holdup, audit_ledger, audit_scheduler, audit_sharing
 from tests.sim.backend import Backend, attend, draw

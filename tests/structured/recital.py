@@ -3,13 +3,13 @@
 import json
 from contextlib import closing, contextmanager
 
+from slotwise.engine.constraints import Rulebook
+from slotwise.engine.parser import Reader, Words
+from slotwise.engine.threads import deep_thread
 from slotwise.llama.model import Model
-from slotwise.llama.stack import deep_thread
 from slotwise.llama.tokenizer import Tokenizer
 from slotwise.settings import Settings
 from slotwise.text.chat import ChatFormat
-from slotwise.worker.reader import Reader, Words
-from slotwise.worker.rules import Rulebook
 from tests.structured.actors import TEMPLATES
 
 

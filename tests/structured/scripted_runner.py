@@ -17,7 +17,7 @@ def script(path):
 
 
 def plant():
-    from slotwise.llama.sampling import Sampler
+    from slotwise.engine.sampling import Sampler
 
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     sample = Sampler.sample
@@ -40,4 +40,4 @@ def plant():
 
 if __name__ == "__main__":
     plant()
-    runpy.run_module("slotwise.worker", run_name="__main__")
+    runpy.run_module("slotwise.engine", run_name="__main__")

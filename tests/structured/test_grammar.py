@@ -7,15 +7,15 @@ import pytest
 from llguidance import LLParserLimits
 
 from slotwise import SlotwiseError
-from slotwise.llama import grammar
+from slotwise.engine import constraints as rules_module
+from slotwise.engine import grammar
+from slotwise.engine.constraints import Rulebook
+from slotwise.engine.parser import Reader
+from slotwise.engine.threads import deep_thread
 from slotwise.llama.model import Model
-from slotwise.llama.stack import deep_thread
 from slotwise.llama.tokenizer import Tokenizer
 from slotwise.settings import Settings
 from slotwise.text.chat import ChatFormat
-from slotwise.worker import rules as rules_module
-from slotwise.worker.reader import Reader
-from slotwise.worker.rules import Rulebook
 from slotwise_protocol.messages import Reading
 from slotwise_protocol.request import JsonSchema, Regex
 

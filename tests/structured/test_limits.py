@@ -6,7 +6,7 @@ from functools import reduce
 import pytest
 
 from slotwise import SlotwiseError
-from slotwise.worker import rules
+from slotwise.engine import constraints as rules
 from slotwise_protocol.request import JsonSchema, Regex, Tool
 from tests.structured.actors import ask
 from tests.structured.recital import recitals

@@ -122,8 +122,8 @@ def cards(monkeypatch):
     """`cards(900, 600)` makes a host with GPUs of these MiB."""
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     command = [sys.executable, carded_runner.__file__]
-    monkeypatch.setattr(process, "RUNNER_COMMAND", [*command, "slotwise.worker"])
-    monkeypatch.setattr(local, "PLANNER_COMMAND", [*command, "slotwise.worker.planner"])
+    monkeypatch.setattr(process, "RUNNER_COMMAND", [*command, "slotwise.engine"])
+    monkeypatch.setattr(local, "PLANNER_COMMAND", [*command, "slotwise.llama.planner"])
 
     def install(*sizes):
         found = [Card("card", f"GPU-{n}-{mib}", "", mib * MIB) for n, mib in enumerate(sizes)]

@@ -15,6 +15,6 @@ def runner(model: ModelName, loading: Loading) -> None:
     # A Python handler would wait for native code to return.
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
-    from slotwise.worker.main import main
+    from slotwise.engine.main import main
 
     main(path, settings)

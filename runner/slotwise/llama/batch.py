@@ -7,7 +7,7 @@ from typing import Any
 
 import llama_cpp
 
-from slotwise.core.step import Run
+from slotwise.engine.core.step import Run
 
 
 class Batch:

@@ -10,7 +10,7 @@ import llama_cpp
 import numpy as np
 from numpy.typing import NDArray
 
-from slotwise.core.step import DecodeError, Fork, Operation, Run
+from slotwise.engine.core.step import DecodeError, Fork, Operation, Run
 from slotwise.llama.batch import Batch
 from slotwise.llama.log import Log
 from slotwise.llama.weights import Weights

@@ -9,8 +9,8 @@ from collections.abc import Sequence
 import llama_cpp
 import numpy as np
 
-from slotwise.core.sequence import TokenArray
-from slotwise.core.step import Run
+from slotwise.engine.core.sequence import TokenArray
+from slotwise.engine.core.step import Run
 from slotwise.llama.batch import Batch
 from slotwise.llama.log import Log
 from slotwise.llama.weights import Weights

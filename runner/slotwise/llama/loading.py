@@ -4,8 +4,8 @@ import time
 from array import array
 from dataclasses import dataclass
 
-from slotwise.core.limits import Forks, Limits
-from slotwise.core.step import DecodeError, Run
+from slotwise.engine.core.limits import Forks, Limits
+from slotwise.engine.core.step import DecodeError, Run
 from slotwise.llama.context import Context
 from slotwise.llama.model import Model
 from slotwise.llama.prices import first_costs

@@ -5,7 +5,7 @@ The CPU's ratios were measured with Q8_0 weights. The GPU's follow from bandwidt
 
 from typing import NamedTuple
 
-from slotwise.core.costs import Costs, Work
+from slotwise.engine.core.costs import Costs, Work
 from slotwise.llama.model import Model
 from slotwise.settings import KvType
 

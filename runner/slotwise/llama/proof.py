@@ -6,7 +6,7 @@ be full. It is filled with copies of one token's cell, which costs no forward pa
 
 from array import array
 
-from slotwise.core.step import Fork, Run, Trim
+from slotwise.engine.core.step import Fork, Run, Trim
 from slotwise.llama.context import Context
 
 _DEEP, _OTHER = 0, 1

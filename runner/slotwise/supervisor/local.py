@@ -25,7 +25,7 @@ log = logging.getLogger(__name__)
 
 # Entries for CUDA_VISIBLE_DEVICES. A runner with none sees all that there are.
 GpuSet = Sequence[str]
-PLANNER_COMMAND = [sys.executable, "-P", "-m", "slotwise.worker.planner"]
+PLANNER_COMMAND = [sys.executable, "-P", "-m", "slotwise.llama.planner"]
 _PLAN_S = 120.0
 
 

@@ -22,7 +22,7 @@ from slotwise_protocol.errors import KERNEL_FAULT_STATUS, ErrorCode, RunnerExit,
 from slotwise_protocol.messages import VERSION, Command, Event, Fatal, Hello, Ready, Stats
 
 # -P keeps a user's own `random.py` or `slotwise/` in the working directory out of the runner.
-RUNNER_COMMAND = [sys.executable, "-P", "-m", "slotwise.worker"]
+RUNNER_COMMAND = [sys.executable, "-P", "-m", "slotwise.engine"]
 MIN_STALL_S = 30.0
 LOAD_S = 300.0
 LOAD_BYTES_PER_S = 10e6

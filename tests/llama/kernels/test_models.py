@@ -12,8 +12,8 @@ import numpy as np
 import psutil
 import pytest
 
-from slotwise.core.scheduler import Scheduler
-from slotwise.core.step import Run
+from slotwise.engine.core.scheduler import Scheduler
+from slotwise.engine.core.step import Run
 from slotwise.llama.context import Context
 from slotwise.llama.embedder import Embedder
 from slotwise.llama.loading import load

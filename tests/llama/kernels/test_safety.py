@@ -34,7 +34,7 @@ def crashing(self, *arguments):
         made[-1].close() if {in_kernel} else ctypes.string_at(8)
     return execute(self, *arguments)
 Context.execute = crashing
-import slotwise.worker.__main__
+import slotwise.engine.__main__
 """
 
 

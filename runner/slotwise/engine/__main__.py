@@ -1,0 +1,18 @@
+"""How slotwise's own supervisor starts a runner: with a path, and settings as JSON."""
+
+import ctypes
+import signal
+import sys
+from pathlib import Path
+
+import msgspec
+
+from slotwise.engine.main import main
+from slotwise.settings import RunnerSettings
+
+_PR_SET_PDEATHSIG = 1
+
+if sys.platform == "linux":
+    # A frozen runner would never notice the end of its input.
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+main(Path(sys.argv[1]), msgspec.json.decode(sys.argv[2], type=RunnerSettings))

@@ -1,0 +1,193 @@
+"""Turns a request's constraint and tools into grammars, or refuses them. It runs at intake."""
+
+import re
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+
+from msgspec.structs import replace
+
+from slotwise.engine.grammar import Grammar, Grammars
+from slotwise.engine.labels import Labels
+from slotwise.engine.tool_rules import Calls, Compile, compile_calls, located, schema_grammar
+from slotwise.llama.tokenizer import Tokenizer
+from slotwise.text import lark, schema
+from slotwise.text.chat import ChatFormat
+from slotwise.text.schema import Unenforceable
+from slotwise.text.thinking import Tags
+from slotwise_protocol.errors import Problem, SlotwiseError
+from slotwise_protocol.messages import Reading, Thinking
+from slotwise_protocol.request import Constraint, JsonSchema, OneOf, Regex
+
+MAX_REGEX_BYTES = 16 << 10
+MAX_CHOICES = 10_000
+COMPILE_LIMIT_S = 5.0
+# Of the grammars that all requests hold together. Compiled, that is about 500 MB.
+MAX_HELD_SOURCE_BYTES = 8 << 20
+_CACHED = 64
+_MAX_ERROR_CHARACTERS = 300
+
+
+@dataclass(frozen=True, slots=True)
+class Rules:
+    """What an answer may be, and how to read it. Equal requests share one."""
+
+    # Control tokens that are part of a tag, and so are read as their text.
+    tag_tokens: frozenset[int]
+    tags: Tags | None
+    thinking: Thinking
+    calls: Calls | None
+    # The grammars that the answer may follow from its start, and the labels that it may be.
+    answers: tuple[Grammar, ...]
+    labels: Labels | None
+    # For a bound answer, the grammars of the tag that opens the thinking and of the gap after it.
+    literals: dict[str, Grammar]
+
+    @property
+    def bound(self) -> bool:
+        return bool(self.answers or self.labels)
+
+
+class Rulebook:
+    """Threads may share it."""
+
+    def __init__(self, tokenizer: Tokenizer, chat_format: ChatFormat) -> None:
+        self._tokenizer = tokenizer
+        self._format = chat_format
+        self._cached = lru_cache(_CACHED)(self._rules_or_problem)
+        self._calls = lru_cache(_CACHED)(self._offered)
+        self._grammars: Grammars | None = None
+        self._indexing = threading.Lock()
+
+    def rules(self, constraint: Constraint | None, reading: Reading | None) -> Rules | None:
+        """All is compiled here, and a request holds what it needs until it ends."""
+        if constraint is None and reading is None:
+            return None
+        rules = self._cached(constraint, reading or Reading())
+        if isinstance(rules, Problem):
+            raise SlotwiseError.of(rules)
+        for grammar in (*rules.answers, *([rules.calls.grammar] if rules.calls else ())):
+            grammar.refresh()
+        return rules
+
+    def make_room(self) -> bool:
+        """Whether there is memory for more grammars, once those that are only cached are gone."""
+        if self._is_full():
+            self._cached.cache_clear()
+            self._calls.cache_clear()
+        return not self._is_full()
+
+    def _is_full(self) -> bool:
+        return self._grammars is not None and self._grammars.source_bytes > MAX_HELD_SOURCE_BYTES
+
+    def _rules_or_problem(self, constraint: Constraint | None, reading: Reading) -> Rules | Problem:
+        """A refusal is cached too, as every row of a job may bring the same bad schema."""
+        try:
+            return self._rules(constraint, reading)
+        except SlotwiseError as refusal:
+            return refusal.problem
+
+    def _rules(self, constraint: Constraint | None, reading: Reading) -> Rules:
+        answers, labels, calls, literals = [], None, None, {}
+        if isinstance(constraint, OneOf):
+            labels = Labels(self._tokenizer, _within_limits(constraint.choices))
+        elif constraint is not None:
+            with self._compiling("constraint") as compile_:
+                answers.append(_compiled(constraint, compile_))
+        if reading.tools:
+            calls = self._calls(replace(reading, thinking="none", required=False))
+            if reading.required:
+                answers, labels = [], None
+            if reading.required or constraint is not None:
+                answers.append(self._literal(*calls.openings.proper))
+        tags, thinking = self._format.tags, reading.thinking
+        if (answers or labels) and tags and thinking != "none":
+            literals = {text: self._literal(text) for text in (tags.open, tags.gap) if text}
+        return Rules(self._tag_tokens, tags, thinking, calls, tuple(answers), labels, literals)
+
+    def _offered(self, reading: Reading) -> Calls:
+        with self._compiling("tools") as compile_:
+            return compile_calls(reading, self._format.calls, compile_)
+
+    def _literal(self, *texts: str) -> Grammar:
+        return self._indexed().grammar(lark.grammar(lark.any_of(texts)))
+
+    @contextmanager
+    def _compiling(self, field: str) -> Iterator[Compile]:
+        """Gives a way to compile in limited time, and turns a failure into a refusal."""
+        grammars = self._indexed()
+        deadline = time.thread_time() + COMPILE_LIMIT_S
+
+        def compile_(source: str) -> Grammar:
+            if time.thread_time() > deadline:
+                cause = f"it takes over {COMPILE_LIMIT_S:g} s to compile: simplify its patterns"
+                raise SlotwiseError.refusal(field, cause)
+            grammar = grammars.grammar(source)
+            if grammar.fault:
+                raise Unenforceable(_plainly(grammar.fault, in_schema="%json" in source))
+            return grammar
+
+        try:
+            yield compile_
+        except Unenforceable as cause:
+            raise SlotwiseError.refusal(field, str(cause)) from None
+
+    @cached_property
+    def _tag_tokens(self) -> frozenset[int]:
+        form = self._format.calls
+        tags = (*(self._format.tags or ()), form.write("a", "") + form.between)
+        tokens = {token for tag in tags for token in self._tokenizer.encode(tag)}
+        return frozenset(token for token in tokens if not self._tokenizer.piece(token))
+
+    def _indexed(self) -> Grammars:
+        """It takes a second and 60 MB for a large vocabulary, so it waits until it is needed."""
+        with self._indexing:
+            self._grammars = self._grammars or Grammars(self._tokenizer, self._tag_tokens)
+            return self._grammars
+
+
+def _compiled(constraint: JsonSchema | Regex, compile_: Compile) -> Grammar:
+    if isinstance(constraint, Regex):
+        return compile_(_regex_grammar(constraint.pattern))
+    try:
+        return compile_(schema_grammar(constraint.schema))
+    except Unenforceable as cause:
+        raise located(cause, constraint.schema, compile_) from None
+
+
+def _regex_grammar(pattern: str) -> str:
+    if len(pattern.encode()) > MAX_REGEX_BYTES:
+        raise Unenforceable(f"the regex is over the limit of {MAX_REGEX_BYTES:,} bytes")
+    if (len(pattern) - len(pattern.rstrip("\\"))) % 2:
+        raise Unenforceable("the regex ends in a lone backslash")
+    return lark.grammar(lark.regex(pattern))
+
+
+def _within_limits(choices: tuple[str, ...]) -> tuple[str, ...]:
+    if not 0 < len(choices) <= MAX_CHOICES:
+        raise SlotwiseError.refusal("constraint", f"there must be 1 to {MAX_CHOICES:,} choices")
+    if sum(len(choice.encode()) for choice in choices) > schema.MAX_BYTES:
+        cause = f"the choices are over the limit of {schema.MAX_BYTES:,} bytes"
+        raise SlotwiseError.refusal("constraint", cause)
+    return choices
+
+
+def _plainly(fault: str, in_schema: bool) -> str:
+    """llguidance's words, without the grammar that it quotes and the options that we lack."""
+    fault = re.split(r"\n +\d+ \||\n<non-verbose/>|\. Enable '", fault)[0]
+    fault = re.sub(r"^at \d+\(\d+\): (failed to compile JSON schema: )?", "", fault)
+    fault = re.sub(r"Unimplemented keys: \[(.*)\]", r"\1 cannot be enforced", fault)
+    if fault.startswith("oneOf"):
+        return "oneOf cannot be enforced unless its branches plainly exclude each other: use anyOf"
+    if fault.startswith("fuel exhausted"):
+        return "it is too complex to compile: simplify its patterns, lengths or multipleOf"
+    if fault.startswith("NoExtension"):
+        return "no answer can satisfy it"
+    keyword = "pattern: " if in_schema and re.search("regex (parse|/|is)", fault, re.I) else ""
+    if keyword:
+        # The pattern that it quotes is our rewriting of the user's.
+        fault = fault.rpartition("\nerror: ")[2]
+    return keyword + " ".join(fault.split())[:_MAX_ERROR_CHARACTERS]

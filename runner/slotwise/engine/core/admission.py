@@ -1,0 +1,169 @@
+"""Moves sequences between the queue and the pool.
+
+Invariants:
+- One order, by rank, decides admission and preemption.
+  Only one whose prefix is resident may overtake, and each is overtaken a bounded number of times.
+- One who waits for a prefix holds nothing. Once its turn has come, it lends its rank to the
+  sequence that computes that prefix.
+- `holdup` is about the first in the queue, and is forgotten when another takes that place.
+"""
+
+from bisect import bisect_left
+from itertools import islice
+from operator import attrgetter
+
+from slotwise.engine.core.ledger import Match
+from slotwise.engine.core.limits import Limits
+from slotwise.engine.core.pool import Pool
+from slotwise.engine.core.prefixes import Prefixes
+from slotwise.engine.core.room import Room
+from slotwise.engine.core.sequence import Rank, Sequence
+from slotwise_protocol.messages import Holdup
+
+# How many waiting sequences are searched for prefixes in common with running ones.
+LOOKAHEAD = 64
+
+# The running sequences, each with its own rank or with a better one that is lent to it.
+Ranks = dict[Sequence, Rank]
+
+_by_rank = attrgetter("rank")
+
+
+class Admission:
+    def __init__(self, limits: Limits, pool: Pool) -> None:
+        self.waiting: list[Sequence] = []
+        self.holdup: Holdup | None = None
+        self.preemptions = 0
+        # Nothing has come, gone or shrunk since the first who waits was found not to fit.
+        self.blocked = False
+        # A prompt or a checkpoint has just been computed, so others may have become resident.
+        self.prompt_came_in = False
+        self._limits = limits
+        self._pool = pool
+        self._room = Room(limits, pool)
+        self._prefixes = Prefixes(limits, pool)
+        # How many may run at once. It is below its most only after a failed decode.
+        self._width = self._most_width = limits.slots - limits.spare_slots
+
+    def enqueue(self, sequence: Sequence, holdup: Holdup | None = None) -> None:
+        place = self._place(sequence)
+        self.waiting.insert(place, sequence)
+        self._note(place, holdup)
+        self.blocked = False
+
+    def remove(self, sequence: Sequence) -> None:
+        if sequence.finish_reason:
+            self._room.learn(sequence)
+        if sequence in self._pool.running:
+            self._pool.release(sequence)
+            self._width = min(2 * self._width, self._most_width)
+            self.blocked = False
+        else:
+            self._dequeue(self._place(sequence))
+
+    def preempt(self, sequence: Sequence) -> None:
+        self._pool.release(sequence)
+        if sequence.is_helper:
+            return
+        sequence.checkpoints.clear()
+        self.enqueue(sequence, "cells")
+        self.preemptions += 1
+
+    def halve(self) -> None:
+        """Lets only the first half of the running sequences go on, until one of them ends."""
+        order = sorted(self._pool.running, key=_by_rank)
+        self._width = (len(order) + 1) // 2
+        for sequence in order[self._width :]:
+            self.preempt(sequence)
+
+    def admit(self) -> list[Sequence]:
+        """Starts those who may start. Returns all the running sequences, in order."""
+        ranks = {sequence: sequence.rank for sequence in self._pool.running}
+        if not self.blocked:
+            self._admit_in_order(ranks)
+        if self.prompt_came_in:
+            self.prompt_came_in = False
+            self._admit_resident(ranks)
+        return sorted(ranks, key=ranks.__getitem__)
+
+    def _admit_in_order(self, ranks: Ranks) -> None:
+        # Those who wait for a prefix are passed, but no later one may crowd them out.
+        passed = reserved = 0
+        while passed < len(self.waiting):
+            sequence = self.waiting[passed]
+            ahead = [other for other, rank in ranks.items() if rank < sequence.rank]
+            if self._pool.slots_needed(ahead) + passed >= self._width:
+                self._note(passed, "slot")
+                self.blocked = not passed
+                return
+            if _backlog(ahead) >= self._limits.batch_tokens:
+                self._note(passed, "prefill")
+                return
+            match = self._pool.match(sequence)
+            if computing := self._prefixes.worth_waiting(sequence, match):
+                self._note(passed, "prefix")
+                owner, length = computing
+                ranks[owner] = min(ranks[owner], sequence.rank)
+                passed += 1
+                reserved += self._room.demand(sequence, length)
+                continue
+            if not self._room.fits(sequence, match, ahead, reserved):
+                self._note(passed, "cells")
+                # A prefix that is still being computed may yet make it fit.
+                self.blocked = not passed and not _backlog(ahead)
+                return
+            while len(ranks) > len(ahead) and (
+                self._pool.slots_needed(ranks) + passed >= self._width
+                or not self._room.fits(sequence, match, ranks, reserved)
+            ):
+                last = max(ranks, key=ranks.__getitem__)
+                del ranks[last]
+                self.preempt(last)
+            self._start(passed, match, ranks, skipped=[])
+
+    def _admit_resident(self, ranks: Ranks) -> None:
+        """Starts those whose prefix has just come in, where that takes no one's slot or cells.
+
+        Their tails then attend over it together, and they decode while other prompts prefill.
+        """
+        skipped: list[Sequence] = []
+        reserved = 0
+        for sequence in self.waiting[:LOOKAHEAD]:
+            if self._pool.slots_needed(ranks) + len(skipped) >= self._width:
+                return
+            match = self._pool.match(sequence)
+            resident = self._prefixes.may_overtake(sequence, match, skipped)
+            if resident and not self._prefixes.worth_waiting(sequence, match):
+                if not self._room.fits(sequence, match, ranks, reserved):
+                    return
+                self._start(len(skipped), match, ranks, skipped)
+            else:
+                skipped.append(sequence)
+                reserved += self._room.demand(sequence, match.length)
+
+    def _start(self, place: int, match: Match, ranks: Ranks, skipped: list[Sequence]) -> None:
+        sequence = self._dequeue(place)
+        slow = [s for s in ranks if len(s.tokens) - s.computed > 1 and not s.favoured]
+        sequence.favoured = self._prefixes.may_overtake(sequence, match, slow)
+        for other in skipped + slow * sequence.favoured:
+            other.overtaken += 1
+        self._pool.acquire(sequence, match)
+        self._prefixes.foresee(sequence, islice(self.waiting, LOOKAHEAD))
+        ranks[sequence] = sequence.rank
+
+    def _dequeue(self, place: int) -> Sequence:
+        self._note(place, None)
+        self.blocked = False
+        return self.waiting.pop(place)
+
+    def _place(self, sequence: Sequence) -> int:
+        return bisect_left(self.waiting, sequence.rank, key=_by_rank)
+
+    def _note(self, place: int, holdup: Holdup | None) -> None:
+        if place == 0:
+            self.holdup = holdup
+
+
+def _backlog(sequences: list[Sequence]) -> int:
+    """Prompt tokens still to compute. Starting more than a batch's worth only pins cells."""
+    return sum([len(s.tokens) - s.computed for s in sequences]) - len(sequences)

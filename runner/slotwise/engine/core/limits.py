@@ -1,0 +1,43 @@
+"""All that the core knows about the model and the machine."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from slotwise.engine.core.costs import Costs
+
+Forks = Literal["anywhere", "at its end", "never"]
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Limits:
+    cells: int
+    slots: int
+    batch_tokens: int
+    # A first estimate, which measured steps correct.
+    costs: Costs
+    # A wait between two tokens that no reader minds, so prompts may always add this much.
+    patience_s: float = 0.15
+    # The most rows of logits that a batch may yield.
+    batch_outputs: int
+    # Where a slot can be forked. Only memory that forks anywhere can also be rewound.
+    forks: Forks = "anywhere"
+    # Of the slots, those that never run, so that there is room for checkpoints.
+    spare_slots: int = 0
+    # Cache is evicted while more cells than these are in use.
+    cache_cells: int = 1 << 31
+
+    # The queue holds running sequences too, so preemption and replay can never overflow it.
+    queue_sequences: int = 8192
+    queue_tokens: int = 1 << 27
+    # One level of priority is worth this many arrivals, which bounds how often one is passed.
+    aging_arrivals: int = 8192
+    # How many whose prefix is resident may go before one sequence.
+    overtakes: int = 32
+    # A shorter common prefix is cheaper to compute twice than to wait for.
+    shared_tokens: int = 16
+    # The least room to grow that admission leaves a sequence, so that none thrashes.
+    headroom_tokens: int = 16
+
+    def __post_init__(self) -> None:
+        # A decode step carries a token, and yields a row, for every slot.
+        assert self.spare_slots < self.slots <= self.batch_outputs <= self.batch_tokens

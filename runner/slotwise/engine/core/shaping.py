@@ -1,0 +1,174 @@
+"""Chooses the runs of the next batch, by estimated cost.
+
+Streams, the sequences that are giving tokens, all go together. Prompts join them in order, for as
+long as the streams can be kept waiting. A prompt that would cost less in a batch of its own, as
+ggml's attention often makes it, takes turns with the streams instead.
+"""
+
+import math
+from collections.abc import Iterator
+
+from slotwise.engine.core.costs import Costs, Shape, Work
+from slotwise.engine.core.ledger import Span
+from slotwise.engine.core.limits import Limits
+from slotwise.engine.core.pool import Pool
+from slotwise.engine.core.sequence import Sequence
+from slotwise.engine.core.speculation import choose_drafts
+from slotwise.engine.core.step import Run
+
+# Prompts may add this many decode steps to a stream's wait, or `Limits.patience_s` if that is more.
+PREFILL_SHARE = 5
+# A sequence with no more than this to catch up on, such as a grammar forces, is still a stream.
+MAX_TAIL_TOKENS = 256
+# A prompt is cut where the batch comes to a multiple of this, which suits every kernel's tiles.
+_CUT_TOKENS = 16
+
+
+class _Batch:
+    def __init__(self, limits: Limits, pool: Pool, costs: Costs, decoding: list[Sequence]) -> None:
+        self._limits, self._pool, self._costs = limits, pool, costs
+        slots = pool.running
+        self.runs = {s: Run(slots[s], s.computed, s.tokens[-1:], 1) for s in decoding}
+        self.shape = Shape.of_single_tokens([s.computed for s in decoding]) if decoding else Shape()
+        self._counted: set[Span] = set()
+
+    def seconds(self, shape: Shape | None = None) -> float:
+        return self._costs.seconds(self._costs.work(shape or self.shape, self._pool.ledger.used))
+
+    def count_cells(self) -> None:
+        """Needed only to price what is added to the decoding sequences."""
+        self.shape = self.shape._replace(held=self._new_cells(list(self.runs)))
+
+    def add_tails(self, tails: list[Sequence], most_tokens: int) -> None:
+        for sequence in tails:
+            if count := min(self._room_for(sequence), most_tokens - self.shape.tokens):
+                self._add(sequence, count, self._new_cells([sequence]))
+
+    def add_prompts(self, prompts: list[Sequence], most_s: float) -> bool:
+        """Stops at the first that is cut short or is cheaper alone. True if any was added."""
+        added = False
+        for sequence in prompts:
+            if not (most := self._room_for(sequence)):
+                break
+            held = self._new_cells([sequence])
+            for count in self._cuts(most):
+                with_it_s = self.seconds(_plus(self.shape, sequence, count, held))
+                if with_it_s <= most_s:
+                    break
+            # The first goes even if it is too slow, or it would never go.
+            if (added and with_it_s > most_s) or self._is_cheaper_alone(sequence, most, held):
+                break
+            self._add(sequence, count, held)
+            added = True
+            if count < _chunk_limit(sequence):
+                break
+        return added
+
+    def _is_cheaper_alone(self, sequence: Sequence, count: int, held: int) -> bool:
+        if not self.runs:
+            return False
+        apart_s = self.seconds() + self.seconds(_plus(Shape(), sequence, count, sequence.computed))
+        return apart_s < self.seconds(_plus(self.shape, sequence, count, held))
+
+    def _cuts(self, most: int) -> Iterator[int]:
+        """Lengths for a chunk, the longest first."""
+        yield most
+        aligned = most - (self.shape.tokens + most) % _CUT_TOKENS
+        yield from range(aligned, 0, -_CUT_TOKENS)
+        yield from (count for count in (8, 4, 2, 1) if count < most)
+
+    def _room_for(self, sequence: Sequence) -> int:
+        silent = max(0, sequence.reusable - sequence.computed)
+        return min(
+            _chunk_limit(sequence),
+            self._limits.batch_tokens - self.shape.tokens,
+            silent + self._limits.batch_outputs - self.shape.outputs,
+        )
+
+    def _new_cells(self, sequences: list[Sequence]) -> int:
+        if not self._costs.tile_tokens:
+            return 0
+        slots = map(self._pool.running.__getitem__, sequences)
+        return self._pool.ledger.cells_of(slots, self._counted)
+
+    def _add(self, sequence: Sequence, count: int, held: int) -> None:
+        position, self.shape = sequence.computed, _plus(self.shape, sequence, count, held)
+        tokens = sequence.tokens[position : position + count]
+        slot = self._pool.running[sequence]
+        self.runs[sequence] = Run(slot, position, tokens, _outputs(sequence, count))
+
+
+class Shaper:
+    def __init__(self, limits: Limits, pool: Pool) -> None:
+        self._limits = limits
+        self._pool = pool
+        self._measured = limits.costs
+        # Of the batch last shaped.
+        self.work = Work(1, 0, 0, 0, 0, 0)
+        self._leaves_streams_out = False
+        self._streams_are_due = False
+
+    def shape(self, order: list[Sequence]) -> dict[Sequence, Run]:
+        if not order:
+            return {}
+        # Shapes change rounding, and a request that runs alone should give the same text each time.
+        alone = len(order) == 1 or order[1].is_helper
+        costs = self._limits.costs if alone else self._measured
+        decoding = [s for s in order if len(s.tokens) - s.computed == 1]
+        batch = _Batch(self._limits, self._pool, costs, decoding)
+        self._leaves_streams_out = False
+        if len(decoding) < len(order):
+            batch = self._with_longer_runs(batch, costs, [s for s in order if s not in batch.runs])
+        elif drafted := choose_drafts(self._limits, self._pool, decoding):
+            drafts, batch.shape = drafted
+            for sequence, draft in drafts.items():
+                tokens = batch.runs[sequence].tokens + draft
+                batch.runs[sequence] = batch.runs[sequence]._replace(
+                    tokens=tokens, outputs=len(tokens)
+                )
+        self.work = costs.work(batch.shape, self._pool.ledger.used)
+        return batch.runs
+
+    def charge(self, took_s: float | None) -> None:
+        """Notes that the batch last shaped was decoded."""
+        self._streams_are_due = self._leaves_streams_out
+        if took_s:
+            self._measured = self._measured.corrected(self.work, took_s)
+
+    def _with_longer_runs(self, batch: _Batch, costs: Costs, others: list[Sequence]) -> _Batch:
+        tails = [s for s in others if _is_stream(s)]
+        prompts = sorted((s for s in others if not _is_stream(s)), key=lambda s: not s.favoured)
+        positions = [s.computed for s in (*batch.runs, *tails)]
+        if not positions:
+            batch.add_prompts(prompts, math.inf)
+            return batch
+        step_s = batch.seconds(Shape.of_single_tokens(positions))
+        allowed_s = max(PREFILL_SHARE * step_s, self._limits.patience_s)
+        batch.count_cells()
+        # Tails leave prompts half of the room.
+        room = self._limits.batch_tokens - batch.shape.tokens
+        batch.add_tails(tails, self._limits.batch_tokens - (room // 2 if prompts else 0))
+        if not prompts or self._streams_are_due:
+            return batch
+        if batch.add_prompts(prompts, batch.seconds() + allowed_s):
+            return batch
+        self._leaves_streams_out, apart = True, _Batch(self._limits, self._pool, costs, [])
+        apart.add_prompts(prompts, allowed_s)
+        return apart
+
+
+def _plus(shape: Shape, sequence: Sequence, count: int, held: int) -> Shape:
+    return shape.plus(sequence.computed, count, _outputs(sequence, count), held)
+
+
+def _outputs(sequence: Sequence, count: int) -> int:
+    return max(0, sequence.computed + count - max(sequence.computed, sequence.reusable))
+
+
+def _is_stream(sequence: Sequence) -> bool:
+    return bool(sequence.output) and len(sequence.tokens) - sequence.computed <= MAX_TAIL_TOKENS
+
+
+def _chunk_limit(sequence: Sequence) -> int:
+    """The tokens that it has left to compute before its next checkpoint, or in all."""
+    return min([len(sequence.tokens), *sequence.checkpoints[:1]]) - sequence.computed

@@ -1,0 +1,62 @@
+"""A step is plan, execute, commit. These are the plan and what comes back from executing it."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from slotwise.engine.core.sequence import Sequence, TokenArray
+
+
+class Fork(NamedTuple):
+    """The empty slot `target` comes to share the first `length` cells of `source`."""
+
+    source: int
+    target: int
+    length: int
+
+
+class Trim(NamedTuple):
+    """`slot` lets go of all but its first `length` cells."""
+
+    slot: int
+    length: int
+
+
+Operation = Fork | Trim
+
+
+class Run(NamedTuple):
+    """Consecutive tokens for one slot. The last `outputs` of them each yield a row of logits.
+
+    Tokens beyond the sequence's own are a draft.
+    """
+
+    slot: int
+    position: int
+    tokens: TokenArray
+    outputs: int
+
+    @property
+    def end(self) -> int:
+        return self.position + len(self.tokens)
+
+
+@dataclass(frozen=True, slots=True)
+class Plan:
+    """The operations apply in order. Then the runs, sorted by slot, decode as one batch."""
+
+    operations: tuple[Operation, ...]
+    runs: tuple[Run, ...]
+    # Whose each run is, and those among them whose run reaches their last token.
+    sequences: tuple[Sequence, ...]
+    sampling: tuple[Sequence, ...]
+
+
+class DecodeError(Exception):
+    """The operations were applied, and the runs were not.
+
+    If `damaged`, a part of the runs may have been, so their slots cannot be trusted.
+    """
+
+    def __init__(self, message: str, damaged: bool) -> None:
+        super().__init__(message)
+        self.damaged = damaged

@@ -1,0 +1,219 @@
+"""Grammars through llguidance: which tokens may come next."""
+
+import threading
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import lru_cache
+from weakref import WeakValueDictionary, finalize
+
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
+
+from slotwise.engine.threads import deep_thread
+from slotwise.llama.tokenizer import Tokenizer
+from slotwise_protocol.errors import ErrorCode, SlotwiseError
+
+# Enough for a schema at its limits: each optional property or alternative is a few items in a row.
+_LIMITS = LLParserLimits(verbose_errors=False, max_items_in_row=50_000)
+# Between two requests for a grammar, so that none can keep the step thread compiling.
+MAX_RENEWALS = 3
+# A compiled grammar takes about 60 times its source, and at least as much as this source.
+_LEAST_SOURCE_BYTES = 2 << 10
+# Longer text may need more stack than the step thread has.
+_MAX_TOKENIZED_BYTES = 256
+# llguidance keeps a token that starts with this byte out of every grammar.
+_NO_TEXT = b"\xff"
+
+
+class Grammars:
+    """Compiles grammars for one vocabulary. That needs the deep stack of an intake thread."""
+
+    def __init__(self, tokenizer: Tokenizer, tags: frozenset[int]) -> None:
+        """A grammar reads the control tokens in `tags` as their text, and allows no others."""
+        if not tokenizer.end_tokens:
+            raise SlotwiseError(ErrorCode.BAD_MODEL, "this model has no token that ends an answer")
+        self._tokenizer = tokenizer
+        self._tags = tags
+        self._never = tokenizer.end_tokens.union(tokenizer.suppressed)
+        self._held: WeakValueDictionary[str, Grammar] = WeakValueDictionary()
+        self._lock = threading.RLock()
+        # Of all the grammars that a request or a cache holds.
+        self.source_bytes = 0
+        self._vocabulary = LLTokenizer(
+            TokenizerWrapper(_Vocabulary(self, tokenizer)), eos_token=sorted(tokenizer.end_tokens)
+        )
+
+    def grammar(self, source: str) -> "Grammar":
+        """It is compiled once for as long as anyone holds it."""
+        if (grammar := self._held.get(source)) is None:
+            grammar = self._held[source] = Grammar(self, source)
+            self._count(size := max(len(source), _LEAST_SOURCE_BYTES))
+            finalize(grammar, self._count, -size)
+        return grammar
+
+    def compile(self, source: str) -> LLMatcher:
+        return LLMatcher(self._vocabulary, source, log_level=0, limits=_LIMITS)
+
+    def _count(self, source_bytes: int) -> None:
+        with self._lock:
+            self.source_bytes += source_bytes
+
+    def spelling(self, token: int) -> bytes:
+        read = self._tokenizer.shown if token in self._tags else self._tokenizer.piece
+        return (token not in self._never and read(token)) or _NO_TEXT + b"<%d>" % token
+
+    def greedy_tokens(self, text: bytes) -> list[int]:
+        return self._vocabulary.greedy_tokenize(text.decode(errors="ignore"))
+
+    def usual_tokens(self, text: bytes) -> list[int]:
+        """Where a grammar leaves no choice, the model gets the tokens that it was trained on."""
+        if len(text) <= _MAX_TOKENIZED_BYTES:
+            with suppress(SlotwiseError):
+                tokens = self._tokenizer.encode(text.decode(errors="ignore"))
+                # A tokenizer may add a space, or find a control token.
+                if b"".join(map(self.spelling, tokens)) == text:
+                    return tokens
+        return self.greedy_tokens(text)
+
+
+class _Vocabulary:
+    """What llguidance's wrapper asks of a tokenizer."""
+
+    bos_token_id = None
+
+    def __init__(self, grammars: Grammars, tokenizer: Tokenizer) -> None:
+        self.eos_token_id = min(tokenizer.end_tokens)
+        self.tokens = list(map(grammars.spelling, range(tokenizer.size)))
+        self._encode = lru_cache(4096)(grammars.usual_tokens)
+
+    def __call__(self, text: str) -> list[int]:
+        # The wrapper first tries bytes, and sends strings once that has failed.
+        return self._encode(text.encode())
+
+
+@dataclass(slots=True)
+class _Compiled:
+    """Copies of a matcher share one lexer. An answer that exceeds its limits breaks it for all."""
+
+    matcher: LLMatcher
+    users: int = 0
+    broken: bool = False
+
+    def fault(self) -> str:
+        trial = self.matcher.deep_copy()
+        trial.compute_bitmask()
+        return trial.get_error()
+
+
+class Grammar:
+    def __init__(self, grammars: Grammars, source: str) -> None:
+        self.grammars = grammars
+        self._source = source
+        self._compiled = _Compiled(grammars.compile(source))
+        self._renewals = 0
+        # Why it cannot be used, if it cannot.
+        self.fault = self._compiled.fault()
+
+    def refresh(self) -> None:
+        """Intake calls this for each request, which then finds a lexer that works."""
+        self._renewals = 0
+        if self._compiled.broken:
+            self._compiled = _Compiled(self.grammars.compile(self._source))
+
+    def start(self) -> "_Position":
+        compiled = self._compiled
+        compiled.users += 1
+        return _Position(self, compiled, compiled.matcher.deep_copy())
+
+    def mended(self, failed: "_Position") -> "_Position | None":
+        """A new start for an answer whose lexer another answer may have broken."""
+        failed.compiled.broken = bool(failed.compiled.fault())
+        if not failed.compiled.broken or failed.compiled.users == 1:
+            return None
+        if self._compiled.broken:
+            if self._renewals >= MAX_RENEWALS:
+                return None
+            self._renewals += 1
+            self._compiled = _Compiled(deep_thread(self.grammars.compile, self._source).result())
+        return self.start()
+
+
+@dataclass(slots=True)
+class _Position:
+    """Where one answer stands in one grammar."""
+
+    grammar: Grammar
+    compiled: _Compiled
+    matcher: LLMatcher
+
+
+class Guide:
+    """Follows a stretch of one answer through any of a few grammars."""
+
+    def __init__(self, grammars: Sequence[Grammar]) -> None:
+        self._grammars = grammars[0].grammars
+        self._positions = [grammar.start() for grammar in grammars]
+        self._tokens: list[int] = []
+        self._fault = ""
+        self._mask = b""
+
+    @property
+    def done(self) -> bool:
+        return all(each.matcher.is_stopped() for each in self._positions)
+
+    def begin_with(self, text: bytes) -> bool:
+        """Takes the bytes that came in the same token as a tag, if they fit."""
+        tokens = self._grammars.greedy_tokens(text)
+        whole = b"".join(map(self._grammars.spelling, tokens)) == text
+        if not whole or all(
+            each.matcher.validate_tokens(tokens) < len(tokens) for each in self._positions
+        ):
+            return False
+        for token in tokens:
+            self.take(token)
+        return True
+
+    def allowed(self) -> bytes:
+        """A bit for each token. After a fault it is meaningless, and `take` will raise."""
+        self._mask = self._mask or self._computed_mask()
+        return self._mask
+
+    def only_token(self) -> int | None:
+        mask = self.allowed()
+        if mask.count(0) != len(mask) - 1:
+            return None
+        at = len(mask.rstrip(b"\0")) - 1
+        return 8 * at + mask[at].bit_length() - 1 if mask[at].bit_count() == 1 else None
+
+    def _computed_mask(self) -> bytes:
+        masks = []
+        for position in self._positions:
+            mask = position.matcher.compute_bitmask()
+            while position.matcher.is_error() and self._mend(position):
+                mask = position.matcher.compute_bitmask()
+            self._fault = self._fault or position.matcher.get_error()
+            masks.append(mask)
+        if len(masks) == 1:
+            return masks[0]
+        union = 0
+        for mask in masks:
+            union |= int.from_bytes(mask)
+        return union.to_bytes(len(masks[0]))
+
+    def take(self, token: int) -> None:
+        alive = [each for each in self._positions if each.matcher.consume_token(token)]
+        if not alive and not self._fault:
+            mended = filter(self._mend, self._positions)
+            alive = [each for each in mended if each.matcher.consume_token(token)]
+        if self._fault or not alive:
+            fault = self._fault or self._positions[0].matcher.get_error()
+            cause = fault.partition("\n")[0]
+            raise SlotwiseError.refusal("constraint", f"the grammar could not go on: {cause}")
+        self._positions, self._mask = alive, b""
+        self._tokens.append(token)
+
+    def _mend(self, position: _Position) -> bool:
+        if fresh := position.grammar.mended(position):
+            position.compiled, position.matcher = fresh.compiled, fresh.matcher
+            position.matcher.consume_tokens(self._tokens)
+        return fresh is not None

@@ -1,0 +1,132 @@
+"""The runner's event loop. It reads commands and beats; threads do all that can take long."""
+
+import os
+import signal
+import sys
+import threading
+import traceback
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, NoReturn
+
+import anyio
+
+from slotwise.engine.wire import Wire
+from slotwise.models.fingerprint import ModelFiles
+from slotwise.placement.shortage import out_of_memory
+from slotwise.settings import RunnerSettings, Settings
+from slotwise_protocol import framing
+from slotwise_protocol.errors import ErrorCode, SlotwiseError
+from slotwise_protocol.messages import VERSION, Cancel, Event, Failed, Hello, Stats
+
+if TYPE_CHECKING:
+    from slotwise.engine.session import Session
+
+HEARTBEAT_S = 0.5
+
+
+def main(path: Path, settings: Settings) -> NoReturn:
+    if os.isatty(0) or os.isatty(1):
+        raise SlotwiseError(
+            ErrorCode.PROTOCOL_ERROR,
+            "the runner speaks a binary wire on stdin and stdout, so a program must start it. "
+            "To talk to a model, use `slotwise run`",
+        )
+    # Otherwise an abort waits for a debugger.
+    os.environ["GGML_NO_BACKTRACE"] = "1"
+    # numpy's own threads would only fight with libllama's.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    # The step thread takes the GIL back after every native call, and must not queue for it.
+    sys.setswitchinterval(0.0005)
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    anyio.run(Runner(path, settings, Wire()).serve, backend_options={"use_uvloop": True})
+    raise AssertionError("the runner ends by os._exit")
+
+
+class Runner:
+    def __init__(self, path: Path, settings: Settings, wire: Wire) -> None:
+        self._path = path
+        self._settings = settings
+        self._wire = wire
+        self._session: Session | None = None
+        self._greeted = False
+        self._last_id = -1
+
+    async def serve(self) -> None:
+        self._wire.send([Hello(VERSION)])
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(self._wire.flush_forever)
+            tasks.start_soon(self._beat)
+            try:
+                async for body in self._wire.frames():
+                    self._obey(body)
+            except SlotwiseError as error:
+                self._wire.die(error)
+            # A step may be stuck in native code, where nothing gentler reaches it.
+            os._exit(0)
+
+    async def _beat(self) -> None:
+        while True:
+            await anyio.sleep(HEARTBEAT_S)
+            self._wire.send([self._session.stats() if self._session else Stats()])
+
+    def _obey(self, body: bytes) -> None:
+        command = framing.decode_command(body)
+        if not self._greeted:
+            if command != Hello(VERSION):
+                raise _out_of_turn(f"the first frame must be a hello of version {VERSION}")
+            self._greeted = True
+            self._start("steps", self._load_and_step)
+        elif self._session is None or isinstance(command, Hello):
+            raise _out_of_turn("after the hello, wait for `ready` and then send requests")
+        elif isinstance(command, Cancel):
+            self._session.intake.cancel(command)
+        elif command.id <= self._last_id:
+            raise _out_of_turn(f"ids must increase, and {command.id} came after {self._last_id}")
+        else:
+            self._last_id = command.id
+            if isinstance(command, Failed):
+                self._wire.send([command])
+            else:
+                self._session.intake.ask(command, len(body))
+
+    def _load_and_step(self) -> None:
+        files = ModelFiles(self._path)
+        if wanted := RunnerSettings.of(self._settings).fingerprint:
+            files.check_same_as(wanted)
+        # Native code prints, so it is loaded only now that the wire has left descriptor 1.
+        from slotwise.engine.session import Session
+
+        def send(events: Sequence[Event]) -> None:
+            # Weights are mapped, so `cp` over the file changes them under a running step.
+            try:
+                files.check_unwritten()
+            except SlotwiseError as error:
+                self._wire.die(error)
+            self._wire.send(events)
+
+        self._session = Session(self._path, self._settings, send)
+        files.check_in_place()
+        self._start("intake", self._session.intake.run_forever)
+        send([self._session.ready])
+        self._session.engine.run_forever()
+
+    def _start(self, name: str, work: Callable[[], None]) -> None:
+        def guarded() -> None:
+            try:
+                work()
+            except SlotwiseError as error:
+                self._wire.die(error)
+            except MemoryError as error:
+                self._wire.die(out_of_memory(repr(error)))
+            # A panic in Rust is no Exception.
+            except BaseException as bug:
+                place = traceback.extract_tb(bug.__traceback__)[-1]
+                message = f"{bug!r} at {Path(place.filename).name}:{place.lineno}"
+                self._wire.die(SlotwiseError(ErrorCode.INTERNAL_ERROR, message))
+
+        threading.Thread(target=guarded, name=name, daemon=True).start()
+
+
+def _out_of_turn(message: str) -> SlotwiseError:
+    return SlotwiseError(ErrorCode.PROTOCOL_ERROR, message)
