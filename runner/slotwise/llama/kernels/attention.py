@@ -2,8 +2,8 @@
 
 A row is one query head of one token. schedule.py says which tokens go over which cells.
 
-    for each tile of tokens, K/V head, and part of the tile's chunks:    threads claim these
-        for each chunk of cells:
+    for each tile of tokens, band of K/V heads, and part of the chunks:    threads claim these
+        for each chunk of cells, and each head of the band:
             copy its keys and values out of the pool, as floats
             for each 4, 2 or 1 of its viewers' rows:
                 scores = the rows' queries · the keys        a lane for each row and cell
@@ -11,14 +11,15 @@ A row is one query head of one token. schedule.py says which tokens go over whic
                 sums += weights * the values                 a lane for each dimension
     for each row: join its parts and its sink, and divide by the total weight
 
-There is more than one part only where the threads would otherwise lack work.
+A band is as many heads as lie in a few cache lines, since memory is slow to give fewer. There is
+more than one part only where the threads would otherwise lack work.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from ctypes import Structure, c_float, c_int8, c_int32, c_uint8, c_uint16, sizeof
 from math import e, inf, log2
 from operator import add
-from typing import Any
+from typing import Any, NamedTuple
 
 from slotwise.llama.kernels import ggml
 from slotwise.llama.kernels.isa import InstructionSet
@@ -37,6 +38,7 @@ from slotwise.llama.kernels.vectors import (
     Pointer,
     Value,
     Variable,
+    as_long_as,
     ceil_div,
     exp2,
     fma,
@@ -58,6 +60,8 @@ MAX_GROUP_HEADS, MAX_HEAD_WIDTH = 16, 512
 WIDTH_STEP = 16
 _ROW_TILES = (4, 2, 1)
 _PIECES_A_THREAD = 3
+# In numbers of a cell: eight cache lines of F16.
+_BAND_WIDTH = 256
 _MAX_ROWS = TILE_TOKENS * MAX_GROUP_HEADS
 # Scores are in powers of two, which saves a product in each exponential.
 _LOG2_E = log2(e)
@@ -91,6 +95,18 @@ class _Lists(Structure):
         ("bits", c_int32 * (_MAX_ROWS + 16)),
         ("scores", c_float * (CHUNK_CELLS * _ROW_TILES[0])),
     )
+
+
+class _Head(NamedTuple):
+    """A K/V head: where its rows' states are, and its rows' scaled queries."""
+
+    number: Value
+    slot: Value
+    queries: Pointer
+
+
+# Is told how many cells have been worked on.
+_Fetch = Callable[[int], None]
 
 
 def _read_f16(cell: Pointer, at: Value, lanes: int) -> Value:
@@ -129,17 +145,22 @@ class Sizes:
         queries, keys, values = (node.src[index] for index in range(3))
         self.key_width, self.value_width, self.kv_heads = keys.ne[0], values.ne[0], keys.ne[2]
         self.group = queries.ne[2] // self.kv_heads
-        tasks = tile_count(node) * self.kv_heads
+        band = Variable(1)
+        for heads in loop(2, _BAND_WIDTH // self.key_width + 1):
+            band.set(select(self.kv_heads % heads == 0, heads, band))
+        self.band, self.bands = band.now(), self.kv_heads // band
+        tasks = tile_count(node) * self.bands
         most = ceil_div(node.src[3].ne[0] * node.ne[3], 2 * CHUNK_CELLS)
         wanted = select(threads > 1, ceil_div(_PIECES_A_THREAD * threads, tasks), 1)
         self.parts = minimum(wanted, most)
         self.pieces = tasks * self.parts
         self.rows = minimum(token_count(node), TILE_TOKENS) * self.group
         self.state_bytes = sizeof(_State) + 4 * self.value_width
-        floats = self.rows * self.key_width + CHUNK_CELLS * (self.key_width + self.value_width)
+        self.query_floats = self.rows * self.key_width
+        floats = self.band * self.query_floats + CHUNK_CELLS * (self.key_width + self.value_width)
         self.thread_bytes = sizeof(_Lists) + 4 * floats
         # States are kept until parts are joined. A whole piece needs none beyond its own end.
-        states = select(self.parts > 1, self.pieces, threads) * self.rows
+        states = select(self.parts > 1, self.pieces, threads) * self.band * self.rows
         self.scratch_bytes = threads * self.thread_bytes + states * self.state_bytes
 
 
@@ -152,13 +173,14 @@ class _Attending:
     def __init__(self, isa: InstructionSet, node: Pointer, team: Team) -> None:
         self._isa, self._lanes, self._node, self._team = isa, isa.lanes, node, team
         self._params = node.op_params.of(Attention)
+        self._pools = node.src[1], node.src[2]
         self._softcap = self._params.softcap
         self._sizes = sizes = Sizes(node, team.threads)
         self._schedule = team.workspace.schedules[self._params.schedule].data
         scratch = team.workspace.scratch.data
         self._lists = (scratch + team.thread * sizes.thread_bytes).of(_Lists)
         self._queries = (self._lists + 1).of(c_float)
-        self._keys = self._queries + sizes.rows * sizes.key_width
+        self._keys = self._queries + sizes.band * sizes.query_floats
         self._values = self._keys + CHUNK_CELLS * sizes.key_width
         self._states = scratch + team.threads * sizes.thread_bytes
 
@@ -168,26 +190,62 @@ class _Attending:
             make_schedule(node, self._schedule, team)
             team.wait_for_all()
         for piece in team.claim(sizes.pieces):
-            task, part = piece // sizes.parts, piece % sizes.parts
-            tile, head = (
-                Tile.of(node, self._schedule, task // sizes.kv_heads),
-                task % sizes.kv_heads,
-            )
-            slot = select(sizes.parts > 1, piece, team.thread)
-            self._begin(tile, head, slot)
-            for index in loop(part, tile.counts.chunks, sizes.parts):
-                following = select(index + sizes.parts < tile.counts.chunks, sizes.parts, 0)
-                self._copy_cells(tile, tile.chunks[index], tile.chunks[index + following], head)
-                self._attend_chunk(tile, tile.chunks[index], slot)
-            with when(sizes.parts == 1):
-                for member in loop(0, tile.tokens):
-                    self._finish(tile.first_token + member, head, slot)
+            self._attend_piece(piece)
         with when(sizes.parts > 1):
             team.wait_for_all()
             for index in loop(*team.share(token_count(node) * sizes.kv_heads)):
-                token, head = index // sizes.kv_heads, index % sizes.kv_heads
-                task = token // TILE_TOKENS * sizes.kv_heads + head
-                self._finish(token, head, task * sizes.parts)
+                token, head_index = index // sizes.kv_heads, index % sizes.kv_heads
+                slot = (token // TILE_TOKENS * sizes.kv_heads + head_index) * sizes.parts
+                self._finish(token, head_index, slot)
+
+    def _attend_piece(self, piece: Value) -> None:
+        sizes = self._sizes
+        task, part = piece // sizes.parts, piece % sizes.parts
+        tile = Tile.of(self._node, self._schedule, task // sizes.bands)
+        first_head = task % sizes.bands * sizes.band
+        # Each head's states have a slot, and its parts' slots follow each other.
+        first_slot = (
+            select(sizes.parts > 1, task, self._team.thread) * sizes.band * sizes.parts + part
+        )
+
+        def heads() -> Iterator[_Head]:
+            for n in loop(0, sizes.band):
+                queries = self._queries + n * sizes.query_floats
+                yield _Head(first_head + n, first_slot + n * sizes.parts, queries)
+
+        for head in heads():
+            self._begin(tile, head)
+        for index in loop(part, tile.counts.chunks, sizes.parts):
+            chunk = tile.chunks[index]
+            fetch_ahead = self._fetcher(tile, chunk, index + sizes.parts, first_head)
+            for head in heads():
+                self._copy_cells(tile, chunk, head, fetch_ahead)
+                self._attend_chunk(tile, chunk, head, fetch_ahead)
+        with when(sizes.parts == 1):
+            for head in heads():
+                for member in loop(0, tile.tokens):
+                    self._finish(tile.first_token + member, head.number, head.slot)
+
+    def _fetcher(self, tile: Tile, chunk: Pointer, following: Value, head: Value) -> _Fetch:
+        """Has memory work on the band's next chunk while this one is computed, at an even pace."""
+        sizes, start, cells = self._sizes, Variable(0), Variable(0)
+        with when(following < tile.counts.chunks):
+            start.set(tile.chunks[following].start)
+            cells.set(tile.chunks[following].cells)
+        pools = [(ggml.row(p, 0, head), p.nb[1], 2 * p.ne[0] * sizes.band) for p in self._pools]
+        # For each head, a cell is met three times: to copy its key and its value, and to score it.
+        steps, fetched, due = 3 * sizes.band * chunk.cells, Variable(0), Variable(0)
+
+        def fetch_ahead(taken: int) -> None:
+            due.add(taken * cells)
+            for _ in as_long_as(lambda: (fetched * steps < due) & (fetched < cells)):
+                for base, stride, size_bytes in pools:
+                    cell = base + tile.cells[start + fetched] * stride
+                    for at in loop(0, size_bytes, LINE_BYTES):
+                        (cell + at).prefetch()
+                fetched.add(1)
+
+        return fetch_ahead
 
     def _state(self, slot: Value, row: Value) -> Pointer:
         sizes = self._sizes
@@ -198,7 +256,7 @@ class _Attending:
         """The copies have a register's worth of each cell in turn, and then the next of each."""
         return copies + dimension * CHUNK_CELLS + cell * self._lanes
 
-    def _begin(self, tile: Tile, head: Value, slot: Value) -> None:
+    def _begin(self, tile: Tile, head: _Head) -> None:
         sizes, queries, lanes = self._sizes, self._node.src[0], self._lanes
         # tanh(x) is worked out from exp(2x).
         scale = (
@@ -209,26 +267,26 @@ class _Attending:
             place, slice_ = token % queries.ne[1], token // queries.ne[1]
             for offset in loop(0, sizes.group):
                 row = member * sizes.group + offset
-                query = ggml.row(queries, place, head * sizes.group + offset, slice_).of(c_float)
+                query = ggml.row(queries, place, head.number * sizes.group + offset, slice_).of(
+                    c_float
+                )
                 for at in loop(0, sizes.key_width, lanes):
-                    self._queries[row * sizes.key_width + at] = query.vector(at, lanes) * scale
-                state = self._state(slot, row)
+                    head.queries[row * sizes.key_width + at] = query.vector(at, lanes) * scale
+                state = self._state(head.slot, row)
                 state.best, state.total = _NO_SCORE, 0.0
                 for at in loop(0, sizes.value_width, lanes):
                     _sums(state)[at] = splat(0.0, lanes)
 
-    def _copy_cells(self, tile: Tile, chunk: Pointer, following: Pointer, head: Value) -> None:
+    def _copy_cells(self, tile: Tile, chunk: Pointer, head: _Head, fetch_ahead: _Fetch) -> None:
         lanes, start, cells = self._lanes, chunk.start, chunk.cells
-        upcoming, last = tile.cells + following.start, following.cells - 1
-        for pool, copies in (self._node.src[1], self._keys), (self._node.src[2], self._values):
-            base, stride, width = ggml.row(pool, 0, head), pool.nb[1], pool.ne[0]
+        for pool, copies in zip(self._pools, (self._keys, self._values), strict=True):
+            base, stride, width = ggml.row(pool, 0, head.number), pool.nb[1], pool.ne[0]
             for kind, read in CELL_READERS.items():
                 with when(pool.type == kind):
                     for index in loop(0, cells):
+                        fetch_ahead(1)
                         cell = base + tile.cells[start + index] * stride
-                        next_cell = base + upcoming[minimum(index, last)] * stride
                         for at in loop(0, width, WIDTH_STEP):
-                            (next_cell + 2 * at).prefetch()
                             for part in range(0, WIDTH_STEP, lanes):
                                 floats = read(cell, at + part, lanes)
                                 self._place(copies, at + part, index)[0] = floats
@@ -250,7 +308,7 @@ class _Attending:
         key = self._keys + index * lanes
         key[0] = key.vector(0, lanes) + faults
 
-    def _attend_chunk(self, tile: Tile, chunk: Pointer, slot: Value) -> None:
+    def _attend_chunk(self, tile: Tile, chunk: Pointer, head: _Head, fetch_ahead: _Fetch) -> None:
         lists, group, count = self._lists, self._sizes.group, Variable(0)
         for member in set_bits(chunk.viewers):
             for offset in loop(0, group):
@@ -260,24 +318,28 @@ class _Attending:
         lists.rows[count], lists.bits[count] = lists.rows[count - 1], lists.bits[count - 1]
         for first, size in tiles(0, count + (count % 4 == 3), _ROW_TILES):
             rows = [lists.rows[first + offset] for offset in range(size)]
-            states = [self._state(slot, row) for row in rows]
-            best = self._score(tile, chunk, rows, lists.bits.vector(first, size))
+            states = [self._state(head.slot, row) for row in rows]
+            queries = [head.queries + row * self._sizes.key_width for row in rows]
+            best = self._score(tile, chunk, queries, lists.bits.vector(first, size), fetch_ahead)
             self._add_values(chunk.cells, states, self._weigh(chunk.cells, states, best))
 
-    def _score(self, tile: Tile, chunk: Pointer, rows: list[Value], bits: Value) -> Value:
+    def _score(
+        self, tile: Tile, chunk: Pointer, queries: list[Pointer], bits: Value, fetch_ahead: _Fetch
+    ) -> Value:
         """Fills the list of scores, with the rows of each cell in turn. Returns each row's best."""
         lanes, width, cells = self._lanes, self._sizes.key_width, chunk.cells
-        across, viewers = lanes // len(rows), tile.viewers + chunk.start
-        cell_of_lane = [lane // len(rows) for lane in range(lanes)]
-        queries = [self._queries + row * width for row in rows]
+        rows = len(queries)
+        across, viewers = lanes // rows, tile.viewers + chunk.start
+        cell_of_lane = [lane // rows for lane in range(lanes)]
         best = Variable(splat(_NO_SCORE, lanes))
         for first in loop(0, cells, across):
+            fetch_ahead(across)
             dots = [Variable(splat(0.0, lanes)) for _ in range(lanes)]
             for at in loop(0, width, lanes):
                 parts = [query.vector(at, lanes) for query in queries]
                 for cell in range(across):
                     key = self._place(self._keys, at, first + cell).vector(0, lanes)
-                    for dot, part in zip(dots[cell * len(rows) :], parts, strict=False):
+                    for dot, part in zip(dots[cell * rows :], parts, strict=False):
                         dot.set(fma(part, key, dot))
             scores = Variable(sum_each(dots))
             with when(self._softcap != 0.0):
@@ -285,9 +347,9 @@ class _Attending:
                 scores.set(tanh * (self._softcap * _LOG2_E))
             seen = viewers.vector(first, across).pick(cell_of_lane) & _by_row(bits, lanes) != 0
             scores.set(select(seen & (vector_of(cell_of_lane) < cells - first), scores, -inf))
-            self._lists.scores[first * len(rows)] = scores
+            self._lists.scores[first * rows] = scores
             best.set(maximum(scores, best))
-        return fold(maximum, best, period=len(rows))
+        return fold(maximum, best, period=rows)
 
     def _weigh(self, cells: Value, states: list[Pointer], best: Value) -> Value:
         """Turns the scores into weights. Returns what each row's earlier weights fade by."""

@@ -65,6 +65,7 @@ class Value:
     __sub__, __rsub__ = _operator("sub", "fsub"), _operator("sub", "fsub", swap=True)
     __truediv__, __rtruediv__ = _operator("", "fdiv"), _operator("", "fdiv", swap=True)
     __floordiv__, __mod__ = _operator("udiv"), _operator("urem")
+    __rfloordiv__ = _operator("udiv", swap=True)
     __and__, __or__, __xor__ = _operator("and_"), _operator("or_"), _operator("xor")
     __lshift__, __rlshift__ = _operator("shl"), _operator("shl", swap=True)
     __rshift__ = _operator("lshr")
