@@ -92,7 +92,8 @@ def test_embeddings_agree_with_ggml(tmp_path):
     for kernels in "ggml", "auto":
         with closing(Model(floats, Settings(threads=2, kernels=kernels))) as model:
             vectors.append(np.frombuffer(b"".join(Embedder(model, 2, None).embed(inputs)), "<f4"))
-    assert model.kernels.hook.masks_scheduled == 1
+    # One for the pass at load, and one for both layers of this batch.
+    assert model.kernels.hook.masks_scheduled == 2
     np.testing.assert_allclose(*vectors, atol=5e-3)
 
 
