@@ -22,7 +22,7 @@ _CONTROL_TOKENS = ("<|begin_of_text|>", "<|end_of_text|>")
 _SPACE = "\N{LATIN CAPITAL LETTER G WITH DOT ABOVE}"
 
 
-class ModelShape(NamedTuple):
+class Dimensions(NamedTuple):
     layers: int = 32
     width: int = 4096
     ffn_width: int = 14_336
@@ -51,7 +51,7 @@ class ModelShape(NamedTuple):
             yield from ((f"blk.{layer}.{name}", size) for name, size in block.items())
 
 
-def write_model(path: Path, shape: ModelShape) -> None:
+def write_model(path: Path, shape: Dimensions) -> None:
     """Holds one tensor at a time: at most 560 MB, for a file of 8.5 GB."""
     writer = GGUFWriter(path, "llama")
     writer.add_name("random")
@@ -112,4 +112,4 @@ def _add_vocabulary(writer: GGUFWriter, size: int) -> None:
 if __name__ == "__main__":
     parser = ArgumentParser(prog="python -m loadtest.race.random_model", description=__doc__)
     parser.add_argument("out", type=Path, metavar="OUT.gguf")
-    write_model(parser.parse_args().out, ModelShape())
+    write_model(parser.parse_args().out, Dimensions())

@@ -16,7 +16,7 @@ from loadtest.figures import TIMES, Percentiles
 from loadtest.prompts import LoadRequest
 from loadtest.race.measure import TimeLimitReached, add_outcomes, send_all
 from loadtest.race.plots import draw
-from loadtest.race.random_model import ModelShape, write_model
+from loadtest.race.random_model import Dimensions, write_model
 from loadtest.race.results import CONTENDERS, Conditions, Entrant, RaceResults, RaceRun
 from loadtest.race.schedule import play
 from loadtest.race.tables import report
@@ -217,7 +217,8 @@ def test_an_answer_that_loops_over_a_phrase_is_no_copy():
 def run_on_a_toy_model(folder, module, *flags):
     model = folder / "toy.gguf"
     write_model(
-        model, ModelShape(layers=2, width=64, ffn_width=96, heads=4, kv_heads=2, vocabulary=999)
+        model,
+        Dimensions(layers=2, width=64, ffn_width=96, heads=4, kv_heads=2, vocabulary=999),
     )
     done = subprocess.run(
         [sys.executable, "-m", module, model, "--scale=0.1", "--repeats=1", "--threads=1", *flags],

@@ -6,10 +6,10 @@ from gguf import GGUFReader
 
 from loadtest.command import CannotRun
 from loadtest.prompts import Corpus, read_text
-from loadtest.race.random_model import ModelShape, write_model
+from loadtest.race.random_model import Dimensions, write_model
 from loadtest.race.workloads import build
 
-TOY = ModelShape(layers=2, width=64, ffn_width=96, heads=4, kv_heads=2, vocabulary=3000)
+TOY = Dimensions(layers=2, width=64, ffn_width=96, heads=4, kv_heads=2, vocabulary=3000)
 
 
 @pytest.fixture(scope="module")
@@ -98,5 +98,5 @@ def test_too_little_text_is_refused(toy_model):
 def test_the_random_model_is_q8_0_and_has_the_size_of_llama_3(toy_model):
     types = Counter(tensor.tensor_type.name for tensor in GGUFReader(toy_model).tensors)
     assert types == {"Q8_0": 16, "F32": 5}
-    sizes = [size for _, size in ModelShape().tensors()]
+    sizes = [size for _, size in Dimensions().tensors()]
     assert sum(s[0] * (s[1] if s[1:] else 1) for s in sizes) == 8_030_261_248
