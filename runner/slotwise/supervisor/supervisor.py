@@ -1,5 +1,6 @@
 """The async shell around `ReplicaSet`: it feeds in events, runs the runners and wakes callers."""
 
+from collections import defaultdict
 from collections.abc import Awaitable, Callable, Iterable
 from pathlib import Path
 from time import monotonic
@@ -59,7 +60,7 @@ class Supervisor:
         self._on_idle, self._others_bytes = on_idle, others_bytes
         self._handles: dict[Replica, RunnerHandle] = {}
         # Under a call, or under None for those that wait for a replica to load or go.
-        self._waiters: dict[Call | None, anyio.Event] = {}
+        self._waiters: defaultdict[Call | None, anyio.Event] = defaultdict(anyio.Event)
 
     @property
     def runners(self) -> list[wire.Ready]:
@@ -231,7 +232,7 @@ class Supervisor:
                     self._on_idle()
 
     def _wait(self, key: Call | None) -> Awaitable[None]:
-        return self._waiters.setdefault(key, anyio.Event()).wait()
+        return self._waiters[key].wait()
 
     def _wake(self, key: Call | None) -> None:
         if waiter := self._waiters.pop(key, None):
