@@ -34,6 +34,9 @@ class Emulated(InstructionSet):
             total += weights * inputs
         return total
 
+    def pin(self, vector):
+        return vector
+
 
 class EmulatedLibrary(Library):
     def _object_code(self, part):

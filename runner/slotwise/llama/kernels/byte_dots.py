@@ -27,7 +27,6 @@ from slotwise.llama.kernels.vectors import (
     fold,
     loop,
     maximum,
-    pinned,
     rounded,
     splat,
 )
@@ -115,6 +114,10 @@ class ByteDots:
                 lowest = group.minimum()
                 for total, block in zip(sums, inputs, strict=True):
                     total.set(fma(lowest, block.offsets.of(c_float)[place], total))
+            if format.block_weights > _BLOCK and not scratch:
+                # Otherwise LLVM puts off the float work of all a block's groups until its end.
+                for total in sums:
+                    total.set(self._isa.pin(total))
         return list(sums)
 
     def _dots(self, group: _Group, inputs: list[Pointer], place: Value) -> list[Value]:
@@ -130,14 +133,14 @@ class ByteDots:
                 four = splat(block.quants.of(c_int32)[place * self._words + word], isa.lanes)
                 for half, weights in enumerate(registers):
                     if isa.vnni:
-                        total[half] = isa.add_quads(total[half], weights, four)
+                        total[half] = isa.pin(isa.add_quads(total[half], weights, four))
                         continue
                     products = byte_pairs(weights, four) + pairs.pop((token, half), 0)
                     if (word + 1) % run and word + 1 < self._words:
-                        pairs[token, half] = pinned(products)
+                        pairs[token, half] = isa.pin(products)
                     else:
                         ones = splat(1, products.lanes).to(INT16)
-                        total[half] = pinned(total[half] + short_pairs(products, ones))
+                        total[half] = isa.pin(total[half] + short_pairs(products, ones))
         return [joined(*total) for total in totals]
 
     def _packed_groups(self, panel: Panel) -> Iterator[_Group]:

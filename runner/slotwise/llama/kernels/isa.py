@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from llvmlite import ir
 
-from slotwise.llama.kernels.vectors import INT8, INT16, INT32, Value, call, pinned
+from slotwise.llama.kernels.vectors import INT8, INT16, INT32, Value, call, in_register
 
 _AVX2 = ("avx2", "fma", "f16c", "bmi", "popcnt")
 
@@ -32,7 +32,13 @@ class InstructionSet:
         """VNNI: adds four products of bytes to each lane."""
         assert self.vnni
         operands = total, unsigned.view(INT8), signed.view(INT8)
-        return pinned(call(self.vnni, total.code.type, *operands))
+        return call(self.vnni, total.code.type, *operands)
+
+    def pin(self, vector: Value) -> Value:
+        """The same value, computed here. Left to order long sums, LLVM runs out of registers."""
+        if vector.code.type.element != INT16 and vector.lanes > self.lanes:
+            return joined(*map(in_register, halves(vector)))
+        return in_register(vector)
 
 
 AVX512_VNNI = InstructionSet(

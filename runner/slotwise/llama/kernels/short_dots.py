@@ -30,9 +30,9 @@ from slotwise.llama.kernels.vectors import (
     Variable,
     fma,
     fold,
+    in_register,
     intrinsic,
     loop,
-    pinned,
     rounded,
     splat,
 )
@@ -114,7 +114,7 @@ class ShortDots:
                     pairs = (head + 1).of(c_int32) + 2 * (index * 8 + word)
                     even_in, odd_in = (splat(pairs[n], _LANES).view(INT16) for n in (0, 1))
                     for total, (even, odd) in zip(totals, registers, strict=True):
-                        total.set(pinned(total + short_pairs(even + odd_in, odd + even_in)))
+                        total.set(in_register(total + short_pairs(even + odd_in, odd + even_in)))
         scales = panel.row_scales.vector(0, panel.rows)
         return [joined(*d).to(FLOAT) * (scales * h.scale) for d, h in zip(dots, heads, strict=True)]
 

@@ -336,8 +336,8 @@ def to_bits(conditions: Value) -> Value:
     )
 
 
-def pinned(register: Value) -> Value:
-    """The same value, computed here. Left to reorder long sums, LLVM runs out of registers."""
+def in_register(register: Value) -> Value:
+    """The same value, which LLVM must have in a register at this point."""
     signature = ir.FunctionType(register.code.type, [register.code.type])
     return Value(_builder.asm(signature, "", "=v,0", [register.code], side_effect=True))
 
