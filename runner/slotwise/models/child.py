@@ -34,22 +34,15 @@ class Convert(msgspec.Struct, tag=True):
     target: str
 
 
-class _Report(msgspec.Struct, tag=True):
+class _ProgressReport(msgspec.Struct, tag=True):
     what: str
     done_bytes: int
     total_bytes: int
 
 
-class _Done(msgspec.Struct, tag=True):
-    path: str
-
-
-class _Failed(msgspec.Struct, tag=True):
-    problem: Problem
-
-
-_REPLIES: msgspec.json.Decoder[_Report | _Done | _Failed]
-_REPLIES = msgspec.json.Decoder(_Report | _Done | _Failed)
+class _Result(msgspec.Struct, tag=True):
+    path: str = ""
+    problem: Problem | None = None
 
 
 def run_in_child(task: Download | Convert, progress: Progress) -> Path:
@@ -61,12 +54,12 @@ def run_in_child(task: Download | Convert, progress: Progress) -> Path:
         assert child.stdout
         try:
             for line in child.stdout:
-                match _REPLIES.decode(line):
-                    case _Report(what, done_bytes, total_bytes):
+                match msgspec.json.decode(line, type=_ProgressReport | _Result):
+                    case _ProgressReport(what, done_bytes, total_bytes):
                         progress(what, done_bytes, total_bytes)
-                    case _Done(path):
+                    case _Result(path, problem=None):
                         return Path(path)
-                    case _Failed(problem):
+                    case _Result(problem=Problem() as problem):
                         raise SlotwiseError.of(problem)
         finally:
             child.communicate()
@@ -77,21 +70,21 @@ def run_in_child(task: Download | Convert, progress: Progress) -> Path:
     )
 
 
-class _Caller:
-    """The child's side of the pipes."""
+class _Parent:
+    """The child's connection to the process that started it."""
 
     def __init__(self) -> None:
         self.pipe = os.dup(1)
         os.dup2(2, 1)
         self.lock = threading.Lock()
-        self.last: _Report | None = None
+        self.last: _ProgressReport | None = None
 
     def progress(self, what: str, done_bytes: int, total_bytes: int) -> None:
         with self.lock:
-            self.last = _Report(what, done_bytes, total_bytes)
+            self.last = _ProgressReport(what, done_bytes, total_bytes)
             self.send(self.last)
 
-    def send(self, reply: _Report | _Done | _Failed) -> None:
+    def send(self, reply: _ProgressReport | _Result) -> None:
         try:
             os.write(self.pipe, msgspec.json.encode(reply) + b"\n")
         except BrokenPipeError:
@@ -124,23 +117,22 @@ def _perform(task: Download | Convert, progress: Progress) -> Path:
 def _main() -> None:
     signal.signal(signal.SIGINT, signal.default_int_handler)  # Background jobs inherit "ignore".
     os.environ["OPENBLAS_NUM_THREADS"] = "1"  # Nothing here multiplies matrices.
-    caller = _Caller()
+    parent = _Parent()
     try:
-        threading.Thread(target=caller.watch, daemon=True).start()
+        threading.Thread(target=parent.watch, daemon=True).start()
         task = msgspec.json.decode(sys.argv[1], type=Download | Convert)
-        reply: _Done | _Failed
         try:
-            reply = _Done(str(_perform(task, caller.progress)))
+            reply = _Result(str(_perform(task, parent.progress)))
         except SlotwiseError as error:
-            reply = _Failed(error.problem)
+            reply = _Result(problem=error.problem)
         except OSError as error:
             message = (
                 f"The model could not be stored: {error}. Free some space, or set SLOTWISE_CACHE "
                 f"(now {cache_root().parent}) and HF_HOME to folders that you can write."
             )
-            reply = _Failed(Problem(ErrorCode.LOAD_FAILED, message))
-        with caller.lock:
-            caller.send(reply)
+            reply = _Result(problem=Problem(ErrorCode.LOAD_FAILED, message))
+        with parent.lock:
+            parent.send(reply)
             os._exit(0)
     except KeyboardInterrupt:
         os._exit(1)

@@ -62,17 +62,14 @@ def _download_gguf(
     repo: Repo, variant: Variant, old: CacheEntry | None, progress: Progress
 ) -> CacheEntry:
     _require(repo, variant.files)
-    force = old is not None and old.on_disk and not _is_sound(old.path)
+    force = old is not None and old.on_disk and not _is_valid(old.path)
     paths = [repo.download(file, progress, force) for file in variant.files]
     return CacheEntry(repo.revision, str(paths[0]))
 
 
 def _download_and_convert(repo: Repo, old: CacheEntry | None, progress: Progress) -> CacheEntry:
-    if (
-        old
-        and (old.revision, old.converter_version) == (repo.revision, CONVERTER_VERSION)
-        and _is_sound(old.path)
-    ):
+    current = (repo.revision, CONVERTER_VERSION)
+    if old and (old.revision, old.converter_version) == current and _is_valid(old.path):
         return old
 
     from slotwise.models.convert.source import Source
@@ -89,7 +86,7 @@ def _download_and_convert(repo: Repo, old: CacheEntry | None, progress: Progress
     for file in weights:
         repo.download(file, progress)
     target = cache.converted_path(source.folder, repo.name.partition("/")[2])
-    if not _is_sound(target):
+    if not _is_valid(target):
         target.unlink(missing_ok=True)
     conversion.write(target, progress)
     return CacheEntry(repo.revision, str(target.relative_to(cache.cache_root())), CONVERTER_VERSION)
@@ -103,7 +100,7 @@ def _require(repo: Repo, files: tuple[str, ...]) -> None:
         )
 
 
-def _is_sound(path: Path) -> bool:
+def _is_valid(path: Path) -> bool:
     try:
         check_model(path)
     except SlotwiseError:

@@ -1,4 +1,4 @@
-"""The Hugging Face client, with its progress and its failures put in our terms."""
+"""The Hugging Face client, with its progress and its failures translated."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -24,7 +24,7 @@ class Repo:
     @classmethod
     def look_up(cls, name: str) -> "Repo":
         # Not the tree API, which some mirrors lack.
-        with _explained(name):
+        with _translating_errors(name):
             info = HfApi().model_info(name, timeout=LISTING_TIMEOUT_S)
         files = frozenset(sibling.rfilename for sibling in info.siblings or [])
         # The hub's own spelling, so that a name in another case shares its downloads.
@@ -32,7 +32,7 @@ class Repo:
         return cls(name, info.sha or "main", files)
 
     def download(self, file: str, progress: Progress | None = None, force: bool = False) -> Path:
-        with _explained(self.name):
+        with _translating_errors(self.name):
             path = HfApi().hf_hub_download(
                 self.name,
                 file,
@@ -71,7 +71,7 @@ def _bar(what: str, progress: Progress | None) -> Any:
 
 
 @contextmanager
-def _explained(repo: str) -> Iterator[None]:
+def _translating_errors(repo: str) -> Iterator[None]:
     try:
         yield
     except errors.GatedRepoError:
@@ -82,9 +82,9 @@ def _explained(repo: str) -> Iterator[None]:
         cause = f"{repo} cannot be fetched while HF_HUB_OFFLINE is set. Unset it."
     except errors.HfHubHTTPError as error:
         status = error.response.status_code
-        way_out = f"check the name, then {_LOG_IN}" if 400 < status < 405 else "try again later"
-        cause = f"Hugging Face answered {status} for {repo}: {way_out}."
-    except Exception as error:  # The client lets through those of its transports, HTTP and Xet.
+        advice = f"check the name, then {_LOG_IN}" if 400 < status < 405 else "try again later"
+        cause = f"Hugging Face answered {status} for {repo}: {advice}."
+    except Exception as error:  # The client does not wrap the errors of HTTP and Xet.
         if isinstance(error, OSError) and error.errno and not isinstance(error, ConnectionError):
             raise  # This machine's disk, not the hub.
         detail = str(error).partition("\n")[0].rstrip(".") or type(error).__name__

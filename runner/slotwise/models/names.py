@@ -45,7 +45,7 @@ def parse_hub_name(text: str) -> HubName | None:
     return HubName(match["repo"], tag.lower(), match["host"] is not None)
 
 
-# Four bits first, as Ollama and llama.cpp do; then upwards, as fewer bits cost much quality.
+# Four bits first, as Ollama and llama.cpp do; then more bits, as fewer cost much quality.
 PREFERRED = (
     *("Q4_K_M", "Q4_K_XL", "Q4_K_S", "Q4_K", "IQ4_XS", "IQ4_NL", "Q4_0", "MXFP4", "MXFP4_MOE"),
     *("Q5_K_M", "Q5_K_S", "Q5_0", "Q6_K", "Q8_0", "BF16", "F16", "FP16", "F32", "FP32"),

@@ -55,9 +55,8 @@ class MemoryPlan(Struct, frozen=True, kw_only=True):
 
     @property
     def sizes(self) -> ContextSizes:
-        return ContextSizes(
-            self.cells, self.slots + self.spare_slots, self.batch_tokens, self.threads
-        )
+        slots = self.slots + self.spare_slots
+        return ContextSizes(self.cells, slots, self.batch_tokens, self.threads)
 
     @property
     def gpus(self) -> list[DeviceMemory]:

@@ -45,16 +45,14 @@ class PlanSearch:
 
     def best(self) -> Candidate:
         # Try the largest first: where memory is ample, that takes a single dry run.
-        layout = self.layouts()[0]
+        budget, layout = self.budget, self.layouts()[0]
         most = _clamped(self._most(layout, self._least(BATCH_SIZES[0])))
-        if self.budget.fits_gpus(layout, most, _AMPLE) and self.budget.fits_host(
-            layout, most, _AMPLE
-        ):
-            return Candidate(layout, most, self.budget.split(layout, most))
+        if budget.fits_gpus(layout, most, _AMPLE) and budget.fits_host(layout, most, _AMPLE):
+            return Candidate(layout, most, budget.split(layout, most))
         for layout, least, useful in self._candidates():
             if self._fits(layout, least, useful):
                 sizes = self._grown(layout, least, useful)
-                return Candidate(layout, sizes, self.budget.split(layout, sizes))
+                return Candidate(layout, sizes, budget.split(layout, sizes))
         raise self._refusal(layout, least)
 
     def layouts(self) -> list[Layout]:
@@ -62,7 +60,7 @@ class PlanSearch:
         layers = self.budget.shape.layers
         asked = self.settings.gpu_layers if self.budget.gpus else 0
         most = len(layers) if asked is None or asked < 0 else min(asked, len(layers))
-        # Experts leave the GPUs first: a token reads only a few, but all other weights.
+        # Experts leave the GPUs first: a token reads few of them, but all the other weights.
         routed = [i for i in range(len(layers) - most, len(layers)) if layers[i].expert_bytes]
         starts = [0, *(index + 1 for index in routed)]
         layouts = [Layout(most, start) for start in starts] if most else []
@@ -101,23 +99,22 @@ class PlanSearch:
     def _least(self, batch_tokens: int) -> ContextSizes:
         # A decode step carries a token for every slot.
         batch_tokens = max(batch_tokens, round_up(self.least_slots, BATCH_SIZES[-1]))
-        return ContextSizes(
-            self.least_cells, self.least_slots, batch_tokens, self.budget.machine.threads
-        )
+        threads = self.budget.machine.threads
+        return ContextSizes(self.least_cells, self.least_slots, batch_tokens, threads)
 
     def _useful(self, batch_tokens: int) -> ContextSizes:
-        least, spare_slots = self._least(batch_tokens), self.budget.shape.spare_slots
+        spare_slots = self.budget.shape.spare_slots
         slots = USEFUL_RECURRENT_SLOTS + spare_slots if self.recurrent else MAX_SLOTS
-        return least._replace(
-            cells=least.cells if self.settings.kv_tokens else max(least.cells, USEFUL_CELLS),
-            slots=least.slots if self.settings.slots else min(slots, least.batch_tokens),
-        )
+        return self._raised(self._least(batch_tokens), USEFUL_CELLS, slots)
 
     def _most(self, layout: Layout, least: ContextSizes) -> ContextSizes:
-        cap = GPU_CELLS if layout.gpu_layers == len(self.budget.shape.layers) else CPU_CELLS
+        cells = GPU_CELLS if layout.gpu_layers == len(self.budget.shape.layers) else CPU_CELLS
+        return self._raised(least, cells, MAX_SLOTS)
+
+    def _raised(self, least: ContextSizes, cells: int, slots: int) -> ContextSizes:
         return least._replace(
-            cells=least.cells if self.settings.kv_tokens else max(cap, least.cells),
-            slots=least.slots if self.settings.slots else min(MAX_SLOTS, least.batch_tokens),
+            cells=least.cells if self.settings.kv_tokens else max(cells, least.cells),
+            slots=least.slots if self.settings.slots else min(slots, least.batch_tokens),
         )
 
     def _fits(self, layout: Layout, least: ContextSizes, useful: ContextSizes) -> bool:
@@ -132,21 +129,17 @@ class PlanSearch:
 
     def _grown(self, layout: Layout, least: ContextSizes, useful: ContextSizes) -> ContextSizes:
         """The most slots that fit, and then the most cells."""
-        budget = self.budget
+        fits_gpus, fits_host = self.budget.fits_gpus, self.budget.fits_host
 
         def slots_fit(slots: int) -> bool:
             margin = _GPU_SLOTS if slots > useful.slots else EXACT
             on_gpus, on_host = (_clamped(each._replace(slots=slots)) for each in (useful, least))
-            return budget.fits_gpus(layout, on_gpus, margin) and budget.fits_host(
-                layout, on_host, _HOST_SLOTS
-            )
+            return fits_gpus(layout, on_gpus, margin) and fits_host(layout, on_host, _HOST_SLOTS)
 
         def cells_fit(cells: int) -> bool:
             margin = _GPU_CELLS if cells > useful.cells else EXACT
             sizes = _clamped(least._replace(cells=cells, slots=slots))
-            return budget.fits_gpus(layout, sizes, margin) and budget.fits_host(
-                layout, sizes, _HOST_CELLS
-            )
+            return fits_gpus(layout, sizes, margin) and fits_host(layout, sizes, _HOST_CELLS)
 
         most = self._most(layout, least)
         slots = _largest(range(least.slots, most.slots + 1), slots_fit)

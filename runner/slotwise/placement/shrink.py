@@ -44,17 +44,14 @@ def _fewer_layers(search: PlanSearch, first: Candidate, last: Candidate) -> _Shr
     cut = max(whole // 8, 2 * (whole - gpu_bytes(last)))
     layouts = [layout for layout in search.layouts() if not layout.repack]
     smaller = [last._replace(layout=layout) for layout in layouts]
-    smaller = [candidate for candidate in smaller if gpu_bytes(candidate) < gpu_bytes(last)]
+    smaller = [each for each in smaller if gpu_bytes(each) < gpu_bytes(last)]
     if not smaller:
         return None
-    candidate = next((each for each in smaller if gpu_bytes(each) <= whole - cut), smaller[-1])
-    before, after = last.layout.gpu_layers, candidate.layout.gpu_layers
+    chosen = next((each for each in smaller if gpu_bytes(each) <= whole - cut), smaller[-1])
+    before, after = last.layout.gpu_layers, chosen.layout.gpu_layers
     if before == after:
-        return (
-            candidate,
-            f"the experts on GPUs to those from layer {candidate.layout.first_gpu_experts}",
-        )
-    return candidate, f"the GPU layers from {before} to {after}"
+        return chosen, f"the experts on GPUs to those from layer {chosen.layout.first_gpu_experts}"
+    return chosen, f"the GPU layers from {before} to {after}"
 
 
 def _smaller_pool(search: PlanSearch, last: Candidate) -> _Shrunk | None:
@@ -74,5 +71,5 @@ def _smaller_pool(search: PlanSearch, last: Candidate) -> _Shrunk | None:
 def _without_repack(last: Candidate) -> _Shrunk | None:
     if not last.layout.repack:
         return None
-    candidate = last._replace(layout=last.layout._replace(repack=False))
-    return candidate, "the copy of the weights for the CPU's fast kernels"
+    chosen = last._replace(layout=last.layout._replace(repack=False))
+    return chosen, "the copy of the weights for the CPU's fast kernels"

@@ -11,14 +11,8 @@ from hashlib import blake2b
 from typing import Any
 
 from slotwise.text import lark
-from slotwise.text.schema import (
-    Schema,
-    Unenforceable,
-    assertions,
-    is_unbounded,
-    references,
-    target_of,
-)
+from slotwise.text.schema.tree import Schema, Unenforceable, assertions, references, target_of
+from slotwise.text.schema.values import is_unbounded
 
 # Keys past these may come twice, which JSON allows.
 _BITS = 64
@@ -41,22 +35,22 @@ class Arguments:
         self._ordered = ordered
         self._rules: dict[str, str] = {}
         self._characters = 0
-        # By the identity of a subschema, which is kept so that no other can take it.
+        # By `id` of the subschema, which is kept alive here so that its id is not reused.
         self._names: dict[int, tuple[str, Schema]] = {}
         self._by_type: dict[int, list[Schema]] = {}
-        self._unwritten: list[tuple[str, Schema]] = []
+        self._pending: list[tuple[str, Schema]] = []
 
     def rules(self) -> list[str]:
-        """All that the expressions given out so far refer to. Tools may have some in common."""
-        while self._unwritten:
-            name, node = self._unwritten.pop()
+        """The rules that the expressions returned so far refer to. Tools may share some."""
+        while self._pending:
+            name, node = self._pending.pop()
             self._add(name, self._body(node))
         return [f"{name}: {body}" for name, body in self._rules.items()]
 
     def value(self, node: Any) -> str:
         """The expression for a subschema's values, as JSON."""
         if self._ordered and isinstance(node, dict):
-            return self._whole(node)
+            return self._as_json_rule(node)
         return self.either([self._name(branch) for branch in self.branches(node)])
 
     def either(self, expressions: list[str]) -> str:
@@ -77,8 +71,8 @@ class Arguments:
                 yield {}
             elif isinstance(node, dict) and id(node) not in seen:
                 seen.add(id(node))
-                self._spend(1)
-                if (parts := self._parts(node)) is None:
+                self._count_size(1)
+                if (parts := self._alternatives(node)) is None:
                     yield node
                 else:
                     stack += reversed(parts)
@@ -105,26 +99,27 @@ class Arguments:
         """The expression for an object's entries. `other` is that of an undeclared key, if any."""
         if self._ordered or len(required) > _BITS:
             assert not separator
-            listed = (f"({entry})" + "?" * (key not in required) for key, entry in entries.items())
-            return " ".join(['""', *listed, f"({other})*" * bool(other)])
+            listed = (f"({e})" if key in required else f"({e})?" for key, e in entries.items())
+            return " ".join(['""', *listed, f"({other})*" if other else ""])
         if not entries:
             return f"({other} ({separator} {other})*)?" if other else '""'
+        # `first` and `later` are the alternatives for the first entry and for each one after it.
+        # Required keys get the lowest bits, and the object may end once those are all set.
         rest = f"{self._prefix}r{len(self._rules)}"
         first = [] if required else ['""']
         later = [f'"" %if is_ones([0:{len(set(required))}])' if required else '""']
-        listed_first = [
-            entries[key] for key in sorted(entries, key=lambda key: key not in required)
-        ]
-        for bit, entry in enumerate(listed_first[:_BITS]):
+        by_bit = [entries[key] for key in sorted(entries, key=lambda key: key not in required)]
+        for bit, entry in enumerate(by_bit[:_BITS]):
             first.append(f"{entry} {rest}::{1 << bit:#x}")
             later.append(f"{separator} {entry} {rest}::set_bit({bit}) %if bit_clear({bit})")
-        for entry in listed_first[_BITS:] + [other] * bool(other):
+        for entry in by_bit[_BITS:] + ([other] if other else []):
             first.append(f"{entry} {rest}::0x0")
             later.append(f"{separator} {entry} {rest}::_")
         self._add(f"{rest}::_", " | ".join(later))
         return f"({' | '.join(first)})"
 
-    def _parts(self, node: Schema) -> list[Any] | None:
+    def _alternatives(self, node: Schema) -> list[Any] | None:
+        """What a node stands for if it is only a reference, a union or a list of types."""
         keywords = assertions(node, self.lenient)
         if keywords - {"type"} == {"$ref"} and (target := target_of(node, self.root)) is not node:
             agrees = isinstance(target, dict) and target.get("type") == node.get("type")
@@ -141,7 +136,7 @@ class Arguments:
     def _name(self, node: Schema) -> str:
         if id(node) not in self._names:
             self._names[id(node)] = entry = f"{self._prefix}n{len(self._names)}", node
-            self._unwritten.append(entry)
+            self._pending.append(entry)
         return self._names[id(node)][0]
 
     def _body(self, node: Schema) -> str:
@@ -154,15 +149,15 @@ class Arguments:
             simple = all(type(each) is int for each in counts) and counts[1] > 1
             if simple and 0 <= least <= counts[1] <= _MAX_COUNTED_ITEMS and _has_items(node):
                 item, upper = self.value(node["items"]), "" if most is None else most - 1
-                items = f'({item} (", " {item}){{{max(least - 1, 0)},{upper}}})' + "?" * (not least)
-                return f'"[" {items} "]"'
+                items = f'({item} (", " {item}){{{max(least - 1, 0)},{upper}}})'
+                return f'"[" {items} "]"' if least else f'"[" {items}? "]"'
         if self.lenient and node.get("type") == "number" and is_unbounded(node):
             # With a range there is no exponent, and 1e-5 would be cut to 1.
             return _NUMBER
-        return self._whole(node)
+        return self._as_json_rule(node)
 
     def _object(self, keys: dict[str, Any], required: Collection[str], others: Any) -> str:
-        # The pieces are cut as %json cuts them: where both may match, the lexer takes the longer.
+        # Use the same lexemes as %json does, since the lexer takes the longest that matches.
         quoted = {key: lark.literal(json.dumps(key, ensure_ascii=False)) for key in keys}
         entries = {key: f'{quoted[key]} ": " {self.value(each)}' for key, each in keys.items()}
         other = ""
@@ -172,7 +167,7 @@ class Arguments:
         members = self.members(entries, required, other, '", "')
         return f'"{{" {members} "}}"'
 
-    def _whole(self, node: Schema) -> str:
+    def _as_json_rule(self, node: Schema) -> str:
         if node is not self.root and (targets := references(node)):
             if not all(each.startswith(("#/$defs/", "#/definitions/")) for each in targets):
                 raise Unenforceable("a part of it refers to another outside $defs")
@@ -181,11 +176,11 @@ class Arguments:
         return self.named(lark.json_value(asserted, self.lenient))
 
     def _add(self, name: str, body: str) -> str:
-        self._spend(len(body))
+        self._count_size(len(body))
         self._rules[name] = body
         return name
 
-    def _spend(self, characters: int) -> None:
+    def _count_size(self, characters: int) -> None:
         self._characters += characters
         if self._characters > _MAX_CHARACTERS:
             raise Unenforceable("it is too large to take apart")

@@ -20,14 +20,14 @@ _ID_CHARACTERS = string.ascii_letters + string.digits
 
 
 class Openings(NamedTuple):
-    """The ways to open the calls, each with what it stands for after the trigger."""
+    """Texts that begin a tool call, each with what it stands for after the trigger."""
 
     # At the start of an answer, however they are spaced.
     first: dict[bytes, bytes]
     in_text: dict[bytes, bytes]
     # A model may forget to close its thinking. But it may also only mention the trigger there.
     in_thinking: dict[bytes, bytes]
-    # Those to which an answer is held if it must be a call.
+    # Those that an answer must start with if a call is required.
     proper: list[str]
 
 
@@ -60,6 +60,7 @@ class CallFormat:
 
     def openings(self, names: list[str]) -> Openings:
         in_text = {self.trigger: ""}
+        # Calls that leave the trigger out, and their common misspellings.
         headless: dict[str, str] = {}
         for head in (self.head(name).rstrip() for name in names):
             if self.xml:
@@ -77,7 +78,8 @@ class CallFormat:
     def rule(self, name: str, arguments: Arguments) -> CallRule:
         """The grammar of one call to this tool."""
         if not self.xml or not (made := xml_arguments.rule(arguments)):
-            made = arguments.value(arguments.root) + r' "\n"' * self.xml, {}
+            as_json = arguments.value(arguments.root)
+            made = rf'{as_json} "\n"' if self.xml else as_json, {}
         expression, fields = made
         head, tail = lark.literal(self.head(name)), lark.literal(self.after_arguments)
         return CallRule(f"{head} {expression} {tail}", arguments.rules(), fields)
@@ -86,8 +88,10 @@ class CallFormat:
         """All that follows the trigger."""
         betweens = [self.between]
         if self.between.startswith("\n"):
-            # Were a sloppy start of the next call masked, the model might end without it.
-            betweens += [self.trigger, f"\n{self.between}", *[""] * self.xml]
+            # Allow other spacing before the next call, or the model might stop without making it.
+            betweens += [self.trigger, f"\n{self.between}"]
+            if self.xml:
+                betweens.append("")
         more = f"({lark.any_of(betweens)} call)*" if parallel else ""
         # A line break after a call must not commit the model to another.
         end = lark.literal(self.end) if self.end else r'"\n"?'
@@ -142,10 +146,10 @@ def call_id(*origin: object) -> str:
 
 def format_in(rendered: str, name: str, key: str, value: str) -> CallFormat | None:
     """The format in which a template wrote a call with this one argument."""
-    signs = "".join(rendered.split())
+    unspaced = "".join(rendered.split())
     for each in FORMATS:
         arguments = f"<parameter={key}>{value}" if each.xml else json.dumps({key: value})
         call = ("" if each.bare else each.trigger) + each.start + each.head(name) + arguments
-        if "".join(call.split()) in signs:
+        if "".join(call.split()) in unspaced:
             return each
     return None

@@ -12,9 +12,9 @@ from msgspec.structs import replace
 
 from slotwise.text import turns
 from slotwise.text.calls import HERMES, CallFormat, format_in
-from slotwise.text.template import ChatTemplate
+from slotwise.text.template import ChatTemplate, template_error
 from slotwise.text.thinking import tags_in
-from slotwise_protocol.errors import ErrorCode, SlotwiseError
+from slotwise_protocol.errors import SlotwiseError
 from slotwise_protocol.messages import Reading, Thinking
 from slotwise_protocol.request import Chat, Message, Tool, ToolCall
 
@@ -27,16 +27,16 @@ _TOOL = Tool(
 _CALL = ToolCall("123456789", _TOOL.name, '{"key":"value"}')
 _NAME = re.compile(r"[\w.:/-]{1,128}")
 _RESULT = Message("tool", "!", tool_call_id=_CALL.id, name=_CALL.name)
-# A sample chat is spelled with a letter for each message.
+# A sample chat is written as these names, such as "user call result".
 _SAMPLES = {
-    "s": Message("system", "."),
-    "d": Message("developer", "."),
-    "u": _QUESTION,
-    "a": Message("assistant", "."),
-    "c": Message("assistant", tool_calls=[_CALL]),
-    "C": Message("assistant", ".", tool_calls=[_CALL]),
-    "2": Message("assistant", tool_calls=[_CALL] * 2),
-    "t": _RESULT,
+    "system": Message("system", "."),
+    "developer": Message("developer", "."),
+    "user": _QUESTION,
+    "assistant": Message("assistant", "."),
+    "call": Message("assistant", tool_calls=[_CALL]),
+    "text+call": Message("assistant", ".", tool_calls=[_CALL]),
+    "two-calls": Message("assistant", tool_calls=[_CALL] * 2),
+    "result": _RESULT,
 }
 _MARK = re.compile(r"slotwise\d+x\d+mark")
 
@@ -51,7 +51,7 @@ class ChatFormat:
 
     @property
     def calls(self) -> CallFormat:
-        return self._own_calls or HERMES
+        return self._native_format or HERMES
 
     def check(self, chat: Chat) -> None:
         if chat.think and not self.tags:
@@ -69,7 +69,7 @@ class ChatFormat:
             raise SlotwiseError.refusal("tool_choice", cause)
         if _must_call(chat) and not names:
             raise SlotwiseError.refusal("tool_choice", "a call is required, but there are no tools")
-        if _callable(chat) and not _must_call(chat) and self._has_unknown_calls:
+        if _offered_tools(chat) and not _must_call(chat) and self._has_unknown_format:
             raise SlotwiseError.refusal(
                 "tools",
                 "this model writes calls in a format that slotwise cannot read. "
@@ -87,7 +87,7 @@ class ChatFormat:
                 f"this model's chat template leaves out the {message.role} message {quoted!r}, "
                 "so the model would not see it. Remove it, or put its text in a user's message"
             )
-            raise SlotwiseError(ErrorCode.TEMPLATE_ERROR, cause, "prompt")
+            raise template_error(cause)
 
     def render(self, chat: Chat) -> str:
         messages, variables = self._arranged(chat)
@@ -108,7 +108,7 @@ class ChatFormat:
         elif self.tags:
             thinking = self.tags.state_after(ending)
         forced = chat.forced_tool is not None
-        offered = [replace(tool, description="") for tool in _callable(chat)]
+        offered = [replace(tool, description="") for tool in _offered_tools(chat)]
         if thinking == "none" and not offered:
             return None
         parallel = chat.parallel_tools and not forced
@@ -121,77 +121,85 @@ class ChatFormat:
             variables["enable_thinking"] = variables["thinking"] = chat.think
         if chat.reasoning_effort:
             variables["reasoning_effort"] = chat.reasoning_effort
-        messages, offered = chat.messages, _callable(chat)
+        messages, offered = chat.messages, _offered_tools(chat)
         if offered or any(each.tool_calls or each.role == "tool" for each in messages):
             messages = turns.with_valid_ids(messages)
-            if self._own_calls or (self._has_unknown_calls and not offered and self._shows("uct")):
+            only_past_calls = self._has_unknown_format and not offered
+            if self._native_format or (only_past_calls and self._shows("user call result")):
                 # All are shown even if one is forced, so that the turns of a chat share a prefix.
-                variables["tools"] = [
-                    turns.declared(each) for each in chat.tools if offered
-                ] or None
+                variables["tools"] = list(map(turns.declared, chat.tools)) if offered else None
                 messages = self._with_fitting_calls(messages)
             else:
                 messages = turns.as_plain_turns(messages)
                 if offered:
-                    messages = _instructed(messages, turns.instructions(offered, _must_call(chat)))
+                    messages = turns.with_tool_instructions(messages, offered, _must_call(chat))
         return self._with_fitting_turns(messages), variables
 
     def _with_fitting_calls(self, messages: list[Message]) -> list[Message]:
-        if not self._shows("u2tt"):
+        if not self._shows("user two-calls result result"):
             messages = turns.one_call_each(messages)
-        if not self._shows("uCt") and self._shows("uactau"):
+        drops_text = not self._shows("user text+call result")
+        if drops_text and self._shows("user assistant call result assistant user"):
             messages = turns.text_before_calls(messages)
         return messages
 
     def _with_fitting_turns(self, messages: list[Message]) -> list[Message]:
-        if not self._shows("sdu"):
+        if not self._shows("system developer user"):
             messages = turns.developers_as_system(messages)
-        if not self._shows("ssuasu"):
+        if not self._shows("system system user assistant system user"):
             messages = turns.one_system_first(messages)
         # Mistral Nemo's shows the system prompt only if the user spoke last.
-        ending = {"assistant": "a", "tool": "ct"}.get(messages[-1].role, "")
-        if self._shows(f"u{ending}") and not self._shows(f"su{ending}"):
+        ending = {"assistant": "assistant", "tool": "call result"}.get(messages[-1].role, "")
+        if self._shows(f"user {ending}") and not self._shows(f"system user {ending}"):
             messages = turns.system_in_user_turn(messages)
-        return messages if self._shows("uuaau") else turns.joined(messages)
+        if not self._shows("user user assistant assistant user"):
+            messages = turns.joined(messages)
+        return messages
 
     def _closing(self, chat: Chat, text: str) -> str:
         """Switches thinking off where the template has not."""
         last = chat.messages[-1]
         if not self.tags or chat.think is not False or (last.is_continued and last.content):
             return ""
-        if self.tags.state_after(text) == "possible" and self._has_switch:
+        if self.tags.state_after(text) == "possible" and self._can_disable_thinking:
             return ""
         return self.tags.closing(text)
 
     @cached_property
-    def _own_calls(self) -> CallFormat | None:
+    def _native_format(self) -> CallFormat | None:
         # Some templates put the id inside the call, where the model need not write it.
         text = self._probe_calls().replace(f"[CALL_ID]{_CALL.id}", "")
         return format_in(text, _TOOL.name, "key", "value") if _TOOL.description in text else None
 
     @cached_property
-    def _has_unknown_calls(self) -> bool:
+    def _has_unknown_format(self) -> bool:
         knows_tools = "tool_calls" in self._source or _TOOL.description in self._probe_calls()
-        return knows_tools and not self._own_calls
+        return knows_tools and not self._native_format
 
     @cached_property
-    def _has_switch(self) -> bool:
+    def _can_disable_thinking(self) -> bool:
         on, off = (self._probe([_QUESTION], enable_thinking=x, thinking=x) for x in (True, False))
         return on != off
 
     def _find_parts_roles(self) -> None:
         """Templates made for images may read a content only as a list of parts."""
         roles = self._template.parts_roles
-        samples = {"user": "u", "system": "su", "assistant": "uau", "tool": "uct"}
-        for role, letters in samples.items():
-            if not self._shows_sample(letters):
+        samples = {
+            "user": "user",
+            "system": "system user",
+            "assistant": "user assistant user",
+            "tool": "user call result",
+        }
+        for role, names in samples.items():
+            if not self._shows_sample(names):
                 roles.add(role)
-                if not self._shows_sample(letters):
+                if not self._shows_sample(names):
                     roles.remove(role)
 
-    def _shows_sample(self, letters: str) -> bool:
+    def _shows_sample(self, names: str) -> bool:
+        """Whether the template renders this sample chat and leaves nothing out."""
         try:
-            return not self._left_out([_SAMPLES[each] for each in letters], {}, beside_calls=True)
+            return not self._left_out(_sample(names), {}, beside_calls=True)
         except SlotwiseError:
             return False
 
@@ -214,7 +222,7 @@ class ChatFormat:
         return [message for mark, message in owners.items() if mark not in found]
 
     def _probe_calls(self) -> str:
-        return self._probe([_SAMPLES[each] for each in "uct"], tools=[turns.declared(_TOOL)])
+        return self._probe(_sample("user call result"), tools=[turns.declared(_TOOL)])
 
     def _probe(self, messages: list[Message], **variables: Any) -> str:
         try:
@@ -223,18 +231,15 @@ class ChatFormat:
             return ""
 
 
-def _instructed(messages: list[Message], words: str) -> list[Message]:
-    first, *rest = messages
-    if first.role == "system":
-        return [replace(first, content=f"{first.content}\n\n{words}"), *rest]
-    return [Message("system", words), *messages]
+def _sample(names: str) -> list[Message]:
+    return [_SAMPLES[name] for name in names.split()]
 
 
 def _must_call(chat: Chat) -> bool:
     return chat.forced_tool is not None or chat.tool_choice == "required"
 
 
-def _callable(chat: Chat) -> list[Tool]:
+def _offered_tools(chat: Chat) -> list[Tool]:
     if chat.forced_tool is not None:
         return [tool for tool in chat.tools if tool.name == chat.forced_tool]
     return [] if chat.tool_choice == "none" else chat.tools

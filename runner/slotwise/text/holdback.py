@@ -14,6 +14,7 @@ class Holdback:
 
     def __init__(self, stop: Sequence[str]) -> None:
         self.stopped = False
+        # The stop strings as given, and with a mark in place of each control token seen so far.
         self._given = self._marked = stop
         self._marks: dict[str, str] = {}
         self._stops = sorted(stop)

@@ -9,7 +9,11 @@ Scan = Generator[None, None, T]
 Sink = Callable[[bytes], object]
 
 _SPACE = b" \t\n\r\f\v"
-_JSON_SIGNS = re.compile(rb'\\.?|["{}]', re.DOTALL)
+_JSON_SYNTAX = re.compile(rb'\\.?|["{}]', re.DOTALL)
+
+
+def _discard(text: bytes) -> None:
+    pass
 
 
 class Scanner:
@@ -28,26 +32,26 @@ class Scanner:
 
     def opening(self, markers: Collection[bytes]) -> Scan[bytes | None]:
         """Takes the marker that comes first, however it is spaced. With none, takes nothing."""
-        by_signs = {squeezed(marker): marker for marker in markers}
+        by_squeezed = {squeezed(marker): marker for marker in markers}
         while True:
             seen = squeezed(self.unread)
-            for signs, marker in by_signs.items():
-                if seen.startswith(signs):
-                    for _ in signs:
+            for wanted, marker in by_squeezed.items():
+                if seen.startswith(wanted):
+                    for _ in wanted:
                         self.unread = self.unread.lstrip()[1:]
                     return marker
-            if not any(signs.startswith(seen) for signs in by_signs):
+            if not any(wanted.startswith(seen) for wanted in by_squeezed):
                 return None
             yield
 
-    def until(self, *markers: bytes, sink: Sink = len, trim: bool = False) -> Scan[bytes]:
+    def until(self, *markers: bytes, sink: Sink = _discard, trim: bool = False) -> Scan[bytes]:
         """Takes the next marker. `sink` gets what is before it, less the white space if `trim`."""
         initials = {marker[0] for marker in markers}
         while True:
             text = self.unread
             near = () if initials.isdisjoint(text) else markers
             found = [(at, marker) for marker in near if (at := text.find(marker)) >= 0]
-            safe = min((_undecided(text, marker) for marker in near), default=len(text))
+            safe = min((_partial_match_at(text, marker) for marker in near), default=len(text))
             end, marker = min(found, default=(safe, b""))
             sink(self.take(len(text[:end].rstrip()) if trim else end))
             if found:
@@ -65,14 +69,16 @@ class Scanner:
         depth, quoted = 0, False
         while True:
             end = len(self.unread)
-            for sign in _JSON_SIGNS.finditer(self.unread):
-                if sign[0] == b"\\":
-                    end -= 1
-                elif sign[0] == b'"':
+            for match in _JSON_SYNTAX.finditer(self.unread):
+                if match[0] == b"\\":
+                    end -= 1  # The character that it escapes is yet to come.
+                elif match[0] == b'"':
                     quoted = not quoted
-                elif not quoted and not (depth := depth + (1 if sign[0] == b"{" else -1)):
-                    sink(self.take(sign.end()))
-                    return
+                elif not quoted:
+                    depth += 1 if match[0] == b"{" else -1
+                    if not depth:
+                        sink(self.take(match.end()))
+                        return
             sink(self.take(end))
             yield
 
@@ -86,8 +92,8 @@ def squeezed(text: bytes) -> bytes:
     return text.translate(None, _SPACE)
 
 
-def _undecided(text: bytes, marker: bytes) -> int:
-    """Where an ending that may yet become the marker starts."""
+def _partial_match_at(text: bytes, marker: bytes) -> int:
+    """Where the text ends in the first part of the marker, or else its length."""
     at = max(0, len(text) - len(marker))
     while (at := text.find(marker[:1], at)) >= 0:
         if marker.startswith(text[at:]):

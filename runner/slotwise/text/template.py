@@ -15,7 +15,7 @@ from slotwise_protocol.errors import ErrorCode, SlotwiseError
 from slotwise_protocol.request import Message
 
 # A lone surrogate: no message can hold one, as the wire is UTF-8.
-_HERE = "\udfff"
+_CUT_MARK = "\udfff"
 _MAX_ERROR_CHARACTERS = 1000
 
 
@@ -37,7 +37,7 @@ class ChatTemplate:
             try:
                 self._template = _sandbox().compile_limited(source)
             except Exception as error:
-                self._defect = f"this model's chat template does not compile ({_words(error)})"
+                self._defect = f"this model's chat template does not compile ({_brief(error)})"
 
     def render(self, messages: Sequence[Message], **variables: object) -> str:
         """Opens the assistant's turn, or leaves it open if the chat ends with one."""
@@ -45,24 +45,24 @@ class ChatTemplate:
         if not last.is_continued:
             return self._render(messages, variables)
         text, rest = self.split(messages, **variables)
-        words = last.content.rstrip()
+        stripped = last.content.rstrip()
         trims = not rest.startswith(" ")
-        return text.removesuffix(last.content[len(words) :]) if trims and words else text
+        return text.removesuffix(last.content[len(stripped) :]) if trims and stripped else text
 
     def split(self, messages: Sequence[Message], **variables: object) -> tuple[str, str]:
         """Renders a chat and cuts it where its last content ends, adding a space there."""
         *earlier, last = messages
         # The space shows whether the template trims its messages.
-        marked = replace(last, content=f"{last.content}{_HERE} ")
+        marked = replace(last, content=f"{last.content}{_CUT_MARK} ")
         text = self._render([*earlier, marked], variables)
-        before, found, after = text.rpartition(_HERE)
+        before, found, after = text.rpartition(_CUT_MARK)
         if not found:
-            raise _failure(f"the chat template leaves out the last {last.role} message")
+            raise template_error(f"the chat template leaves out the last {last.role} message")
         return before, after
 
     def _render(self, messages: Sequence[Message], variables: dict[str, object]) -> str:
         if self._template is None:
-            raise _failure(f"{self._defect}: send a text prompt, or use an instruct model")
+            raise template_error(f"{self._defect}: send a text prompt, or use an instruct model")
         variables = {
             **self._variables,
             **variables,
@@ -72,10 +72,10 @@ class ChatTemplate:
         try:
             return render_limited(self._template, variables)
         except Exception as error:
-            raise _failure(f"the chat template failed: {_words(error)}") from None
+            raise template_error(f"the chat template failed: {_brief(error)}") from None
 
 
-class _Generation(Extension):
+class _GenerationTag(Extension):
     """`{% generation %}` marks the assistant's words for training. Its body renders as it is."""
 
     tags = {"generation"}  # noqa: RUF012
@@ -108,7 +108,8 @@ def _as_variable(message: Message, as_parts: bool) -> dict[str, object]:
 
 
 def _sandbox() -> Sandbox:
-    sandbox = Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _Generation])
+    extensions = [loopcontrols, _GenerationTag]
+    sandbox = Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=extensions)
     sandbox.filters["tojson"] = _tojson
     sandbox.globals["raise_exception"] = _raise_exception
     sandbox.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
@@ -123,11 +124,11 @@ def _raise_exception(message: object) -> NoReturn:
     raise TemplateError(str(message))
 
 
-def _words(error: Exception) -> str:
-    """An error may quote a whole message, with marks in it that the wire cannot carry."""
-    words = str(error)[:_MAX_ERROR_CHARACTERS] or type(error).__name__
-    return words.encode(errors="ignore").decode()
+def _brief(error: Exception) -> str:
+    """An error may quote a whole message, with `_CUT_MARK`, which the wire cannot carry."""
+    text = str(error)[:_MAX_ERROR_CHARACTERS] or type(error).__name__
+    return text.encode(errors="ignore").decode()
 
 
-def _failure(message: str) -> SlotwiseError:
+def template_error(message: str) -> SlotwiseError:
     return SlotwiseError(ErrorCode.TEMPLATE_ERROR, message, "prompt")

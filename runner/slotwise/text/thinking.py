@@ -25,8 +25,9 @@ class Tags(NamedTuple):
         state = self.state_after(prompt)
         if state == "none":
             return ""
-        line = self.gap[:1]
-        return (self.open + line) * (state == "possible") + line + self.close + self.gap
+        newline = self.gap[:1]
+        opening = self.open + newline if state == "possible" else ""
+        return opening + newline + self.close + self.gap
 
 
 _KNOWN = (

@@ -118,12 +118,18 @@ def as_plain_turns(messages: Sequence[Message]) -> list[Message]:
     return result
 
 
-def instructions(tools: Sequence[Tool], required: bool) -> str:
+def with_tool_instructions(
+    messages: list[Message], tools: list[Tool], required: bool
+) -> list[Message]:
     listed = "\n".join(json.dumps(declared(tool), ensure_ascii=False) for tool in tools)
     duty = "You must answer by calling" if required else "Where it helps, you may call"
     which = "this function" if len(tools) == 1 else "one or more of these functions"
     example = HERMES.write("<function name>", "<arguments as a JSON object>")
-    return f"{duty} {which}:\n<tools>\n{listed}\n</tools>\nWrite each call like this:\n{example}"
+    text = f"{duty} {which}:\n<tools>\n{listed}\n</tools>\nWrite each call like this:\n{example}"
+    first, *rest = messages
+    if first.role == "system":
+        return [replace(first, content=f"{first.content}\n\n{text}"), *rest]
+    return [Message("system", text), *messages]
 
 
 def _valid(id_: str) -> str:

@@ -3,7 +3,6 @@
 import json
 import re
 from collections.abc import Mapping
-from functools import reduce
 from typing import Any, NamedTuple
 
 import msgspec
@@ -11,20 +10,26 @@ import msgspec
 from slotwise.text import lark
 from slotwise.text.arguments import Arguments
 from slotwise.text.scanner import Scan, Scanner, Sink
-from slotwise.text.schema import Schema, as_full_match, assertions
+from slotwise.text.schema.strings import as_full_match
+from slotwise.text.schema.tree import Schema, assertions
+
+
+def _not_starting_with(text: str) -> str:
+    """A regex for the strings that have no `<` and do not start with `text`."""
+    ends_or_differs = f"|[^<{text[0]}][^<]*"
+    if len(text) == 1:
+        return ends_or_differs
+    return f"{ends_or_differs}|{text[0]}({_not_starting_with(text[1:])})"
+
 
 _OPEN, _CLOSE = "<parameter=", "</parameter>"
 TEXT_RULE = r"text[lazy]: /(?s:.*)<\/parameter>/"
 # Text without the closing tag. Written with `~`, it would use up llguidance's work limit.
-_UNCLOSED = "/[^<]*(<({}))*/".format(
-    reduce(
-        lambda rest, sign: f"|[^<{sign}][^<]*|{sign}({rest})", reversed(_CLOSE[1:-1]), "|[^<>][^<]*"
-    ).replace("/", r"\/")
-)
+_UNCLOSED = "/[^<]*(<({}))*/".format(_not_starting_with(_CLOSE[1:]).replace("/", r"\/"))
 
 _KEY = re.compile(r"[^<>\n]+")
 _ESCAPED = re.compile(rb'["\\\x00-\x1f]')
-_KINDS = {
+_JSON_TYPES = {
     str: "string",
     type(None): "null",
     bool: "boolean",
@@ -40,20 +45,21 @@ _FROM_PYTHON = {b"None": b"null", b"True": b"true", b"False": b"false"}
 _STRING = {"type", "minLength", "maxLength", "pattern", "allOf"}
 
 
-class Field(NamedTuple):
+class XmlParameter(NamedTuple):
     """How to read a parameter's text."""
 
     # Text that is JSON of one of these types is taken as such.
     kinds: frozenset[str] = frozenset()
+    # It may be a string, written without quotes.
     bare: bool = False
-    # Strings of its enum, which stay strings even if they look like another type.
-    words: frozenset[bytes] = frozenset()
+    # These stay strings even if they look like another type.
+    enum_strings: frozenset[bytes] = frozenset()
     # Free text also ends at a closing tag that has no line of its own.
     free: bool = False
 
 
-# Under the key "" is that of any undeclared parameter.
-Fields = Mapping[str, Field]
+# By parameter name. "" stands for every undeclared parameter.
+Fields = Mapping[str, XmlParameter]
 
 
 def rule(arguments: Arguments) -> tuple[str, Fields] | None:
@@ -89,7 +95,7 @@ def read(scanner: Scanner, fields: Fields, sink: Sink) -> Scan[None]:
     sink(b"}")
 
 
-def _value(arguments: Arguments, node: Any) -> tuple[str, Field]:
+def _value(arguments: Arguments, node: Any) -> tuple[str, XmlParameter]:
     """The expression for a parameter's value and its closing tag."""
     branches = list(arguments.branches(node))
     texts = [_bare(arguments, each) for each in branches if "string" in _kinds(each)]
@@ -98,9 +104,10 @@ def _value(arguments: Arguments, node: Any) -> tuple[str, Field]:
     exact = kinds <= {"null", "boolean"} or any(not assertions(each) for each in branches)
     close = lark.literal(f"\n{_CLOSE}")
     if None in texts or (texts and not exact and not arguments.lenient):
-        return f"{arguments.value(node)} {close}", Field()
-    words = [each for branch in branches for each in _constants(branch) or ()]
-    field = Field(kinds, bool(texts), frozenset(w.encode() for w in words if isinstance(w, str)))
+        return f"{arguments.value(node)} {close}", XmlParameter()
+    constants = [each for branch in branches for each in _constants(branch) or ()]
+    strings = frozenset(each.encode() for each in constants if isinstance(each, str))
+    field = XmlParameter(kinds, bool(texts), strings)
     if "text" in texts:
         return "text", field._replace(free=True)
     values = [f"{arguments.value(b)} {close}" for b in branches if "string" not in _kinds(b)]
@@ -139,24 +146,26 @@ def _bare(arguments: Arguments, node: Schema) -> str | None:
 def _constants(node: Schema) -> list[object] | None:
     listed = [node["const"]] if "const" in node else node.get("enum")
     kinds = _declared_kinds(node)
-    return listed and [each for each in listed if _KINDS[type(each)] in kinds]
+    return listed and [each for each in listed if _JSON_TYPES[type(each)] in kinds]
 
 
 def _kinds(node: Schema) -> set[str]:
     if (constants := _constants(node)) is not None:
-        return {_KINDS[type(each)] for each in constants}
+        return {_JSON_TYPES[type(each)] for each in constants}
     return _declared_kinds(node)
 
 
 def _declared_kinds(node: Schema) -> set[str]:
-    declared = node.get("type", "object" if "properties" in node else list(_KINDS.values()))
+    declared = node.get("type", "object" if "properties" in node else list(_JSON_TYPES.values()))
     kinds = set(declared) if isinstance(declared, list) else {declared}
     return kinds | {"integer"} if "number" in kinds else kinds
 
 
-def _read_value(scanner: Scanner, field: Field, sink: Sink) -> Scan[None]:
+def _read_value(scanner: Scanner, field: XmlParameter, sink: Sink) -> Scan[None]:
     """A value streams, unless only its end can tell its type."""
-    ends = [f"\n{_CLOSE}".encode(), *[_CLOSE.encode()] * field.free]
+    ends = [f"\n{_CLOSE}".encode()]
+    if field.free:
+        ends.append(_CLOSE.encode())
     while not scanner.unread:
         yield
     initial = scanner.unread[:1]
@@ -172,14 +181,15 @@ def _read_value(scanner: Scanner, field: Field, sink: Sink) -> Scan[None]:
         sink(_typed(bytes(text), field))
 
 
-def _typed(text: bytes, field: Field) -> bytes:
+def _typed(text: bytes, field: XmlParameter) -> bytes:
     value = _FROM_PYTHON.get(text, text)
     try:
-        kind = _KINDS[type(msgspec.json.decode(value))]
+        kind = _JSON_TYPES[type(msgspec.json.decode(value))]
     except (msgspec.DecodeError, RecursionError):
         kind = "string"
-    return value if kind in field.kinds and text not in field.words else b'"%s"' % _escaped(text)
+    is_json = kind in field.kinds and text not in field.enum_strings
+    return value if is_json else b'"%s"' % _escaped(text)
 
 
 def _escaped(text: bytes) -> bytes:
-    return _ESCAPED.sub(lambda sign: json.dumps(sign[0].decode())[1:-1].encode(), text)
+    return _ESCAPED.sub(lambda match: json.dumps(match[0].decode())[1:-1].encode(), text)

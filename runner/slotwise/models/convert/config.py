@@ -1,11 +1,17 @@
-"""A Llama config.json, and the GGUF metadata and tensors that it implies."""
+"""A Llama config.json, and the GGUF metadata and tensors that it implies.
 
+A setting that libllama would not reproduce is refused, never dropped.
+"""
+
+import math
 from collections.abc import Iterator
 from typing import Annotated, Any, NamedTuple
 
 import msgspec
-from gguf import GGUFWriter
+import numpy as np
+from gguf import MODEL_ARCH, GGUFWriter, RopeScalingType, get_tensor_name_map
 from msgspec import Meta
+from numpy.typing import NDArray
 
 from slotwise.models.convert.source import Source
 
@@ -16,20 +22,20 @@ EMBEDDING = "model.embed_tokens.weight"
 OUTPUT = "lm_head.weight"
 
 
-class _Kind(msgspec.Struct):
+class _Architecture(msgspec.Struct):
     model_type: str = "unknown"
     architectures: list[str] | None = None
     quantization_config: dict[str, Any] | None = None
 
 
-class Wanted(NamedTuple):
+class TensorSpec(NamedTuple):
     source_name: str
     name: str
     shape: tuple[int, ...]
-    rotary: bool = False
+    rotary: bool  # Rope applies to its output, so its rows are reordered.
 
 
-class Config(msgspec.Struct, frozen=True):
+class LlamaConfig(msgspec.Struct, frozen=True):
     """Absent fields have the defaults that transformers gives them."""
 
     vocab_size: Annotated[int, Meta(ge=1, le=2**22)]
@@ -60,7 +66,7 @@ class Config(msgspec.Struct, frozen=True):
     def head_size(self) -> int:
         return self.head_dim or self.hidden_size // self.num_attention_heads
 
-    def describe(self, writer: GGUFWriter) -> None:
+    def add_metadata(self, writer: GGUFWriter) -> None:
         writer.add_vocab_size(self.vocab_size)
         writer.add_context_length(self.max_position_embeddings)
         writer.add_embedding_length(self.hidden_size)
@@ -73,35 +79,40 @@ class Config(msgspec.Struct, frozen=True):
         writer.add_rope_dimension_count(self.head_size)
         writer.add_layer_norm_rms_eps(self.rms_norm_eps)
 
-    def tensors(self) -> Iterator[Wanted]:
+    def tensors(self) -> Iterator[TensorSpec]:
         width, inner = self.hidden_size, self.intermediate_size
         queries, keys = self.num_attention_heads * self.head_size, self.kv_heads * self.head_size
         layer = (
-            ("input_layernorm", "attn_norm", (width,), False),
-            ("self_attn.q_proj", "attn_q", (queries, width), self.attention_bias),
-            ("self_attn.k_proj", "attn_k", (keys, width), self.attention_bias),
-            ("self_attn.v_proj", "attn_v", (keys, width), self.attention_bias),
-            ("self_attn.o_proj", "attn_output", (width, queries), self.attention_bias),
-            ("post_attention_layernorm", "ffn_norm", (width,), False),
-            ("mlp.gate_proj", "ffn_gate", (inner, width), self.mlp_bias),
-            ("mlp.up_proj", "ffn_up", (inner, width), self.mlp_bias),
-            ("mlp.down_proj", "ffn_down", (width, inner), self.mlp_bias),
+            ("input_layernorm", (width,), False),
+            ("self_attn.q_proj", (queries, width), self.attention_bias),
+            ("self_attn.k_proj", (keys, width), self.attention_bias),
+            ("self_attn.v_proj", (keys, width), self.attention_bias),
+            ("self_attn.o_proj", (width, queries), self.attention_bias),
+            ("post_attention_layernorm", (width,), False),
+            ("mlp.gate_proj", (inner, width), self.mlp_bias),
+            ("mlp.up_proj", (inner, width), self.mlp_bias),
+            ("mlp.down_proj", (width, inner), self.mlp_bias),
         )
-        yield Wanted(EMBEDDING, "token_embd.weight", (self.vocab_size, width))
+        names = get_tensor_name_map(MODEL_ARCH.LLAMA, self.num_hidden_layers)
+
+        def spec(source_name: str, shape: tuple[int, ...]) -> TensorSpec:
+            module, _, part = source_name.rpartition(".")
+            rotary = module.endswith(("q_proj", "k_proj"))
+            return TensorSpec(source_name, f"{names[module]}.{part}", shape, rotary)
+
+        yield spec(EMBEDDING, (self.vocab_size, width))
         for index in range(self.num_hidden_layers):
-            for theirs, ours, shape, has_bias in layer:
-                source_name, name = f"model.layers.{index}.{theirs}", f"blk.{index}.{ours}"
-                rotary = ours in ("attn_q", "attn_k")
-                yield Wanted(f"{source_name}.weight", f"{name}.weight", shape, rotary)
+            for module, shape, has_bias in layer:
+                yield spec(f"model.layers.{index}.{module}.weight", shape)
                 if has_bias:
-                    yield Wanted(f"{source_name}.bias", f"{name}.bias", shape[:1], rotary)
-        yield Wanted("model.norm.weight", "output_norm.weight", (width,))
+                    yield spec(f"model.layers.{index}.{module}.bias", shape[:1])
+        yield spec("model.norm.weight", (width,))
         if not self.tie_word_embeddings:
-            yield Wanted(OUTPUT, "output.weight", (self.vocab_size, width))
+            yield spec(OUTPUT, (self.vocab_size, width))
 
 
-def read_config(source: Source) -> Config:
-    kind = source.read("config.json", _Kind)
+def read_config(source: Source) -> LlamaConfig:
+    kind = source.read("config.json", _Architecture)
     classes = kind.architectures or [kind.model_type]
     if kind.model_type != "llama" or classes[0].lower() not in ("llama", "llamaforcausallm"):
         raise source.unsupported(
@@ -110,9 +121,72 @@ def read_config(source: Source) -> Config:
     if kind.quantization_config:
         method = kind.quantization_config.get("quant_method", "an unnamed method")
         raise source.unsupported(f"its weights are already quantised, with {method}")
-    config = source.read("config.json", Config)
+    config = source.read("config.json", LlamaConfig)
     if config.hidden_act not in ("silu", "swish"):
         raise source.unsupported(f"its activation is {config.hidden_act}, not silu")
     if config.num_attention_heads % config.kv_heads or config.head_size % 2 or not config.head_size:
         raise source.unsupported("the head counts and sizes in its config.json do not agree")
     return config
+
+
+class RopeConfig(msgspec.Struct, frozen=True):
+    rope_type: str
+    rope_theta: Positive
+    original_max_position_embeddings: Count
+    partial_rotary_factor: float = 1
+    factor: Positive = 1
+    low_freq_factor: Positive = 1
+    high_freq_factor: Positive = 4
+    attention_factor: Positive | None = None
+    beta_fast: float = 32
+    beta_slow: float = 1
+    mscale: float | None = None
+    mscale_all_dim: float | None = None
+    truncate: bool = True
+
+    def add_metadata(self, writer: GGUFWriter) -> None:
+        writer.add_rope_freq_base(self.rope_theta)
+        if self.rope_type in ("linear", "yarn"):
+            writer.add_rope_scaling_type(RopeScalingType(self.rope_type))
+            writer.add_rope_scaling_factor(self.factor)
+        if self.rope_type == "yarn":
+            writer.add_rope_scaling_orig_ctx_len(self.original_max_position_embeddings)
+            if self.attention_factor:
+                # libllama multiplies this by YaRN's usual factor; transformers uses it instead.
+                usual = 1 + 0.1 * math.log(self.factor)
+                writer.add_rope_scaling_attn_factors(self.attention_factor / usual)
+
+    def frequency_divisors(self, head_size: int) -> NDArray[np.float32] | None:
+        """Llama 3 slows the long waves by `factor`, keeps the short ones and blends between."""
+        if self.rope_type != "llama3":
+            return None
+        frequencies = self.rope_theta ** -(np.arange(0, head_size, 2) / head_size)
+        turns = self.original_max_position_embeddings * frequencies / math.tau
+        kept = np.interp(turns, (self.low_freq_factor, self.high_freq_factor), (0, 1))
+        return np.asarray(1 / (kept + (1 - kept) / self.factor), np.float32)
+
+
+def read_rope(source: Source, config: LlamaConfig) -> RopeConfig:
+    given = config.rope_scaling or config.rope_parameters or {}
+    fields = {
+        "rope_type": given.get("type") or "default",
+        "rope_theta": (config.rope_parameters or {}).get("rope_theta") or config.rope_theta,
+        "original_max_position_embeddings": config.max_position_embeddings,
+        "partial_rotary_factor": config.partial_rotary_factor or 1,
+    } | {key: value for key, value in given.items() if value is not None}
+    try:
+        rope = msgspec.convert(fields, RopeConfig)
+    except msgspec.ValidationError as error:
+        raise source.unsupported(f"its rope scaling is not understood ({error})") from None
+    if rope.rope_type not in ("default", "linear", "llama3", "yarn"):
+        raise source.unsupported(f"its rope scaling is {rope.rope_type}")
+    if rope.rope_type != "default" and ("factor" not in fields or rope.factor < 1):
+        raise source.unsupported("its rope scaling lacks a factor of 1 or more")
+    if rope.partial_rotary_factor != 1:
+        raise source.unsupported("it rotates only part of each head")
+    if rope.low_freq_factor > rope.high_freq_factor:
+        raise source.unsupported("its rope low_freq_factor is above its high_freq_factor")
+    tuning = (rope.beta_fast, rope.beta_slow, rope.truncate, rope.mscale and rope.mscale_all_dim)
+    if rope.rope_type == "yarn" and tuning != (32, 1, True, None):
+        raise source.unsupported("its YaRN scaling sets beta, mscale or truncate")
+    return rope

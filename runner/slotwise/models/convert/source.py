@@ -19,8 +19,10 @@ class Source:
     def has(self, file: str) -> bool:
         return (self.folder / file).is_file()
 
-    def read(self, file: str, schema: type[T]) -> T:
+    def read(self, file: str, schema: type[T], optional: bool = False) -> T:
         if not self.has(file):
+            if optional:
+                return schema()
             raise self.unsupported(f"it has no {file}")
         try:
             return msgspec.json.decode((self.folder / file).read_bytes(), type=schema)

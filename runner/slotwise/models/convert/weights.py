@@ -23,14 +23,14 @@ class _Index(msgspec.Struct):
     weight_map: dict[str, str]
 
 
-class _Listed(msgspec.Struct):
+class _HeaderEntry(msgspec.Struct):
     dtype: str
     shape: tuple[int, ...]
     data_offsets: tuple[int, int]
 
 
 @dataclass(frozen=True)
-class Stored:
+class StoredTensor:
     path: Path
     offset: int
     dtype: str
@@ -61,11 +61,11 @@ def weight_files(source: Source) -> list[str]:
     return files
 
 
-def read_weights(source: Source) -> dict[str, Stored]:
+def read_weights(source: Source) -> dict[str, StoredTensor]:
     return {name: found for file in weight_files(source) for name, found in _tensors(source, file)}
 
 
-def _tensors(source: Source, file: str) -> Iterator[tuple[str, Stored]]:
+def _tensors(source: Source, file: str) -> Iterator[tuple[str, StoredTensor]]:
     if not source.has(file):
         raise source.damaged(file, "is missing")
     path = source.folder / file
@@ -78,7 +78,7 @@ def _tensors(source: Source, file: str) -> Iterator[tuple[str, Stored]]:
             header = stream.read(header_bytes if header_bytes <= MAX_HEADER_BYTES else 0)
             fields = msgspec.json.decode(header, type=dict[str, object])
             fields.pop("__metadata__", None)
-            listing = msgspec.convert(fields, dict[str, _Listed])
+            listing = msgspec.convert(fields, dict[str, _HeaderEntry])
         except ValueError:
             raise source.damaged(file, "has no whole safetensors header") from None
     data_start, file_bytes = 8 + header_bytes, path.stat().st_size
@@ -86,7 +86,7 @@ def _tensors(source: Source, file: str) -> Iterator[tuple[str, Stored]]:
         if listed.dtype not in _DTYPES:
             raise source.unsupported(f"it stores {name} as {listed.dtype}")
         start, end = listed.data_offsets
-        stored = Stored(path, data_start + start, listed.dtype, listed.shape)
+        stored = StoredTensor(path, data_start + start, listed.dtype, listed.shape)
         if start < 0 or end - start != stored.size_bytes:
             raise source.damaged(file, f"gives {name} a size that does not match its shape")
         if data_start + end > file_bytes:

@@ -4,7 +4,7 @@ import json
 from collections.abc import Callable, Iterator
 from functools import cache
 
-from slotwise.text.schema.tree import CHILDREN, Schema, Unenforceable, assertions, target_of
+from slotwise.text.schema.tree import CHILDREN, MAPS, Schema, Unenforceable, assertions, target_of
 
 _NESTING = {*CHILDREN, "additionalProperties", "$ref"}
 
@@ -25,9 +25,9 @@ def drop_faults(root: Schema, check: Callable[[str], object]) -> Iterator[str]:
         if cause := _reference_fault(node, root):
             del node["$ref"]
             yield where + cause
-        # Those that fit so far, since some fail only together, as a minimum above a maximum.
+        # Some fail only together, such as a minimum above a maximum, so each is tried with these.
         kept: Schema = {}
-        # Backwards, `properties` comes before `minProperties`, which depends on it.
+        # In reverse order, `properties` comes before `minProperties`, which depends on it.
         for key in sorted(assertions(node) - _NESTING, reverse=True):
             value = node[key]
             if key == "properties" and node.keys().isdisjoint(("minProperties", "maxProperties")):
@@ -58,6 +58,6 @@ def _with_paths(node: object, path: str) -> Iterator[tuple[str, Schema]]:
         yield path, node
         for key in (*CHILDREN, "additionalProperties"):
             yield from _with_paths(node.get(key), path)
-        for key in "properties", "patternProperties", "$defs", "definitions":
+        for key in MAPS:
             for name, each in node[key].items() if isinstance(node.get(key), dict) else ():
                 yield from _with_paths(each, f"{path}.{name}" if path else name)

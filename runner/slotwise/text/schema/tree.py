@@ -7,9 +7,10 @@ from urllib.parse import unquote
 
 Schema = dict[str, Any]
 
-_MAPS = ("properties", "patternProperties", "$defs", "definitions")
+# Keywords that hold subschemas: MAPS by name, and CHILDREN alone or in a list.
+MAPS = ("properties", "patternProperties", "$defs", "definitions")
 CHILDREN = ("anyOf", "oneOf", "allOf", "prefixItems", "items", "additionalItems")
-_ENFORCED = {*CHILDREN, *_MAPS[:2]} | set(
+_ENFORCED = {*CHILDREN, "properties", "patternProperties"} | set(
     """type enum const $ref required additionalProperties minProperties maxProperties minItems
     maxItems minLength maxLength pattern format minimum maximum exclusiveMinimum exclusiveMaximum
     multipleOf""".split()  # noqa: SIM905
@@ -27,7 +28,7 @@ class Unenforceable(Exception):
 
 @contextmanager
 def checking_types() -> Iterator[None]:
-    """A schema is read as if each keyword's value had the right type."""
+    """Lets the code inside assume that each keyword's value has the right type."""
     try:
         yield
     except (TypeError, AttributeError, ValueError):
@@ -50,7 +51,7 @@ def subschemas(root: Schema) -> list[Schema]:
         elif isinstance(node, dict) and id(node) not in found:
             found[id(node)] = node
             stack += [node.get(key) for key in (*CHILDREN, "additionalProperties")]
-            stack += [list(node[key].values()) for key in _MAPS if isinstance(node.get(key), dict)]
+            stack += [list(node[key].values()) for key in MAPS if isinstance(node.get(key), dict)]
             stack.append(target_of(node, root))
     return list(found.values())
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from decimal import ROUND_FLOOR, Context, Decimal
 
-from slotwise.text.schema.pattern import UNSPELLABLE
+from slotwise.text.schema.strings import CONTROL_CHARACTER
 from slotwise.text.schema.tree import Schema, Unenforceable, assertions
 
 # Each range takes a millisecond to compile, and a thousand overflow the lexer.
@@ -11,7 +11,7 @@ MAX_DEFAULT_RANGES = 200
 
 # llguidance holds numbers as doubles.
 _LARGEST = 2**53 - 1
-_SURE_DIGITS = Context(prec=13)
+_SAFE_DIGITS = Context(prec=13)
 # It may misread a fraction of more than 15 digits or 22 decimal places.
 _READ_DIGITS = Context(prec=15, rounding=ROUND_FLOOR, Emin=-8)
 
@@ -23,6 +23,7 @@ def has_few_numbers(texts: Iterable[str]) -> bool:
 
 
 def bound_numbers(node: Schema, ranged: bool) -> None:
+    # Multiplied by `sign`, a minimum is handled as a maximum.
     for name, sign in ("Minimum", -1), ("Maximum", 1):
         keys = name.lower(), f"exclusive{name}"
         if ranged and _is_open_number(node) and node.keys().isdisjoint(keys):
@@ -32,7 +33,7 @@ def bound_numbers(node: Schema, ranged: bool) -> None:
                 continue
             if sign * node[key] < -_LARGEST:
                 raise Unenforceable(f"{key} is beyond ±2^53")
-            node[key] = bound = sign * _readable(min(sign * node[key], _LARGEST))
+            node[key] = bound = sign * _rounded_down(min(sign * node[key], _LARGEST))
             exclusive = key != name.lower() or node.get(f"exclusive{name}") is True
             if exclusive and node.get("type") != "integer":
                 node[key] = sign * _just_under(sign * bound)
@@ -47,11 +48,11 @@ def is_unbounded(node: Schema) -> bool:
 def check_constants(node: Schema) -> None:
     for key in "const", "enum", "multipleOf":
         for value in _leaves(node.get(key)):
-            if isinstance(value, str) and (control := UNSPELLABLE.search(value)):
+            if isinstance(value, str) and (control := CONTROL_CHARACTER.search(value)):
                 raise Unenforceable(f"{key} has the control character U+{ord(control[0]):04X}")
             if isinstance(value, int | float) and abs(value) > _LARGEST:
                 raise Unenforceable(f"{key} has a number beyond ±2^53")
-            if isinstance(value, float) and _readable(value) != value:
+            if isinstance(value, float) and _rounded_down(value) != value:
                 raise Unenforceable(f"{key} has {value}, with over 15 digits or 22 decimal places")
 
 
@@ -61,7 +62,7 @@ def _is_open_number(node: Schema) -> bool:
     return numeric and node.keys().isdisjoint(("const", "enum", "$ref"))
 
 
-def _readable(number: float) -> float:
+def _rounded_down(number: float) -> float:
     """Rounds down to what llguidance reads exactly."""
     if isinstance(number, int):
         return number
@@ -70,7 +71,7 @@ def _readable(number: float) -> float:
 
 def _just_under(bound: float) -> float:
     """0.99999999999999999 is parsed as 1, and llguidance lets 0 pass an exclusive bound of 0."""
-    return float(_SURE_DIGITS.next_minus(Decimal(str(bound)))) if bound else -1e-13
+    return float(_SAFE_DIGITS.next_minus(Decimal(str(bound)))) if bound else -1e-13
 
 
 def _leaves(value: object) -> Iterator[object]:
