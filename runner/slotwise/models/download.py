@@ -5,7 +5,7 @@ from pathlib import Path
 from slotwise.models import cache
 from slotwise.models.cache import CONVERTED_QUANT, CONVERTER_VERSION, CacheEntry
 from slotwise.models.header import check_model
-from slotwise.models.hub import Repo
+from slotwise.models.hub import HubRepo
 from slotwise.models.names import LATEST, HubName, Variant, choose_variant, variants_in
 from slotwise.models.progress import Progress
 from slotwise_protocol.errors import ErrorCode, SlotwiseError
@@ -21,7 +21,7 @@ _SMALL_FILES = (
 
 def download(name: HubName, progress: Progress) -> Path:
     progress(f"Looking up {name.repo}", 0, 0)
-    repo = Repo.look_up(name.repo)
+    repo = HubRepo.look_up(name.repo)
     variants = variants_in(repo.files)
     variant = choose_variant(name, variants) if variants else None
     if not variant:
@@ -43,7 +43,7 @@ def download(name: HubName, progress: Progress) -> Path:
     return entry.path
 
 
-def _check_convertible(name: HubName, repo: Repo) -> None:
+def _check_convertible(name: HubName, repo: HubRepo) -> None:
     if "adapter_config.json" in repo.files and "config.json" not in repo.files:
         cause = "is an adapter, not a model. Use a repo that has it merged into its base"
     elif not repo.files & {"model.safetensors", "model.safetensors.index.json"}:
@@ -59,7 +59,7 @@ def _check_convertible(name: HubName, repo: Repo) -> None:
 
 
 def _download_gguf(
-    repo: Repo, variant: Variant, old: CacheEntry | None, progress: Progress
+    repo: HubRepo, variant: Variant, old: CacheEntry | None, progress: Progress
 ) -> CacheEntry:
     _require(repo, variant.files)
     force = old is not None and old.on_disk and not _is_valid(old.path)
@@ -67,7 +67,7 @@ def _download_gguf(
     return CacheEntry(repo.revision, str(paths[0]))
 
 
-def _download_and_convert(repo: Repo, old: CacheEntry | None, progress: Progress) -> CacheEntry:
+def _download_and_convert(repo: HubRepo, old: CacheEntry | None, progress: Progress) -> CacheEntry:
     current = (repo.revision, CONVERTER_VERSION)
     if old and (old.revision, old.converter_version) == current and _is_valid(old.path):
         return old
@@ -92,7 +92,7 @@ def _download_and_convert(repo: Repo, old: CacheEntry | None, progress: Progress
     return CacheEntry(repo.revision, str(target.relative_to(cache.cache_root())), CONVERTER_VERSION)
 
 
-def _require(repo: Repo, files: tuple[str, ...]) -> None:
+def _require(repo: HubRepo, files: tuple[str, ...]) -> None:
     if missing := [file for file in files if file not in repo.files]:
         raise SlotwiseError(
             ErrorCode.BAD_MODEL,

@@ -16,13 +16,13 @@ _LOG_IN = "run `hf auth login`, or set HF_TOKEN"
 
 
 @dataclass(frozen=True)
-class Repo:
+class HubRepo:
     name: str
     revision: str
     files: frozenset[str]
 
     @classmethod
-    def look_up(cls, name: str) -> "Repo":
+    def look_up(cls, name: str) -> "HubRepo":
         # Not the tree API, which some mirrors lack.
         with _translating_errors(name):
             info = HfApi().model_info(name, timeout=LISTING_TIMEOUT_S)

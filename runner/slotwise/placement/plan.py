@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from slotwise.placement.budget import Budget
 from slotwise.placement.machine import Machine
-from slotwise.placement.search import Candidate, PlanSearch
+from slotwise.placement.search import Allocation, PlanSearch
 from slotwise.placement.shrink import shrink
 from slotwise.placement.sizing import ContextSizes, Measure, ModelShape
 from slotwise.settings import RunnerSettings, Settings
@@ -78,12 +78,12 @@ def make_plan(
         raise SlotwiseError(ErrorCode.LOAD_FAILED, message)
     budget = Budget(shape, machine, measure, settings.tensor_split)
     search = PlanSearch(budget, settings)
-    candidate = search.best()
-    if candidate.sizes.cells < settings.live_window:
+    allocation = search.best()
+    if allocation.sizes.cells < settings.live_window:
         # Less memory is free than the last runner had. Live requests need their window.
         with suppress(SlotwiseError):
-            candidate = PlanSearch(budget, replace(settings, ctx=settings.live_window)).best()
-    (layout, sizes, split), shrunk = _after_setbacks(search, candidate, settings)
+            allocation = PlanSearch(budget, replace(settings, ctx=settings.live_window)).best()
+    (layout, sizes, split), shrunk = _after_setbacks(search, allocation, settings)
     slots = settings.slots or sizes.slots - shape.spare_slots
     on_gpus = range(len(shape.layers) - layout.gpu_layers, layout.first_gpu_experts)
     plan = MemoryPlan(
@@ -103,12 +103,12 @@ def make_plan(
 
 
 def _after_setbacks(
-    search: PlanSearch, first: Candidate, settings: RunnerSettings
-) -> tuple[Candidate, list[str]]:
-    candidate, shrunk, step = first, [], None
+    search: PlanSearch, first: Allocation, settings: RunnerSettings
+) -> tuple[Allocation, list[str]]:
+    allocation, shrunk, step = first, [], None
     for setback in settings.setbacks:
-        if step := shrink(search, first, candidate, setback.on_gpu):
-            candidate = step[0]
+        if step := shrink(search, first, allocation, setback.on_gpu):
+            allocation = step[0]
             shrunk.append(step[1])
     # If the smallest plan did load, another program may have taken its memory: try it again.
     if not step and settings.setbacks and settings.setbacks[-1].loading:
@@ -118,7 +118,7 @@ def _after_setbacks(
             f"even the smallest plan{within} ran out of memory. "
             "Free some, ask for less, or use a smaller quant",
         )
-    return candidate, shrunk
+    return allocation, shrunk
 
 
 def _warnings(plan: MemoryPlan, machine: Machine, settings: Settings) -> list[str]:

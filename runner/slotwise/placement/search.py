@@ -1,4 +1,4 @@
-"""Finds the best candidate that fits: first the layout and micro-batch, then slots, then cells.
+"""Finds the best allocation that fits: first the layout and micro-batch, then slots, then cells.
 
 Each is the best that the ones before it allow, so more memory never gives a worse plan.
 """
@@ -29,7 +29,7 @@ _GPU_SLOTS, _GPU_CELLS = Margin(state=2), Margin(cells=4 / 3)
 _AMPLE = Margin(cells=2, state=4)
 
 
-class Candidate(NamedTuple):
+class Allocation(NamedTuple):
     layout: Layout
     sizes: ContextSizes
     split: Split
@@ -43,16 +43,16 @@ class PlanSearch:
         self.least_slots = min(MAX_SLOTS, (settings.slots or 1) + budget.shape.spare_slots)
         self.recurrent = any(layer.slot_bytes for layer in budget.shape.layers)
 
-    def best(self) -> Candidate:
+    def best(self) -> Allocation:
         # Try the largest first: where memory is ample, that takes a single dry run.
         budget, layout = self.budget, self.layouts()[0]
         most = _clamped(self._most(layout, self._least(BATCH_SIZES[0])))
         if budget.fits_gpus(layout, most, _AMPLE) and budget.fits_host(layout, most, _AMPLE):
-            return Candidate(layout, most, budget.split(layout, most))
+            return Allocation(layout, most, budget.split(layout, most))
         for layout, least, useful in self._candidates():
             if self._fits(layout, least, useful):
                 sizes = self._grown(layout, least, useful)
-                return Candidate(layout, sizes, budget.split(layout, sizes))
+                return Allocation(layout, sizes, budget.split(layout, sizes))
         raise self._refusal(layout, least)
 
     def layouts(self) -> list[Layout]:

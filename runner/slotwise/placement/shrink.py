@@ -3,14 +3,14 @@
 Nothing that a flag has set is given up, and the memory that a step frees stays free.
 """
 
-from slotwise.placement.search import Candidate, PlanSearch
+from slotwise.placement.search import Allocation, PlanSearch
 from slotwise.placement.sizing import BATCH_SIZES, CELL_BLOCK, round_up
 
-# A smaller candidate, and what it gives up, in words for the user.
-_Shrunk = tuple[Candidate, str]
+# A smaller allocation, and what it gives up, in words for the user.
+_Shrunk = tuple[Allocation, str]
 
 
-def shrink(search: PlanSearch, first: Candidate, last: Candidate, on_gpu: bool) -> _Shrunk | None:
+def shrink(search: PlanSearch, first: Allocation, last: Allocation, on_gpu: bool) -> _Shrunk | None:
     """The next smaller after `last`, if there is one. `first` is the one that the search chose."""
     # Layers that leave a GPU would only make the host's shortage worse.
     step = (
@@ -22,10 +22,10 @@ def shrink(search: PlanSearch, first: Candidate, last: Candidate, on_gpu: bool) 
     if step is None:
         return None
     (layout, sizes, split), given_up = step
-    return Candidate(layout, sizes, search.budget.split(layout, sizes, list(split))), given_up
+    return Allocation(layout, sizes, search.budget.split(layout, sizes, list(split))), given_up
 
 
-def _smaller_batch(search: PlanSearch, last: Candidate) -> _Shrunk | None:
+def _smaller_batch(search: PlanSearch, last: Allocation) -> _Shrunk | None:
     sizes = last.sizes
     for tokens in BATCH_SIZES:
         if search.least_slots <= tokens < sizes.batch_tokens:
@@ -35,9 +35,9 @@ def _smaller_batch(search: PlanSearch, last: Candidate) -> _Shrunk | None:
     return None
 
 
-def _fewer_layers(search: PlanSearch, first: Candidate, last: Candidate) -> _Shrunk | None:
-    def gpu_bytes(candidate: Candidate) -> int:
-        return sum(search.budget.gpu_costs(candidate.layout, candidate.sizes))
+def _fewer_layers(search: PlanSearch, first: Allocation, last: Allocation) -> _Shrunk | None:
+    def gpu_bytes(allocation: Allocation) -> int:
+        return sum(search.budget.gpu_costs(allocation.layout, allocation.sizes))
 
     # The total cut starts at an eighth and doubles, so that four steps clear the GPUs.
     whole = gpu_bytes(last._replace(layout=first.layout))
@@ -54,7 +54,7 @@ def _fewer_layers(search: PlanSearch, first: Candidate, last: Candidate) -> _Shr
     return chosen, f"the GPU layers from {before} to {after}"
 
 
-def _smaller_pool(search: PlanSearch, last: Candidate) -> _Shrunk | None:
+def _smaller_pool(search: PlanSearch, last: Allocation) -> _Shrunk | None:
     cells, slots = last.sizes.cells, last.sizes.slots
     sizes = last.sizes._replace(
         cells=max(search.least_cells, round_up(cells // 2, CELL_BLOCK)),
@@ -68,7 +68,7 @@ def _smaller_pool(search: PlanSearch, last: Candidate) -> _Shrunk | None:
     return last._replace(sizes=sizes), given_up
 
 
-def _without_repack(last: Candidate) -> _Shrunk | None:
+def _without_repack(last: Allocation) -> _Shrunk | None:
     if not last.layout.repack:
         return None
     chosen = last._replace(layout=last.layout._replace(repack=False))
