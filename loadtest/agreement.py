@@ -112,7 +112,8 @@ def _compare(args: argparse.Namespace, embeddings: bool, log: Path) -> float:
     pooling = ["--pooling", args.pooling] if args.pooling else []
     reference = ask_peer("--embeddings", *pooling) if embeddings else ask_peer()
     flags = ["--threads", str(args.threads), "--kv-tokens", _CELLS]
-    with slotwise_server(args.model, flags, log) as ours:
+    # On the same kernels, a difference is the scheduler's and not rounding.
+    with slotwise_server(args.model, [*flags, "--kernels", "ggml"], log) as ours:
         alone = report("slotwise, one at a time", ask(ours, 1))
         together = report("slotwise, all at once", ask(ours, len(PROMPTS)))
     # An input to embed must fit in one batch, so only scores have this noise floor.
