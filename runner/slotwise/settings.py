@@ -52,6 +52,8 @@ class RunnerSettings(Settings, frozen=True, kw_only=True):
     # The window that live requests were accepted under.
     live_window: int = 0
     setbacks: tuple[Setback, ...] = ()
+    # With the supervisor's reserve for urgent requests, it may pass the flag's bound.
+    max_queue: int = 8192
 
     @classmethod
     def of(cls, settings: Settings, **more: Any) -> "RunnerSettings":

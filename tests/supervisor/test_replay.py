@@ -102,6 +102,16 @@ async def test_queued_requests_survive_a_kill_and_keep_their_order(tiny_model):
         assert (order, model.restarts) == (list(range(8)), 1)
 
 
+async def test_an_urgent_request_is_answered_though_the_queue_is_full(tiny_model):
+    bulk = Options(ignore_eos=True, shift=True, max_tokens=10**9, priority=1)
+    async with slotwise.open(tiny_model(), **SETTINGS, max_queue=8) as model:
+        streams = [model.supervisor.submit(Text("hi"), bulk) for _ in range(8)]
+        with pytest.raises(SlotwiseError, match="queue is full"):
+            model.supervisor.submit(Text("hi"), bulk)
+        await until(lambda: all(stream.prompt for stream in streams))
+        assert (await model.generate("now", **LETTERS)).completion_tokens == 80
+
+
 async def test_a_stream_that_advances_is_never_blamed(tiny_model):
     async with (
         slotwise.open(tiny_model(), **SETTINGS) as model,

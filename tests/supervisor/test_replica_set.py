@@ -7,7 +7,7 @@ from slotwise.settings import RunnerSettings, Setback
 from slotwise.supervisor.call import Call, ScoreCount, TextCall
 from slotwise.supervisor.replica_set import ReplicaSet
 from slotwise_protocol.errors import ErrorCode, RunnerExit, SlotwiseError
-from slotwise_protocol.messages import Accepted, Delta, Ready, Submit, Tokenize
+from slotwise_protocol.messages import Accepted, Delta, Embed, Ready, Submit, Tokenize
 from slotwise_protocol.request import Options, Text
 
 MIB = 1 << 20
@@ -41,6 +41,32 @@ def test_a_queue_holds_128_mib_of_prompts(core):
     submit(1)
     with pytest.raises(SlotwiseError, match="queue is full"):
         submit(1)
+
+
+def test_a_full_queue_keeps_an_eighth_more_for_the_more_urgent():
+    core = ReplicaSet(16)
+
+    def fill(question):
+        before = core.backlog.choices
+        with pytest.raises(SlotwiseError, match="queue is full"):
+            for _ in range(99):
+                core.submit(Call(question, 0.0))
+        return core.backlog.choices - before
+
+    assert fill(Embed(0, Text("a"), priority=1)) == 16
+    assert fill(Embed(0, Text("a"), priority=2)) == 0
+    assert fill(Submit(0, Text("a"))) == 2
+    assert fill(Submit(0, Text("a"), Options(priority=-1))) == 0
+    core.stop(DEATH, 0.0)
+    assert (core.backlog.choices, core.backlog.size_bytes) == (0, 0)
+
+
+def test_a_crash_in_intake_is_held_against_the_oldest_and_the_most_urgent(core):
+    calls = [Call(Embed(0, Text("a"), priority=level), 0.0) for level in (1, 1, 0, 0)]
+    for call in calls:
+        core.submit(call)
+    core.exited(core.replicas[0], DEATH, 0.0)
+    assert [call.strikes for call in calls] == [1, 0, 1, 0]
 
 
 def test_a_reader_may_be_2_mib_behind(core):
@@ -81,6 +107,6 @@ def test_the_next_runners_settings_follow_an_errors_data_and_not_its_words(
     call, (replica,) = accepted(core), core.replicas
     error = SlotwiseError(code, "out of memory: CUDA", exit=RunnerExit(short_of=short_of))
     assert core.exited(replica, SlotwiseError.of(error.problem), 0.0) == 0
-    expected = RunnerSettings(live_window=100, **changes)
+    expected = RunnerSettings(live_window=100, max_queue=9216, **changes)
     assert core.settings_for(replica, RunnerSettings()) == expected
     assert call.ended_at is None

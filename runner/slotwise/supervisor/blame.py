@@ -24,8 +24,11 @@ def is_cleared(call: Call, external: bool = False) -> bool:
 def suspects(sent: Collection[Call], external: bool) -> list[Call]:
     """Of the calls that a dead runner held, in the order sent."""
     begun = [call for call in sent if call.begun and not is_cleared(call, external)]
-    # Intake answers mostly in order. If the oldest unanswered call is innocent, a trial clears it.
-    return begun + [call for call in sent if not call.acknowledged][:1]
+    if not (unanswered := [call for call in sent if not call.acknowledged]):
+        return begun
+    # Intake was most likely busy with the oldest or the most urgent. A trial clears an innocent.
+    oldest, urgent = unanswered[0], min(unanswered, key=lambda call: call.priority)
+    return begun + ([oldest] if oldest is urgent else [oldest, urgent])
 
 
 def is_guilty(call: Call, external: bool) -> bool:

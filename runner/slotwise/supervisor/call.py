@@ -14,18 +14,8 @@ from msgspec.structs import replace
 from slotwise.supervisor.output import OutputBuilder, RequestOutput
 from slotwise.supervisor.routing import block_hashes
 from slotwise_protocol import framing
+from slotwise_protocol import messages as wire
 from slotwise_protocol.errors import ErrorCode, SlotwiseError
-from slotwise_protocol.messages import (
-    Accepted,
-    Delta,
-    Question,
-    Reading,
-    Reply,
-    Score,
-    Scored,
-    Started,
-    Submit,
-)
 from slotwise_protocol.request import Text, Tokens
 
 MAX_UNREAD_BYTES = 2 << 20
@@ -36,13 +26,15 @@ _OBJECT_BYTES = 200
 
 
 class Call:
-    def __init__(self, question: Question, now: float) -> None:
-        self.choices = question.options.n if isinstance(question, Submit) else 1
+    def __init__(self, question: wire.Question, now: float) -> None:
+        self.choices, self.priority = 1, getattr(question, "priority", 0)
+        if isinstance(question, wire.Submit):
+            self.choices, self.priority = question.options.n, question.options.priority
         self.size_bytes = len(framing.encode(question)) * self.choices
         self.submitted_at = now
         self.ended_at: float | None = None
         self.error: SlotwiseError | None = None
-        self.last_reply: Reply | None = None
+        self.last_reply: wire.Reply | None = None
         # Crashes in a row that it is suspected of, and those among them that it met alone.
         self.strikes = self.trials = 0
         # It is kept from the runners until its reader has caught up.
@@ -62,7 +54,7 @@ class Call:
         """When it came, or when the choice that has gone longest without a token got its last."""
         return self.submitted_at
 
-    def command(self, wire_id: int) -> Question:
+    def command(self, wire_id: int) -> wire.Question:
         return replace(self._question, id=wire_id)
 
 
@@ -76,21 +68,26 @@ class TextCall(Call):
     """It keeps every sampled id, so that a new runner can go on where another stopped."""
 
     def __init__(
-        self, question: Submit, now: float, streamed: bool, paced: bool, score_count: ScoreCount
+        self,
+        question: wire.Submit,
+        now: float,
+        streamed: bool,
+        paced: bool,
+        score_count: ScoreCount,
     ) -> None:
         super().__init__(question, now)
         self.options = question.options
         self.streamed, self.paced, self.score_count = streamed, paced, score_count
         self.prompt = array("i")
         # Whole before the first delta, if `prompt_logprobs` is set.
-        self.prompt_scores: list[Score] = []
+        self.prompt_scores: list[wire.Score] = []
         self.truncated_tokens = 0
         self.cached_tokens: int | None = None
         self.started_at: float | None = None
         self.first_token_at: float | None = None
-        self._reading: Reading | None = None
+        self._reading: wire.Reading | None = None
         self._outputs = [OutputBuilder(paced or not streamed) for _ in range(self.choices)]
-        self._unread: deque[Delta] = deque()
+        self._unread: deque[wire.Delta] = deque()
         self._unread_bytes = 0
         # What it ends with if it fills a window that is smaller than the one it began with.
         self._narrowed: SlotwiseError | None = None
@@ -111,11 +108,11 @@ class TextCall(Call):
         unfinished = [output for output in self._outputs if not output.is_finished]
         return min(each.extended_at or self.submitted_at for each in unfinished or self._outputs)
 
-    def command(self, wire_id: int) -> Question:
+    def command(self, wire_id: int) -> wire.Question:
         if not self.prompt:
             return super().command(wire_id)
         resume = [list(output.tokens) for output in self._outputs]
-        return Submit(wire_id, Tokens(list(self.prompt)), self.options, resume, self._reading)
+        return wire.Submit(wire_id, Tokens(list(self.prompt)), self.options, resume, self._reading)
 
     def output(self) -> RequestOutput:
         assert self.options.seed is not None
@@ -123,7 +120,7 @@ class TextCall(Call):
         counts = len(self.prompt), self.cached_tokens or 0, self.truncated_tokens
         return RequestOutput(choices, *counts, self.options.seed, self.prompt_scores)
 
-    def read(self) -> Delta | None:
+    def read(self) -> wire.Delta | None:
         if not self._unread:
             return None
         delta = self._unread.popleft()
@@ -148,27 +145,27 @@ class TextCall(Call):
         longest = len(self.prompt) + max(len(output.tokens) for output in self._outputs)
         return self._narrowed if longest >= window else None
 
-    def record(self, reply: Reply, now: float) -> SlotwiseError | None:
+    def record(self, reply: wire.Reply, now: float) -> SlotwiseError | None:
         """Returns the error that ends it, if this reply takes it past a limit."""
-        if isinstance(reply, Delta):
+        if isinstance(reply, wire.Delta):
             return self._extend(reply, now)
-        if isinstance(reply, Accepted) and not self.prompt:
+        if isinstance(reply, wire.Accepted) and not self.prompt:
             return self._accept(reply)
-        if isinstance(reply, Scored):
+        if isinstance(reply, wire.Scored):
             self.prompt_scores[reply.start : reply.start + len(reply.scores)] = reply.scores
-        elif isinstance(reply, Started) and self.cached_tokens is None:
+        elif isinstance(reply, wire.Started) and self.cached_tokens is None:
             self.cached_tokens, self.started_at = reply.cached_tokens, now
         return None
 
-    def enqueue(self, delta: Delta) -> bool:
+    def enqueue(self, delta: wire.Delta) -> bool:
         """Returns whether the reader is keeping up."""
         self._unread.append(delta)
         self._unread_bytes += _size_bytes(delta)
         return self._unread_bytes <= MAX_UNREAD_BYTES
 
-    def _accept(self, accepted: Accepted) -> SlotwiseError | None:
+    def _accept(self, accepted: wire.Accepted) -> SlotwiseError | None:
         # Templates read the date, so a replay sends these ids and never the chat again.
-        self.prompt, self._question = array("i", accepted.prompt), Submit(0, Text(""))
+        self.prompt, self._question = array("i", accepted.prompt), wire.Submit(0, Text(""))
         self._reading, self.truncated_tokens = accepted.reading, accepted.truncated_tokens
         self.options = replace(
             self.options, seed=accepted.seed, window=accepted.window, keep=accepted.keep
@@ -178,7 +175,7 @@ class TextCall(Call):
         # Each choice echoes the prompt's scores. Too many are refused before any is computed.
         return self._count_scores(len(self.prompt) * (1 + alternatives) * self.choices)
 
-    def _extend(self, delta: Delta, now: float) -> SlotwiseError | None:
+    def _extend(self, delta: wire.Delta, now: float) -> SlotwiseError | None:
         self.first_token_at = self.first_token_at or now
         output = self._outputs[delta.choice]
         output.extend(delta, now)
@@ -197,7 +194,7 @@ class TextCall(Call):
         return SlotwiseError.refusal("logprobs", cause)
 
 
-def _size_bytes(delta: Delta) -> int:
+def _size_bytes(delta: wire.Delta) -> int:
     candidates = sum(len(score.top) for score in delta.scores) if delta.scores else 0
     objects = 1 + len(delta.calls) + candidates
     return len(delta.text) + len(delta.reasoning) + _OBJECT_BYTES * objects

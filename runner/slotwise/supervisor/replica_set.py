@@ -18,7 +18,7 @@ from msgspec.structs import replace
 
 from slotwise.settings import RunnerSettings
 from slotwise.supervisor import blame
-from slotwise.supervisor.backlog import Backlog
+from slotwise.supervisor.backlog import Backlog, with_reserve
 from slotwise.supervisor.call import MAX_UNREAD_BYTES, Call, TextCall
 from slotwise.supervisor.replica import Replica
 from slotwise.supervisor.routing import PrefixIndex, is_crowded
@@ -68,7 +68,8 @@ class ReplicaSet:
             settings = replace(settings, ctx=self.info.window)
         elif self.info and self.info.pool:
             settings = replace(settings, live_window=self.info.window)
-        return replica.policy.adjust(settings)
+        # A runner must never refuse what the backlog took.
+        return replica.policy.adjust(replace(settings, max_queue=with_reserve(settings.max_queue)))
 
     def take_actions(self) -> list[SendCommand | Notify]:
         if self._dispatch_due:

@@ -109,13 +109,12 @@ def bundles_of(nodes: list[dict[str, Any]], use_gpus: bool) -> list[ResourceBund
     on_gpus, on_cpus = [], []
     for node in (node for node in nodes if node["Alive"]):
         cpus, gpus = (int(node["Resources"].get(kind, 0)) for kind in ("CPU", "GPU"))
-        name = f"node {node['NodeManagerHostname']} ({node['NodeID'][:8]})"
+        node_id = node["NodeID"]
+        name = f"node {node['NodeManagerHostname']} ({node_id[:8]})"
         for index in range(gpus * use_gpus):
-            on_gpus.append(
-                ResourceBundle(node["NodeID"], f"{name}, GPU {index}", cpus // gpus or 1, True)
-            )
+            on_gpus.append(ResourceBundle(node_id, f"{name}, GPU {index}", cpus // gpus or 1, True))
         if cpus:
-            on_cpus.append(ResourceBundle(node["NodeID"], name, cpus, False))
+            on_cpus.append(ResourceBundle(node_id, name, cpus, False))
     return on_gpus or on_cpus
 
 
@@ -126,9 +125,8 @@ async def provision_cluster(
     typed = Path(model).expanduser()
     name = str(typed.absolute()) if typed.exists() else model
     size_bytes = sum(shard.stat().st_size for shard in shard_paths(supervisor.path))
-    return await _RayProvisioner(
-        supervisor, actor, name, _FETCH_S + size_bytes / _FETCH_BYTES_PER_S
-    ).run()
+    fetch_s = _FETCH_S + size_bytes / _FETCH_BYTES_PER_S
+    return await _RayProvisioner(supervisor, actor, name, fetch_s).run()
 
 
 class _UnfitNode(Exception):
@@ -158,13 +156,10 @@ class _RayProvisioner:
             if not bundles:
                 self._fail(_stop("no node of the cluster has a CPU or a GPU to give"))
             while not self._failure:
-                unused = [
-                    p for p in bundles if p not in self._requested and p not in self._given_up
-                ]
-                most = self._supervisor.settings.replicas or len(bundles) + len(self._requested)
-                for bundle in sorted(unused, key=self._tries.__getitem__)[
-                    : most - len(self._requested)
-                ]:
+                taken = self._requested.union(self._given_up)
+                unused = sorted((b for b in bundles if b not in taken), key=self._tries.__getitem__)
+                most = self._supervisor.settings.replicas
+                for bundle in unused[: most - len(self._requested) if most else None]:
                     self._tries[bundle] += 1
                     self._requested.add(bundle)
                     self._tasks.start_soon(self._run_actor, bundle, bundle in at_start)
@@ -175,11 +170,7 @@ class _RayProvisioner:
                     log.warning("There is no runner. Waiting for a node with free CPUs or GPUs")
                 if no_runner_s > PATIENCE_S:
                     self._fail(_stop(f"no node had free CPUs or GPUs for {PATIENCE_S} s"))
-                if (
-                    bundles
-                    and not self._requested
-                    and all(bundle in self._given_up for bundle in bundles)
-                ):
+                if bundles and not self._requested and set(bundles).issubset(self._given_up):
                     self._fail(_stop(f"no runner is left; {self._given_up[bundles[-1]]}"))
         assert self._failure
         return self._failure
