@@ -1,22 +1,26 @@
-"""The real runner with faults in its native calls. `use` makes a supervisor start it.
+"""The real runner with faults in its backend. `use` makes a supervisor start it.
 
 POISON in a prompt aborts a decode, TAR makes it hang, and BAD_TEXT aborts the tokenizer.
 SLOW_POISON aborts every step of its request but the prefill, and PANIC raises as Rust does.
-SLOTWISE_FAULT names one more fault:
+SLOTWISE_FAULT names one more fault. The first three turn those marks off:
 - crash-at=POSITION, crash-after-shifts=COUNT: one abort, when a sequence gets that far
 - no-cells: every fifth decode returns 1
 - no-reload: every load but the first aborts
 - gate=PATH: a load waits until that file exists
 - long-hangs: a hang has at once lasted an hour, so that no short stall timeout is needed
-- gather=COUNT: the first step waits for that many requests
+- hold=PATH: the first step waits until that file exists
 """
 
 import itertools
 import os
-import runpy
+import resource
 import sys
 import time
 from pathlib import Path
+
+from slotwise.engine.__main__ import load_backend, run
+from slotwise.engine.core.step import DecodeError
+from slotwise.engine.threads import Stopwatch
 
 POISON, TAR, BAD_TEXT, SLOW_POISON, PANIC = "\x01\x02\x03\x04\x05"
 
@@ -39,64 +43,90 @@ def crash():
     os.abort()
 
 
-def plant():
-    import resource
-
-    from slotwise.engine.core.step import DecodeError
-    from slotwise.engine.generator import Generator
-    from slotwise.engine.stopwatch import Stopwatch
-    from slotwise.llama.context import Context
-    from slotwise.llama.tokenizer import Tokenizer
-
-    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    fault, _, count = os.environ["SLOTWISE_FAULT"].partition("=")
-    if fault == "no-reload" and not first_time():
+def crash_once():
+    if first_time():
         crash()
-    while fault == "gate" and not Path(count).exists():
+
+
+def wait_for(path):
+    while not Path(path).exists():
         time.sleep(0.02)
-    announce, decode, encode = Generator._announce, Context._decode, Tokenizer.encode
-    step, calls = Generator.step, itertools.count()
 
-    def gathering_step(self):
-        if len(self) < int(count):
-            time.sleep(0.001)
-        else:
-            Generator.step = step
 
-    def faulty_announce(self, plan):
-        announce(self, plan)
-        for sequence, run in zip(plan.sequences, plan.runs, strict=True):
-            reached = {"crash-at": run.end - 1, "crash-after-shifts": sequence.shifts}
-            if fault in reached and reached[fault] >= int(count) and first_time():
-                crash()
-            prompt = sequence.request.prompt[run.position : run.end]
-            if ord(POISON) in prompt:
-                crash()
-            if ord(SLOW_POISON) in sequence.request.prompt and sequence.output and not prompt:
-                crash()
-            if ord(PANIC) in prompt:
-                raise BaseException("panicked")
-            if ord(TAR) in prompt:
-                if fault == "long-hangs":
-                    Stopwatch.elapsed_s = 3600.0
-                time.sleep(3600)
+class FaultyBackend:
+    """It wraps the real backend, and is its own step output."""
 
-    def faulty_decode(self, runs):
-        if fault == "no-cells" and next(calls) % 5 == 4:
+    def __init__(self, path, settings):
+        self.fault, _, self.argument = os.environ["SLOTWISE_FAULT"].partition("=")
+        if self.fault == "no-reload" and not first_time():
+            crash()
+        if self.fault == "gate":
+            wait_for(self.argument)
+        self.real = real = load_backend(path, settings)
+        self.limits, self.embedding_limits = real.limits, real.embedding_limits
+        self.ready, self.tokenizer, self.embed = (
+            real.ready,
+            FaultyTokenizer(real.tokenizer),
+            real.embed,
+        )
+        self.marks = not self.fault.startswith(("crash", "no-cells"))
+        self.calls, self.dropped = itertools.count(), {0}
+
+    def execute(self, operations, runs):
+        if self.fault == "hold":
+            wait_for(self.argument)
+        if self.fault == "no-cells" and next(self.calls) % 5 == 4:
+            self.real.execute(operations, ())
             raise DecodeError("llama_decode returned 1", damaged=False)
-        decode(self, runs)
+        if self.fault == "crash-at" and max(run.end for run in runs) > int(self.argument):
+            crash_once()
+        if self.marks:
+            self.obey_marks({chr(token) for run in runs for token in run.tokens})
+        self.output = self.real.execute(operations, runs)
+        self.decode_s, self.logprobs = self.output.decode_s, self.output.logprobs
+        self.rows = [(run, at) for run in runs for at in range(run.end - run.outputs, run.end)]
+        return self
 
-    def faulty_encode(self, text, *args, **kwargs):
+    def obey_marks(self, marks):
+        if POISON in marks:
+            crash()
+        if PANIC in marks:
+            raise BaseException("panicked")
+        if TAR in marks:
+            if self.fault == "long-hangs":
+                Stopwatch.elapsed_s = 3600.0
+            time.sleep(3600)
+
+    def sample(self, rows, states, keep):
+        for row, state in zip(rows, states, strict=True):
+            run, position = self.rows[row]
+            if (
+                self.marks
+                and ord(SLOW_POISON) in state.prompt
+                and run.position >= len(state.prompt)
+            ):
+                crash()
+            if self.fault == "crash-after-shifts":
+                # Each shift leaves more of its tokens out of the window.
+                self.dropped.add(len(state.prompt) + len(state.output) - position - 1)
+                if len(self.dropped) > int(self.argument):
+                    crash_once()
+        return self.output.sample(rows, states, keep)
+
+
+class FaultyTokenizer:
+    def __init__(self, real):
+        self.real = real
+
+    def __getattr__(self, name):
+        return getattr(self.real, name)
+
+    def encode(self, text, *args, **kwargs):
         if BAD_TEXT in text:
             crash()
-        return encode(self, text, *args, **kwargs)
-
-    if fault == "gather":
-        Generator.step = gathering_step
-    Generator._announce = faulty_announce
-    Context._decode, Tokenizer.encode = faulty_decode, faulty_encode
+        return self.real.encode(text, *args, **kwargs)
 
 
 if __name__ == "__main__":
-    plant()
-    runpy.run_module("slotwise.engine", run_name="__main__")
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    run(FaultyBackend)

@@ -22,7 +22,7 @@ def pretend_gpus(assign, *free_bytes):
     from slotwise.placement.machine import Gpu
 
     gpus = [Gpu(f"CUDA{index}", size, 1 << 30) for index, size in enumerate(free_bytes)]
-    assign(devices, "_gpus", lambda: gpus)
+    assign(devices, "ggml_gpus", lambda: gpus)
     assign(weights, "device_named", lambda _: devices.device_named("CPU"))
 
 
@@ -41,7 +41,7 @@ def plant(tokens, batch_tokens, cells, gpu):
         if batch.n_tokens < tokens or not (wide or llama_cpp.llama_n_ctx(context) > cells):
             return decode(context, batch)
         if gpu:
-            log._callback(4, b"CUDA error: out of memory\n", None)
+            log.record(4, b"CUDA error: out of memory\n", None)
             print("ggml-cuda.cu:119: CUDA error", file=sys.stderr, flush=True)
             os.abort()
         return -2

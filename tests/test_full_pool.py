@@ -144,11 +144,16 @@ async def test_a_prompt_is_whole_or_refused(tiny_model, family):
 
 @pytest.mark.parametrize("family", ["llama", "gemma3", "mamba", "qwen35"])
 async def test_questions_on_one_document_prefill_it_once(tiny_model, monkeypatch, tmp_path, family):
-    # All four are there before the first runs, however fast the machine is.
-    faulty_runner.use(monkeypatch, tmp_path, "gather=4")
+    # All four are there before the first step ends, however fast the machine is.
+    faulty_runner.use(monkeypatch, tmp_path, f"hold={tmp_path}/go")
     document = text(0, 1500)
     async with open_tiny(tiny_model(family)) as model:
-        answers = await ask_all(model, [Text(f"{document}{i}?") for i in range(4)], 1)
+        asked = asyncio.create_task(ask_all(model, [Text(f"{document}{i}?") for i in range(4)], 1))
+        await until(lambda: len(model.supervisor.backlog.calls) == 4)
+        # Intake answers this after those.
+        await model.supervisor.tokenize(Text("a"))
+        (tmp_path / "go").touch()
+        answers = await asked
         assert model.stats.computed_tokens == 1500 + 4 * 2
         assert [answer.cached_tokens for answer in answers] == [0, 1500, 1500, 1500]
 

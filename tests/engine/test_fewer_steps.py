@@ -14,9 +14,15 @@ SETTINGS = {"threads": 1, "kv_tokens": 1024, "kv_type": "f32"}
 SKEWED = {"logit_bias": {ord("a"): 30, ord("b"): 26.5}, "min_p": 0, "top_p": 1, "temperature": 1}
 # A tiny model is mostly attention, so at a plain CPU's prices no draft would pay.
 CHEAP_BATCHES = """
-from slotwise.llama import prices
-prices._CPU = prices._REPACKED
-import slotwise.engine.__main__
+from dataclasses import replace
+from slotwise.engine.__main__ import load_backend, run
+
+def load(*arguments):
+    backend = load_backend(*arguments)
+    backend.limits = replace(backend.limits, costs=replace(backend.limits.costs, lone_pass=1))
+    return backend
+
+run(load)
 """
 
 

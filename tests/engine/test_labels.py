@@ -11,19 +11,19 @@ from unittest.mock import patch
 import numpy as np
 import pytest
 
-from slotwise.engine.constraints import Rulebook
+from slotwise.engine.constraints import ConstraintCompiler
 from slotwise.engine.core.step import DecodeError, Fork, Run, Trim
-from slotwise.engine.generator import Generator
+from slotwise.engine.engine import Engine
 from slotwise.engine.labels import Labels
-from slotwise.engine.outbox import Outbox
-from slotwise.engine.prompts import Prompts
-from slotwise.engine.request_state import Generation
-from slotwise.llama.loading import load
-from slotwise.llama.model import Model
-from slotwise.llama.tokenizer import Tokenizer
+from slotwise.engine.prompts import PromptEncoder
+from slotwise.engine.request_state import RequestState
+from slotwise.llama.backend import LlamaBackend
+from slotwise.llama.model import LlamaModel
+from slotwise.llama.tokenizer import LlamaTokenizer
 from slotwise.settings import Settings
+from slotwise.text.chat import ChatFormat
 from slotwise_protocol.errors import ErrorCode, SlotwiseError
-from slotwise_protocol.messages import Delta, Failed, Finished, Submit
+from slotwise_protocol.messages import Cancel, Delta, Failed, Finished, Submit
 from slotwise_protocol.request import Chat, Message, OneOf, Options, Text
 from tests.llama.vocabularies import load_vocabulary
 from tests.structured.actors import write_model
@@ -41,35 +41,35 @@ def noise(seed, length=100):
 
 
 class Bench:
-    def __init__(self, model, loaded, **limits):
-        self.context, self.tokenizer = loaded.context, Tokenizer(model.pointer)
-        self.prompts = Prompts(self.tokenizer, model.chat_template, loaded.window)
-        self.rulebook = Rulebook(self.tokenizer, self.prompts.format)
-        self.limits = replace(loaded.limits, **limits)
+    def __init__(self, backend, **limits):
+        self.backend, self.context, self.tokenizer = backend, backend.context, backend.tokenizer
+        ready = backend.ready
+        chat_format = ChatFormat(ready.chat_template, ready.bos_token, ready.eos_token)
+        self.prompts = PromptEncoder(self.tokenizer, chat_format, ready.window)
+        self.compiler = ConstraintCompiler(self.tokenizer, chat_format)
+        backend.limits = replace(backend.limits, **limits)
         self.events, self.ids = defaultdict(list), itertools.count()
         self.restart()
 
     def restart(self):
         def send(events):
             for event in events:
-                self.events[event.id].append(event)
+                self.events[getattr(event, "id", None)].append(event)
 
         self.context.clear()
-        self.outbox = Outbox(send)
-        self.generator = Generator(self.context, self.limits, self.tokenizer, self.outbox)
+        self.engine = Engine(self.backend, send)
 
     def submit(self, prompt, labels=None, resume=(), **options):
         options = Options.checked(constraint=labels and OneOf(labels), **{"seed": 0} | options)
         submit = Submit(next(self.ids), prompt, options, list(resume))
         accepted = self.prompts.accept(submit)
-        rules = self.rulebook.rules(options.constraint, accepted.reading)
-        self.generator.add(Generation(submit, accepted, self.tokenizer, rules))
+        rules = self.compiler.rules(options.constraint, accepted.reading)
+        self.engine.inbox.put(RequestState(submit, accepted, self.tokenizer, rules))
         return submit.id
 
     def deltas(self, number):
-        while self.generator:
-            self.generator.step()
-        self.outbox.flush()
+        while self.engine.busy or self.engine.inbox.qsize():
+            self.engine.step()
         assert self.events[number][-1] == Finished(number)
         deltas = (event for event in self.events[number] if isinstance(event, Delta))
         return sorted(deltas, key=lambda delta: delta.choice)
@@ -112,10 +112,10 @@ def bench_of():
 
         def build(path, slots=8, kv_tokens=2048, kv_type="f32", **limits):
             settings = Settings(kv_tokens=kv_tokens, slots=slots, threads=1, kv_type=kv_type)
-            model = stack.enter_context(closing(Model(path, settings)))
-            loaded = load(model, settings)
+            model = stack.enter_context(closing(LlamaModel(path, settings)))
+            loaded = LlamaBackend(model, settings)
             stack.enter_context(closing(loaded.context))
-            return Bench(model, loaded, **limits)
+            return Bench(loaded, **limits)
 
         yield build
 
@@ -138,7 +138,7 @@ def test_the_likeliest_wins_and_each_prompt_is_computed_once(bench_of, tiny_mode
         assert list(map(bench.texts, numbers)) == expected[1:]
     runs = [run for call in execute.call_args_list for run in call.args[1]]
     assert sum(max(0, min(run.end, 60) - run.position) for run in runs) == 60 * len(prompts)
-    stats = bench.generator.stats()
+    stats = bench.engine.stats
     assert stats.running == stats.running_cells == 0
 
 
@@ -150,10 +150,10 @@ def test_a_search_outlives_preemption_and_a_full_pool(bench_of, tiny_model, fami
     numbers = [bench.submit(prompt, WORDS, n=2) for prompt in prompts]
     for round in range(12):
         for _ in range(4):
-            bench.generator.step()
+            bench.engine.step()
         bench.submit(Text(noise(round, 250)), max_tokens=1, priority=-1)
     assert list(map(bench.texts, numbers)) == expected
-    assert bench.generator.stats().preemptions > 5
+    assert bench.engine.stats.preemptions > 5
 
 
 @pytest.mark.parametrize("limits", [{"slots": 1}, {"forks": "never"}], ids=str)
@@ -247,19 +247,19 @@ def test_labels_are_taken_up_to_their_limits(bench):
 def test_a_cancel_in_a_search_leaves_nothing_running(bench):
     number = bench.submit(chat("x"), WORDS, n=3)
     for _ in range(3):
-        bench.generator.step()
-    assert bench.generator.stats().running == 3
-    bench.generator.cancel(number)
+        bench.engine.step()
+    assert bench.engine.stats.running == 3
+    bench.engine.inbox.put(Cancel(number))
     assert bench.ask(chat("x"), ("a",)) == ["a"]
     assert isinstance(bench.events[number][-1], Failed)
-    assert bench.generator.stats().running_cells == 0
+    assert bench.engine.stats.running_cells == 0
 
 
 @pytest.mark.parametrize("fault", ["once", "always", "nan"])
 def test_a_fault_in_a_probe_is_retried_or_fails_the_request(bench, monkeypatch, fault):
     expected, execute = bench.likeliest(chat("x"), WORDS), bench.context.execute
     number = bench.submit(chat("x"), WORDS)
-    bench.generator.step()
+    bench.engine.step()
 
     def faulty(operations, runs):
         logits = execute(operations, runs)
@@ -273,15 +273,14 @@ def test_a_fault_in_a_probe_is_retried_or_fails_the_request(bench, monkeypatch, 
     if fault == "once":
         assert bench.texts(number) == [expected]
     else:
-        while bench.generator:
-            bench.generator.step()
-        bench.outbox.flush()
+        while bench.engine.busy:
+            bench.engine.step()
         assert bench.events[number][-1].problem.code == ErrorCode.DECODE_FAILED
 
 
 @pytest.mark.parametrize("metadata", [{}, {"add_space_prefix": False}], ids=str)
 def test_sentencepiece_spells_a_label_with_a_space_and_without(tmp_path, metadata):
-    tokenizer = Tokenizer(load_vocabulary(tmp_path / "vocabulary.gguf", **metadata))
+    tokenizer = LlamaTokenizer(load_vocabulary(tmp_path / "vocabulary.gguf", **metadata))
     labels = Labels(tokenizer, ["the", "<|im_end|>", "no", " no", "no"])
     spelled = {
         b"".join(map(tokenizer.piece, labels.spelling(index))).decode(): labels.texts[label]
@@ -303,8 +302,8 @@ def test_a_real_model_picks_by_meaning_and_in_its_usual_tokens(bench_of, smollm)
     (delta,) = bench.deltas(bench.submit(capitals, cities, logprobs=0))
     assert (delta.text, delta.tokens) == ("Paris", bench.tokenizer.encode(" Paris"))
     assert [score.chosen.piece for score in delta.scores] == [b"Paris"]
-    before = bench.generator.stats()
+    before = bench.engine.stats
     years = tuple(map(str, range(10_000)))
     assert bench.ask(Text("Q: In which year did World War II end?\nA:"), years) == ["1945"]
-    after = bench.generator.stats()
+    after = bench.engine.stats
     assert after.steps - before.steps < 20 and after.computed_tokens - before.computed_tokens < 200

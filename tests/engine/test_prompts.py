@@ -2,10 +2,11 @@ from functools import partial
 
 import pytest
 
-from slotwise.engine.prompts import Prompts
-from slotwise.llama.model import Model
-from slotwise.llama.tokenizer import Tokenizer
+from slotwise.engine.prompts import PromptEncoder
+from slotwise.llama.model import LlamaModel
+from slotwise.llama.tokenizer import LlamaTokenizer
 from slotwise.settings import Settings
+from slotwise.text.chat import ChatFormat
 from slotwise.text.template import ChatTemplate
 from slotwise_protocol.errors import ErrorCode, SlotwiseError
 from slotwise_protocol.messages import Submit
@@ -29,14 +30,14 @@ MERGING = (
 
 @pytest.fixture(scope="module")
 def tokenizer(tiny_model):
-    model = Model(tiny_model(), Settings())
-    yield Tokenizer(model.pointer)
+    model = LlamaModel(tiny_model(), Settings())
+    yield LlamaTokenizer(model.pointer)
     model.close()
 
 
 @pytest.fixture(scope="module")
 def with_bos(tmp_path_factory):
-    return Tokenizer(load_vocabulary(tmp_path_factory.mktemp("bos") / "vocabulary.gguf"))
+    return LlamaTokenizer(load_vocabulary(tmp_path_factory.mktemp("bos") / "vocabulary.gguf"))
 
 
 @pytest.fixture
@@ -46,7 +47,8 @@ def accept(tokenizer):
 
 def accept_with(tokenizer, prompt, template=CHATML, resume=(), **options):
     submit = Submit(7, prompt, Options.checked(**options), list(resume))
-    return Prompts(tokenizer, template, WINDOW).accept(submit)
+    chat_format = ChatFormat(template, tokenizer.bos_token, tokenizer.eos_token)
+    return PromptEncoder(tokenizer, chat_format, WINDOW).accept(submit)
 
 
 def refusal(accept, *args, **kwargs):
@@ -121,7 +123,7 @@ def test_a_chat_has_one_bos_and_tokenizes_as_one_string(with_bos, template):
 
 
 def test_tokenize_adds_bos_on_request_and_ignores_the_window(with_bos):
-    tokenize = Prompts(with_bos, CHATML, window=2).tokenize
+    tokenize = PromptEncoder(with_bos, ChatFormat(CHATML, None, None), window=2).tokenize
     plain = tokenize(Text("the the the"), False)
     assert len(plain) == 3
     assert tokenize(Text("the the the"), True) == [BOS, *plain]

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from slotwise.engine import sampling
-from slotwise.engine.draws import Row
+from slotwise.engine.backend import SamplingState
 from slotwise.engine.sampling import Sampler
 from slotwise_protocol.request import Options
 
@@ -20,7 +20,9 @@ ALMOST_ONE = 1 - 2**-53
 
 
 def row(seed=0, choice=0, prompt=(), output=(), **options):
-    return Row(Options.checked(**options), seed, choice, array("i", prompt), array("i", output))
+    return SamplingState(
+        Options.checked(**options), seed, choice, array("i", prompt), array("i", output)
+    )
 
 
 def sample(logits, rows, end_tokens=(), suppressed=()):
@@ -39,7 +41,7 @@ def sweep(monkeypatch):
     """Draws with the given numbers in place of random ones, which leaves no sampling noise."""
 
     def run(logits, template, uniforms, **bans):
-        monkeypatch.setattr("slotwise.engine.draws._uniform", lambda row: uniforms[row.seed])
+        monkeypatch.setattr("slotwise.engine.sampling._uniform", lambda row: uniforms[row.seed])
         return draws(logits, template, len(uniforms), **bans)
 
     return run
@@ -136,7 +138,9 @@ def test_neighbouring_seeds_choices_and_indexes_are_independent(step):
     options = Options(top_k=4, top_p=1)
 
     def tokens(points):
-        rows = [Row(options, seed, choice, [], [0] * n) for seed, choice, n in points.tolist()]
+        rows = [
+            SamplingState(options, seed, choice, [], [0] * n) for seed, choice, n in points.tolist()
+        ]
         return np.array(sample([0, 0, 0, 0, -9], rows))
 
     pairs = 4 * tokens(points) + tokens(points + step)
@@ -275,11 +279,12 @@ def test_a_grammar_s_mask_draws_as_if_only_its_tokens_were_there(kept, fields):
     free = Options(**fields | {"ignore_eos": False})
     seeds = range(200)
     drawn = sampler.sample(
-        np.tile(logits, (200, 1)), [Row(Options(**fields), s, 0, [], [], mask) for s in seeds]
+        np.tile(logits, (200, 1)),
+        [SamplingState(Options(**fields), s, 0, [], [], mask) for s in seeds],
     )
     assert drawn == sampler.sample(
         np.tile(np.where(allowed, logits, -np.inf), (200, 1)),
-        [Row(free, s, 0, [], []) for s in seeds],
+        [SamplingState(free, s, 0, [], []) for s in seeds],
     )
 
 

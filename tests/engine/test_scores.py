@@ -13,7 +13,7 @@ import slotwise
 from slotwise import ErrorCode, SlotwiseError
 from slotwise.engine.core.step import Run, Trim
 from slotwise.llama.context import Context
-from slotwise.llama.model import Model
+from slotwise.llama.model import LlamaModel
 from slotwise.placement.sizing import ContextSizes
 from slotwise.settings import Settings
 from slotwise_protocol.request import Text
@@ -25,7 +25,7 @@ PROMPT = "A long prompt, of more tokens than a batch has rows of logits for. " *
 def log_probabilities(path, tokens):
     """Row i is the distribution of the token after the first i + 1."""
     with (
-        closing(Model(path, Settings())) as model,
+        closing(LlamaModel(path, Settings())) as model,
         closing(Context(model, ContextSizes(256, 256, 256, 1), "f32")) as context,
     ):
         run = Run(0, 0, array("i", tokens), len(tokens))

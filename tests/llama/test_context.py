@@ -6,15 +6,17 @@ from collections import Counter
 from contextlib import closing
 from dataclasses import replace
 
+import llama_cpp
 import numpy as np
 import pytest
 
 from slotwise.engine.core.scheduler import Scheduler
 from slotwise.engine.core.sequence import Request, Sequence
 from slotwise.engine.core.step import DecodeError, Fork, Run, Trim
+from slotwise.llama import log
+from slotwise.llama.backend import LlamaBackend
 from slotwise.llama.context import Context
-from slotwise.llama.loading import load
-from slotwise.llama.model import Model
+from slotwise.llama.model import LlamaModel
 from slotwise.placement.sizing import ContextSizes
 from slotwise.settings import Settings
 from slotwise_protocol.errors import ErrorCode, SlotwiseError
@@ -64,8 +66,8 @@ def fill_pool(context, ledger, slot, cells):
 def test_logits_under_load_match_logits_alone(tiny_model, family):
     settings = Settings(kv_tokens=256, slots=6, threads=1, kv_type="f32")
     rng, seen, worst = random.Random(1), Counter(), 0.0
-    with closing(Model(tiny_model(family), settings)) as model:
-        loaded = load(model, settings)
+    with closing(LlamaModel(tiny_model(family), settings)) as model:
+        loaded = LlamaBackend(model, settings)
         assert loaded.limits.forks == ("anywhere" if family in PLAIN else "at its end")
         scheduler = Scheduler(loaded.limits)
         submit_load(scheduler, rng)
@@ -92,7 +94,7 @@ def test_logits_under_load_match_logits_alone(tiny_model, family):
 def test_one_wrong_token_would_show(tiny_model, family):
     tokens = array("i", random.Random(2).choices(range(256), k=30))
     with (
-        closing(Model(tiny_model(family), Settings())) as model,
+        closing(LlamaModel(tiny_model(family), Settings())) as model,
         closing(Context(model, ContextSizes(256, 1, 256, 1), "f32")) as context,
     ):
         right = alone(context, tokens)
@@ -104,8 +106,8 @@ def test_one_wrong_token_would_show(tiny_model, family):
 def test_the_ledger_agrees_with_libllama_to_the_last_cell(tiny_model, family):
     settings = Settings(kv_tokens=256, slots=7, threads=1)
     rng, checks = random.Random(3), 0
-    with closing(Model(tiny_model(family), settings)) as model:
-        loaded = load(model, settings)
+    with closing(LlamaModel(tiny_model(family), settings)) as model:
+        loaded = LlamaBackend(model, settings)
         scheduler = Scheduler(replace(loaded.limits, slots=6, spare_slots=0))
         submit_load(scheduler, rng)
         with closing(loaded.context) as context:
@@ -127,9 +129,9 @@ def test_the_ledger_agrees_with_libllama_to_the_last_cell(tiny_model, family):
 @pytest.mark.parametrize("kv_tokens", [1, 255, 257])
 def test_a_small_pool_with_every_slot_is_rounded_up_and_works(tiny_model, kv_tokens):
     settings = Settings(kv_tokens=kv_tokens, slots=256, threads=1)
-    with closing(Model(tiny_model(), settings)) as model:
-        loaded = load(model, settings)
-        assert loaded.limits.cells == loaded.window == (256 if kv_tokens < 257 else 512)
+    with closing(LlamaModel(tiny_model(), settings)) as model:
+        loaded = LlamaBackend(model, settings)
+        assert loaded.limits.cells == loaded.ready.window == (256 if kv_tokens < 257 else 512)
         runs = tuple(Run(slot, 0, array("i", [slot]), 1) for slot in range(256))
         with closing(loaded.context):
             assert np.isfinite(loaded.context.execute((), runs)).all()
@@ -141,7 +143,7 @@ def test_a_long_prefill_beside_others_leaves_a_sliding_window_whole(tiny_model):
     rng, worst = random.Random(2), 0.0
     texts = [array("i") for _ in range(4)]
     with (
-        closing(Model(tiny_model("gemma3"), Settings())) as model,
+        closing(LlamaModel(tiny_model("gemma3"), Settings())) as model,
         closing(Context(model, ContextSizes(512, 4, 256, 1), "f32")) as context,
         closing(Context(model, ContextSizes(256, 1, 256, 1), "f32")) as reference,
     ):
@@ -168,8 +170,8 @@ def test_shifts_leave_a_yarn_bystander_alone(tiny_model):
         Sequence(Request(id=number, prompt=array("i", [number] * 9), max_tokens=200, **fields), 0)
         for number, fields in enumerate([{"window": 256}, {"window": 24, "shift": True}])
     )
-    with closing(Model(tiny_model("yarn"), settings)) as model:
-        loaded = load(model, settings)
+    with closing(LlamaModel(tiny_model("yarn"), settings)) as model:
+        loaded = LlamaBackend(model, settings)
         scheduler = Scheduler(loaded.limits)
         scheduler.submit([bystander])
         scheduler.submit([shifter])
@@ -190,15 +192,32 @@ def test_an_unknown_architecture_is_named(tiny_model, tmp_path):
     path = tmp_path / "strange.gguf"
     path.write_bytes(tiny_model().read_bytes().replace(b"llama", b"vicun"))
     with pytest.raises(SlotwiseError, match=r"unknown model architecture: 'vicun'") as refusal:
-        Model(path, Settings())
+        LlamaModel(path, Settings())
     assert refusal.value.code == ErrorCode.BAD_MODEL
 
 
 def test_quantized_batches_decode_whatever_the_compiler_did_to_amx(smollm):
     tokens = array("i", range(100, 140))
     with (
-        closing(Model(smollm, Settings())) as model,
+        closing(LlamaModel(smollm, Settings())) as model,
         closing(Context(model, ContextSizes(256, 1, 256, 1), "f16")) as context,
     ):
         assert np.isfinite(alone(context, tokens)).all()
         assert context.cells_bytes == pytest.approx(256 * 30 * 2 * 192 * 2, rel=0.01)
+
+
+@pytest.mark.parametrize(
+    ("detail", "wanted"),
+    [(b"Timeout", "the GPU failed"), (b"Insufficient Memory", "out of memory")],
+)
+def test_a_step_that_metal_fails_gives_no_logits(tiny_model, monkeypatch, detail, wanted):
+    def fail(_):
+        log.record(4, b"ggml_metal_synchronize: error: command buffer 0 failed with status 5", 0)
+        log.record(4, b"error: " + detail, 0)
+
+    settings = Settings(kv_tokens=256, slots=2, threads=1)
+    with closing(LlamaModel(tiny_model(), settings)) as model:
+        context = LlamaBackend(model, settings).context
+        monkeypatch.setattr(llama_cpp, "llama_synchronize", fail)
+        with closing(context), pytest.raises(SlotwiseError, match=wanted):
+            alone(context, array("i", [1, 2]))

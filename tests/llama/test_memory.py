@@ -4,24 +4,28 @@ import sys
 from array import array
 from collections import Counter
 from contextlib import closing
+from unittest.mock import patch
 
 import llama_cpp
 import numpy as np
 import psutil
 import pytest
+from msgspec.structs import replace
 
 from slotwise.engine.core.step import Run
 from slotwise.llama import log
-from slotwise.llama.allocated import allocated
+from slotwise.llama.backend import LlamaBackend
 from slotwise.llama.context import Context
 from slotwise.llama.dry_run import DryRun
-from slotwise.llama.loading import load
-from slotwise.llama.model import Model
+from slotwise.llama.model import LlamaModel
 from slotwise.llama.planning import plan_model
 from slotwise.llama.proof import prove
 from slotwise.placement import host
 from slotwise.placement.sizing import ContextSizes
 from slotwise.settings import RunnerSettings, Settings
+from slotwise_protocol.messages import Embedded
+from tests import tiny_models
+from tests.engine.test_engine import Bench
 from tests.hungry_runner import pretend_gpus
 from tests.tiny_embedding_model import write_tiny_bert
 from tests.tiny_models import FAMILIES
@@ -32,9 +36,23 @@ HEADROOM = 512 * MIB + 1024 * MIB // 50
 HELLO = [Run(0, 0, array("i", list(b"hello")), 1)]
 
 
+class Wide(tiny_models._Model):
+    def add_token_list(self, tokens):
+        super().add_token_list([*tokens, *map("w{}".format, range(len(tokens), 32_000))])
+
+    def add_token_types(self, types):
+        super().add_token_types([*types, *[types[0]] * (32_000 - len(types))])
+
+
 def assert_as_planned(model, settings):
-    with closing(load(model, settings).context) as context:
-        (real,), (planned,) = allocated(model, context), model.plan.devices
+    backend = LlamaBackend(model, settings)
+    (real,), (planned,) = backend.allocated(), model.plan.devices
+    backend.embed([Run(0, 0, array("i", [7] * 512), 512)])
+    with closing(backend.context), closing(backend.embedder.context) as embedder:
+        embedder_bytes = (embedder.pool_buffers + embedder.compute_buffers).total()
+    # libllama does not log that its output buffer has grown.
+    embedder_bytes += 4 * (model.vocabulary + model.width) * (512 - 32)
+    real = replace(real, compute_bytes=real.compute_bytes + embedder_bytes)
     for part in ("weights_bytes", "pool_bytes", "compute_bytes"):
         assert getattr(planned, part) == pytest.approx(getattr(real, part), rel=0.05)
         assert getattr(real, part) > 0.3 * MIB
@@ -43,7 +61,7 @@ def assert_as_planned(model, settings):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_planned_bytes_are_allocated_bytes(tiny_model, family):
     settings = Settings(kv_tokens=20_000, slots=100, threads=1, kv_type="f32", gpu_layers=0)
-    with closing(Model(tiny_model(family), settings)) as model:
+    with closing(LlamaModel(tiny_model(family), settings)) as model:
         assert_as_planned(model, settings)
 
 
@@ -53,9 +71,23 @@ def test_a_quantized_model_is_as_planned_and_resident_once(smollm):
         return sum(m.rss for m in psutil.Process().memory_maps() if m.path == str(smollm.resolve()))
 
     settings, before = Settings(kv_tokens=1024, threads=1, gpu_layers=0), file_bytes()
-    with closing(Model(smollm, settings)) as model:
+    with closing(LlamaModel(smollm, settings)) as model:
         assert file_bytes() - before <= model.mapped_bytes + MIB
         assert_as_planned(model, settings)
+
+
+def test_the_longest_input_to_embed_stays_within_the_plan(tmp_path):
+    """A row of logits for each of its tokens would be 250 MiB, and as much again to compute."""
+    with patch.object(tiny_models, "VOCABULARY", 32_000), patch.object(tiny_models, "_Model", Wide):
+        path = tiny_models.write_tiny_model(tmp_path / "wide.gguf")
+    settings = Settings(kv_tokens=512, slots=1, threads=1, gpu_layers=0)
+    with closing(LlamaModel(path, settings)) as model:
+        bench, before = Bench(LlamaBackend(model, settings)), psutil.Process().memory_info().rss
+        bench.embed(1, 2048)
+        assert bench.drain(Embedded)[0].prompt_tokens == 2048
+        grown_bytes = psutil.Process().memory_info().rss - before
+        (real,), (planned,) = bench.backend.allocated(), model.plan.devices
+        assert grown_bytes < planned.compute_bytes - real.compute_bytes + 16 * MIB < 170 * MIB
 
 
 def test_an_embedding_model_is_planned_with_no_pool(tmp_path):
@@ -74,9 +106,7 @@ def test_weights_that_others_have_mapped_are_not_free(tiny_model, monkeypatch):
 def test_buffers_are_charged_to_their_devices():
     log.Log()
     for name in ("CUDA0", "CUDA_Host", "CPU_Mapped", "AMX", "MTL0_Mapped", "MTL0"):
-        log._callback(
-            2, f"load_tensors: {name:>12} model buffer size =     2.00 MiB\n".encode(), None
-        )
+        log.record(2, f"load_tensors: {name:>12} model buffer size =     2.00 MiB\n".encode(), None)
     assert log.Log().buffers("model") == {"CUDA0": 2 * MIB, "CPU": 6 * MIB, "MTL0": 4 * MIB}
 
 
@@ -84,13 +114,13 @@ def test_a_split_model_with_experts_on_the_cpu_gives_the_same_logits(tiny_model,
     settings = Settings(kv_tokens=256, slots=2, threads=1, kv_type="f32")
 
     def logits(model):
-        with closing(load(model, settings).context) as context:
+        with closing(LlamaBackend(model, settings).context) as context:
             return context.execute((), HELLO).copy()
 
-    with closing(Model(tiny_model("deepseek2"), settings)) as model:
+    with closing(LlamaModel(tiny_model("deepseek2"), settings)) as model:
         expected = logits(model)
     pretend_gpus(monkeypatch.setattr, HEADROOM + 250_000, HEADROOM + 220_000)
-    with closing(Model(tiny_model("deepseek2"), settings)) as model:
+    with closing(LlamaModel(tiny_model("deepseek2"), settings)) as model:
         assert ([gpu.layers for gpu in model.plan.gpus], model.plan.cpu_experts) == ([1, 2], [1])
         moved = {line[1] for line in model.log.find(r"tensor (\S+)\.weight .* overridden")}
         assert moved == {f"blk.1.ffn_{name}_exps" for name in ("gate", "up", "down")}
@@ -121,7 +151,7 @@ def test_the_proof_fills_the_pool_and_leaves_no_trace(tiny_model, monkeypatch, f
         return code
 
     with (
-        closing(Model(tiny_model(family), Settings())) as model,
+        closing(LlamaModel(tiny_model(family), Settings())) as model,
         closing(Context(model, ContextSizes(4096, 9, 256, 1), "f16")) as context,
     ):
         expected = context.execute((), HELLO).copy()
@@ -138,7 +168,7 @@ def test_the_proof_fills_the_pool_and_leaves_no_trace(tiny_model, monkeypatch, f
 @pytest.mark.parametrize("sizes", [(256, 256, 256), (256, 1, 128), (512, 1, 512), (768, 256, 512)])
 def test_the_proof_runs_in_the_smallest_pools(tiny_model, sizes):
     with (
-        closing(Model(tiny_model(), Settings())) as model,
+        closing(LlamaModel(tiny_model(), Settings())) as model,
         closing(Context(model, ContextSizes(*sizes, 1), "f16")) as context,
     ):
         prove(context, all_on_gpu=True)

@@ -5,10 +5,11 @@ from concurrent.futures import ThreadPoolExecutor
 import llama_cpp
 import pytest
 
+from slotwise.engine.backend import TooManyTokens
 from slotwise.llama import chunks
 from slotwise.llama import tokenizer as tokenizer_module
-from slotwise.llama.model import Model
-from slotwise.llama.tokenizer import Tokenizer, TooManyTokens
+from slotwise.llama.model import LlamaModel
+from slotwise.llama.tokenizer import LlamaTokenizer
 from slotwise.settings import Settings
 from slotwise_protocol.errors import ErrorCode, SlotwiseError
 from tests import tiny_models
@@ -30,8 +31,8 @@ FRAGMENTS = ["<s>", "<unk>", "<|im_end|>", "<think>", "<|", "im_end|>", " ", "\n
 
 @pytest.fixture(scope="module")
 def tokenizer(tiny_model):
-    model = Model(tiny_model(), Settings())
-    yield Tokenizer(model.pointer)
+    model = LlamaModel(tiny_model(), Settings())
+    yield LlamaTokenizer(model.pointer)
     model.close()
 
 
@@ -68,17 +69,17 @@ def test_describes_the_vocabulary(tokenizer):
 
 
 def test_suppressed_tokens_are_within_the_vocabulary(load):
-    assert Tokenizer(load(suppress_tokens=[5, 9, 70_000])).suppressed == (5, 9)
+    assert LlamaTokenizer(load(suppress_tokens=[5, 9, 70_000])).suppressed == (5, 9)
 
 
 def test_a_model_without_a_tokenizer_is_refused(load):
     with pytest.raises(SlotwiseError, match="has no tokenizer"):
-        Tokenizer(load(kind="none"))
+        LlamaTokenizer(load(kind="none"))
 
 
 def test_pieces_are_bytes_and_control_tokens_have_none(tokenizer, load):
     assert b"".join(map(tokenizer.piece, range(tokenizer.size))) == bytes(range(256))
-    pieces = map(Tokenizer(load()).piece, [UNK, BOS, IM_END, THINK])
+    pieces = map(LlamaTokenizer(load()).piece, [UNK, BOS, IM_END, THINK])
     assert list(pieces) == [b"", b"", b"", b"<think>"]
 
 
@@ -93,7 +94,7 @@ def test_text_survives_a_round_trip(tokenizer):
 @pytest.mark.parametrize("kind", KINDS)
 def test_encoding_equals_libllama_on_the_whole_text(load, kind):
     model = load(**KINDS[kind])
-    tokenizer = Tokenizer(model)
+    tokenizer = LlamaTokenizer(model)
     for text in random_texts():
         assert tokenizer.encode(text) == native(model, text), repr(text)
     assert tokenizer.decode(tokenizer.encode("the a")) == "the a"
@@ -102,13 +103,13 @@ def test_encoding_equals_libllama_on_the_whole_text(load, kind):
 @pytest.mark.parametrize("kind", ["sentencepiece", "tokens that swallow space", "bpe"])
 def test_escaped_text_equals_libllama_with_control_tokens_off(load, kind):
     model = load(**KINDS[kind])
-    tokenizer = Tokenizer(model)
+    tokenizer = LlamaTokenizer(model)
     for text in random_texts():
         assert tokenizer.encode(tokenizer.escape(text)) == native(model, text, False), repr(text)
 
 
 def test_a_user_defined_token_that_frames_turns_is_escaped_too(load):
-    tokenizer = Tokenizer(load(**KINDS["bpe"]))
+    tokenizer = LlamaTokenizer(load(**KINDS["bpe"]))
     assert tokenizer.encode("<|frame|><think>") == [FRAME, THINK]
     ids = tokenizer.encode(tokenizer.escape("<|frame|><think>"))
     assert FRAME not in ids
@@ -118,7 +119,7 @@ def test_a_user_defined_token_that_frames_turns_is_escaped_too(load):
 
 def test_bos_is_added_as_the_model_asks_and_never_doubled(tokenizer, load):
     assert tokenizer.encode("a", add_bos=True) == [ord("a")]
-    asking = Tokenizer(load())
+    asking = LlamaTokenizer(load())
     plain = asking.encode("the")
     assert asking.encode("the", add_bos=True) == [BOS, *plain]
     assert asking.encode("<s>the", add_bos=True) == [BOS, *plain]
@@ -135,7 +136,7 @@ def test_decoding_has_a_size_limit(tokenizer, monkeypatch):
 
 
 def test_a_character_that_the_vocabulary_cannot_spell_is_refused(load):
-    tokenizer = Tokenizer(load(without_bytes=(0, 0xC3, ord("t"))))
+    tokenizer = LlamaTokenizer(load(without_bytes=(0, 0xC3, ord("t"))))
     assert tokenizer.decode(tokenizer.encode("thé")) == "thé"
     assert "U+00FC" in refusal(tokenizer.encode, "über")
     assert "U+0000" in refusal(tokenizer.encode, "a\0")
@@ -146,11 +147,11 @@ def test_chunks_of_prose_change_no_token(load, kind, monkeypatch):
     monkeypatch.setattr(chunks, "CHUNK_CHARACTERS", 64)
     model = load(**KINDS[kind])
     text = "the heat at a tea,  the hat\n\n" * 50
-    assert Tokenizer(model).encode(text) == native(model, text)
+    assert LlamaTokenizer(model).encode(text) == native(model, text)
 
 
 def test_a_run_that_would_overflow_the_stack_is_tokenized(load):
-    tokenizer = Tokenizer(load(kind="gpt2", pre="deepseek-v3"))
+    tokenizer = LlamaTokenizer(load(kind="gpt2", pre="deepseek-v3"))
     run = 3 * chunks.CHUNK_CHARACTERS
     # Less than the run would need in one piece.
     usual = threading.stack_size(160 << 20)
@@ -164,7 +165,7 @@ def test_a_run_that_would_overflow_the_stack_is_tokenized(load):
 
 @pytest.mark.parametrize(("splitter", "unit"), [("deepseek-llm", "\t"), ("superbpe", "²")])
 def test_runs_that_take_quadratic_time_are_refused(load, tokenizer, splitter, unit):
-    slow = Tokenizer(load(kind="gpt2", pre=splitter))
+    slow = LlamaTokenizer(load(kind="gpt2", pre=splitter))
     assert slow.encode(unit * 100 + "a")[-1:] == slow.encode("a")
     assert "the longest has 4,097" in refusal(slow.encode, unit * 4097)
     assert "the longest has 1,000" in refusal(slow.encode, (unit * 1000 + "a") * 20)

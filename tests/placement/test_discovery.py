@@ -41,7 +41,7 @@ def driver(monkeypatch):
     for name, call in calls.items():
         monkeypatch.setattr(pynvml, f"nvml{name}", call)
     monkeypatch.setattr(nvidia, "_has_driver", lambda: True)
-    monkeypatch.setattr(devices, "_gpus", list)
+    monkeypatch.setattr(devices, "ggml_gpus", list)
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
 
 

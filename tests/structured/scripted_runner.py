@@ -6,9 +6,10 @@ A request's `cache_salt` names the script's file. The runner aborts once at each
 import os
 import pickle
 import resource
-import runpy
 from functools import cache
 from pathlib import Path
+
+from slotwise.engine.__main__ import load_backend, run
 
 
 @cache
@@ -16,13 +17,11 @@ def script(path):
     return pickle.loads(Path(path).read_bytes())
 
 
-def plant():
-    from slotwise.engine.sampling import Sampler
+class ScriptedSampler:
+    def __init__(self, real):
+        self.real = real
 
-    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    sample = Sampler.sample
-
-    def scripted(self, logits, rows):
+    def sample(self, logits, rows):
         for line, row in zip(logits, rows, strict=True):
             if path := row.options.cache_salt:
                 words, crashes, spellings = script(path)
@@ -33,11 +32,15 @@ def plant():
                 for token, spelling in enumerate(spellings):
                     if words.startswith(spelling, said):
                         line[token] += 1000 * len(spelling)
-        return sample(self, logits, rows)
+        return self.real.sample(logits, rows)
 
-    Sampler.sample = scripted
+
+def load(*arguments):
+    backend = load_backend(*arguments)
+    backend.sampler = ScriptedSampler(backend.sampler)
+    return backend
 
 
 if __name__ == "__main__":
-    plant()
-    runpy.run_module("slotwise.engine", run_name="__main__")
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    run(load)

@@ -7,12 +7,18 @@ from pathlib import Path
 
 import msgspec
 
-from slotwise.engine.main import main
+from slotwise.engine.main import LoadBackend, load_backend, main
 from slotwise.settings import RunnerSettings
 
 _PR_SET_PDEATHSIG = 1
 
-if sys.platform == "linux":
-    # A frozen runner would never notice the end of its input.
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-main(Path(sys.argv[1]), msgspec.json.decode(sys.argv[2], type=RunnerSettings))
+
+def run(load: LoadBackend = load_backend) -> None:
+    if sys.platform == "linux":
+        # A frozen runner would never notice the end of its input.
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    main(Path(sys.argv[1]), msgspec.json.decode(sys.argv[2], type=RunnerSettings), load)
+
+
+if __name__ == "__main__":
+    run()

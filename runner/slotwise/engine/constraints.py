@@ -1,26 +1,30 @@
 """Turns a request's constraint and tools into grammars, or refuses them. It runs at intake."""
 
+import json
 import re
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from slotwise.engine.grammar import Grammar, Grammars
+from slotwise.engine.backend import Tokenizer
+from slotwise.engine.grammar import Grammar, GrammarCompiler
 from slotwise.engine.labels import Labels
-from slotwise.engine.tool_rules import Calls, Compile, compile_calls, located, schema_grammar
-from slotwise.llama.tokenizer import Tokenizer
 from slotwise.text import lark, schema
+from slotwise.text.arguments import Arguments
+from slotwise.text.calls import CallFormat, CallRule, Openings
 from slotwise.text.chat import ChatFormat
 from slotwise.text.schema import Unenforceable
 from slotwise.text.thinking import Tags
+from slotwise.text.xml_arguments import Fields
 from slotwise_protocol.errors import Problem, SlotwiseError
 from slotwise_protocol.messages import Reading, Thinking
-from slotwise_protocol.request import Constraint, JsonSchema, OneOf, Regex
+from slotwise_protocol.request import Constraint, JsonSchema, OneOf, Regex, Tool
 
 MAX_REGEX_BYTES = 16 << 10
 MAX_CHOICES = 10_000
@@ -29,17 +33,30 @@ COMPILE_LIMIT_S = 5.0
 MAX_HELD_SOURCE_BYTES = 8 << 20
 _CACHED = 64
 _MAX_ERROR_CHARACTERS = 300
+MAX_TOOLS = 256
+MAX_TOOLS_BYTES = 512 << 10
+
+# It raises Unenforceable.
+Compile = Callable[[str], Grammar]
 
 
 @dataclass(frozen=True, slots=True)
-class Rules:
+class ToolGrammar:
+    format: CallFormat
+    openings: Openings
+    grammar: Grammar
+    fields: dict[str, Fields]
+
+
+@dataclass(frozen=True, slots=True)
+class OutputRules:
     """What an answer may be, and how to read it. Equal requests share one."""
 
     # Control tokens that are part of a tag, and so are read as their text.
     tag_tokens: frozenset[int]
     tags: Tags | None
     thinking: Thinking
-    calls: Calls | None
+    calls: ToolGrammar | None
     # The grammars that the answer may follow from its start, and the labels that it may be.
     answers: tuple[Grammar, ...]
     labels: Labels | None
@@ -51,7 +68,7 @@ class Rules:
         return bool(self.answers or self.labels)
 
 
-class Rulebook:
+class ConstraintCompiler:
     """Threads may share it."""
 
     def __init__(self, tokenizer: Tokenizer, chat_format: ChatFormat) -> None:
@@ -59,10 +76,10 @@ class Rulebook:
         self._format = chat_format
         self._cached = lru_cache(_CACHED)(self._rules_or_problem)
         self._calls = lru_cache(_CACHED)(self._offered)
-        self._grammars: Grammars | None = None
+        self._grammars: GrammarCompiler | None = None
         self._indexing = threading.Lock()
 
-    def rules(self, constraint: Constraint | None, reading: Reading | None) -> Rules | None:
+    def rules(self, constraint: Constraint | None, reading: Reading | None) -> OutputRules | None:
         """All is compiled here, and a request holds what it needs until it ends."""
         if constraint is None and reading is None:
             return None
@@ -83,14 +100,16 @@ class Rulebook:
     def _is_full(self) -> bool:
         return self._grammars is not None and self._grammars.source_bytes > MAX_HELD_SOURCE_BYTES
 
-    def _rules_or_problem(self, constraint: Constraint | None, reading: Reading) -> Rules | Problem:
+    def _rules_or_problem(
+        self, constraint: Constraint | None, reading: Reading
+    ) -> OutputRules | Problem:
         """A refusal is cached too, as every row of a job may bring the same bad schema."""
         try:
             return self._rules(constraint, reading)
         except SlotwiseError as refusal:
             return refusal.problem
 
-    def _rules(self, constraint: Constraint | None, reading: Reading) -> Rules:
+    def _rules(self, constraint: Constraint | None, reading: Reading) -> OutputRules:
         answers, labels, calls, literals = [], None, None, {}
         if isinstance(constraint, OneOf):
             labels = Labels(self._tokenizer, _within_limits(constraint.choices))
@@ -106,9 +125,11 @@ class Rulebook:
         tags, thinking = self._format.tags, reading.thinking
         if (answers or labels) and tags and thinking != "none":
             literals = {text: self._literal(text) for text in (tags.open, tags.gap) if text}
-        return Rules(self._tag_tokens, tags, thinking, calls, tuple(answers), labels, literals)
+        return OutputRules(
+            self._tag_tokens, tags, thinking, calls, tuple(answers), labels, literals
+        )
 
-    def _offered(self, reading: Reading) -> Calls:
+    def _offered(self, reading: Reading) -> ToolGrammar:
         with self._compiling("tools") as compile_:
             return compile_calls(reading, self._format.calls, compile_)
 
@@ -142,10 +163,10 @@ class Rulebook:
         tokens = {token for tag in tags for token in self._tokenizer.encode(tag)}
         return frozenset(token for token in tokens if not self._tokenizer.piece(token))
 
-    def _indexed(self) -> Grammars:
+    def _indexed(self) -> GrammarCompiler:
         """It takes a second and 60 MB for a large vocabulary, so it waits until it is needed."""
         with self._indexing:
-            self._grammars = self._grammars or Grammars(self._tokenizer, self._tag_tokens)
+            self._grammars = self._grammars or GrammarCompiler(self._tokenizer, self._tag_tokens)
             return self._grammars
 
 
@@ -191,3 +212,87 @@ def _plainly(fault: str, in_schema: bool) -> str:
         # The pattern that it quotes is our rewriting of the user's.
         fault = fault.rpartition("\nerror: ")[2]
     return keyword + " ".join(fault.split())[:_MAX_ERROR_CHARACTERS]
+
+
+class _Attempt(NamedTuple):
+    tool: Tool
+    ordered: bool
+    lenient: bool
+
+
+def compile_calls(reading: Reading, form: CallFormat, compile_: Compile) -> ToolGrammar:
+    tools = reading.tools
+    if len(tools) > MAX_TOOLS:
+        raise Unenforceable(f"there are more than {MAX_TOOLS}")
+    if sum(len(tool.parameters.encode()) for tool in tools) > MAX_TOOLS_BYTES:
+        raise Unenforceable(f"their schemas are over the limit of {MAX_TOOLS_BYTES:,} bytes")
+    ranged = schema.has_few_numbers(tool.parameters for tool in tools)
+
+    def rule(index: int, attempt: _Attempt) -> CallRule:
+        parameters = _parameters(attempt.tool)
+        schema.narrow(parameters, ranged)
+        arguments = Arguments(parameters, f"t{index}", attempt.ordered, attempt.lenient)
+        with schema.checking_types():
+            return form.rule(attempt.tool.name, arguments)
+
+    def best_rule(index: int, tool: Tool) -> CallRule:
+        try:
+            _parameters(tool)
+            for attempt in _attempts(tool, reading.named, compile_):
+                try:
+                    compile_(form.grammar([made := rule(index, attempt)], reading.parallel))
+                    return made
+                except Unenforceable as cause:
+                    last = cause
+            raise located(last, tool.parameters, compile_)
+        except Unenforceable as cause:
+            raise Unenforceable(f"{tool.name}: {cause}") from None
+
+    try:
+        firsts = (next(_attempts(tool, reading.named, compile_)) for tool in tools)
+        rules = [rule(index, attempt) for index, attempt in enumerate(firsts)]
+        grammar = compile_(form.grammar(rules, reading.parallel))
+    except Unenforceable:
+        rules = [best_rule(index, tool) for index, tool in enumerate(tools)]
+        grammar = compile_(form.grammar(rules, reading.parallel))
+    fields = {tool.name: each.fields for tool, each in zip(tools, rules, strict=True)}
+    return ToolGrammar(form, form.openings(list(fields)), grammar, fields)
+
+
+def schema_grammar(text: str) -> str:
+    parsed = schema.parsed(text)
+    schema.narrow(parsed, schema.has_few_numbers([text]))
+    return lark.grammar(lark.json_value(parsed))
+
+
+def located(cause: Unenforceable, text: str, compile_: Compile) -> Unenforceable:
+    """The refusal of a schema, with the name of the property if one alone is at fault."""
+    return Unenforceable(next(_drop_faults(schema.parsed(text), compile_), str(cause)))
+
+
+def _attempts(tool: Tool, named: bool, compile_: Compile) -> Iterator[_Attempt]:
+    """The ways to enforce a tool's schema, best first."""
+    if tool.strict or named:
+        for ordered in (True,) if tool.strict else (False, True):
+            yield _Attempt(tool, ordered, lenient=False)
+        return
+    yield _Attempt(tool, ordered=False, lenient=True)
+    parameters = _parameters(tool)
+    list(_drop_faults(parameters, compile_))
+    text = json.dumps(parameters, ensure_ascii=False, separators=(",", ":"))
+    for ordered in False, True:
+        yield _Attempt(replace(tool, parameters=text), ordered, lenient=True)
+    anything = replace(tool, parameters='{"additionalProperties":true}')
+    yield _Attempt(anything, ordered=False, lenient=True)
+
+
+def _drop_faults(parsed: schema.Schema, compile_: Compile) -> Iterator[str]:
+    return schema.drop_faults(parsed, lambda text: compile_(schema_grammar(text)))
+
+
+def _parameters(tool: Tool) -> schema.Schema:
+    parameters = schema.parsed(tool.parameters)
+    if parameters.setdefault("type", "object") != "object":
+        raise Unenforceable('the type of its parameters must be "object"')
+    schema.close_if_bare(parameters)
+    return parameters

@@ -1,107 +1,67 @@
-"""The queue of inputs to embed. Those of different requests share a batch."""
+"""The inputs that wait to be embedded. They take turns with prompts, in the scheduler's order."""
 
-from array import array
+from dataclasses import dataclass
 from itertools import islice
-from typing import NamedTuple
 
+import numpy as np
+
+from slotwise.engine.backend import EmbeddingLimits
+from slotwise.engine.core.queue import RankedQueue
+from slotwise.engine.core.scheduler import Scheduler
 from slotwise.engine.core.sequence import TokenArray
-from slotwise.engine.outbox import CANCELLED, Outbox
-from slotwise.llama.embedder import MAX_INPUTS, Embedder
-from slotwise.llama.tokenizer import Tokenizer, TooManyTokens
-from slotwise_protocol.errors import SlotwiseError
-from slotwise_protocol.messages import Accepted, Embed, Embedded, Failed, Started
-from slotwise_protocol.request import Text
+from slotwise.engine.core.step import Run
+from slotwise_protocol.errors import ErrorCode, Problem, SlotwiseError
+from slotwise_protocol.messages import Embedded, Failed
 
-# Short inputs are packed up to this, which keeps text flowing between two batches.
-BATCH_TOKENS = 512
+_NO_VECTOR = Problem(
+    ErrorCode.DECODE_FAILED, "the model gave no usable vector: its weights may be damaged"
+)
 
 
-class Input(NamedTuple):
+@dataclass(slots=True, eq=False)
+class EmbeddingInput:
     id: int
     tokens: TokenArray
     truncated_tokens: int
     priority: int
+    rank: int = 0
+    started: bool = False
+
+    def reply(self, vector: bytes) -> Embedded | Failed:
+        if not np.isfinite(np.frombuffer(vector, "<f4")).all():
+            return Failed(self.id, _NO_VECTOR)
+        return Embedded(self.id, vector, len(self.tokens), self.truncated_tokens)
 
 
-def accept(embed: Embed, tokenizer: Tokenizer, embedder: Embedder) -> tuple[Accepted, Input]:
-    """Runs on an intake thread."""
-    window = min(embed.window or embedder.window, embedder.window)
-    if isinstance(embed.prompt, Text):
-        limit = None if embed.truncate else window
-        ids, suffix = _encode(embed.prompt.text, tokenizer, embedder.prefix, limit), embedder.suffix
-    else:
-        ids, suffix = embed.prompt.ids, []
-        tokenizer.check(ids, "input")
-    count = len(ids) + len(suffix)
-    if not count:
-        raise SlotwiseError.refusal("input", "it is empty")
-    if count > window and not embed.truncate:
-        raise _too_long(window, str(count))
-    ids = ids[: window - len(suffix)] + suffix
-    cut = count - len(ids)
-    accepted = Accepted(embed.id, ids, seed=0, window=window, keep=0, truncated_tokens=cut)
-    return accepted, Input(embed.id, array("i", ids), cut, embed.priority)
+class EmbeddingQueue(RankedQueue[EmbeddingInput]):
+    def __init__(self, limits: EmbeddingLimits, scheduler: Scheduler) -> None:
+        super().__init__()
+        self._limits = limits
+        self._scheduler = scheduler
+        # The backend holds a part of one input at most. One that is overtaken starts again.
+        self._partial_id, self._computed = -1, 0
 
+    def submit(self, item: EmbeddingInput) -> None:
+        if len(self) >= self._scheduler.limits.queue_sequences:
+            raise SlotwiseError.queue_full()
+        item.rank, _ = self._scheduler.arrive(item.priority)
+        self.add(item.id, item.rank, item)
 
-def _encode(text: str, tokenizer: Tokenizer, prefix: list[int], limit: int | None) -> list[int]:
-    try:
-        ids = tokenizer.encode(text, add_bos=True, limit=limit)
-    except TooManyTokens as error:
-        assert limit is not None
-        raise _too_long(limit, f"at least {error.at_least}") from None
-    except SlotwiseError as error:
-        message = "input" + error.message.removeprefix(error.field or "")
-        raise SlotwiseError(error.code, message, "input") from None
-    return ids if ids[: len(prefix)] == prefix else prefix + ids
-
-
-def _too_long(window: int, count: str) -> SlotwiseError:
-    cause = f"the input has {count}. Shorten it, or set truncate."
-    return SlotwiseError.overflow("input", window, cause)
-
-
-class Embeddings:
-    def __init__(self, embedder: Embedder, outbox: Outbox, max_waiting: int) -> None:
-        self._embedder = embedder
-        self._outbox = outbox
-        self._max_waiting = max_waiting
-        self._waiting: dict[int, Input] = {}
-
-    def __len__(self) -> int:
-        return len(self._waiting)
-
-    def add(self, item: Input) -> None:
-        if len(self._waiting) < self._max_waiting:
-            self._waiting[item.id] = item
-        else:
-            self._outbox.append(Failed(item.id, SlotwiseError.queue_full().problem))
-
-    def cancel(self, request_id: int) -> None:
-        if self._waiting.pop(request_id, None):
-            self._outbox.append(Failed(request_id, CANCELLED))
-
-    def step(self) -> None:
-        batch = self._take_batch()
-        self._outbox.extend(Started(item.id, cached_tokens=0) for item in batch)
-        self._outbox.flush()
-        try:
-            vectors = self._embedder.embed([item.tokens for item in batch])
-        except SlotwiseError as error:
-            self._outbox.extend(Failed(item.id, error.problem) for item in batch)
-            return
-        for item, vector in zip(batch, vectors, strict=True):
-            self._outbox.append(Embedded(item.id, vector, len(item.tokens), item.truncated_tokens))
-
-    def _take_batch(self) -> list[Input]:
-        """The oldest input, so that none starves, and then the most urgent that fit."""
-        oldest, *others = self._waiting.values()
-        batch = [oldest]
-        room = min(BATCH_TOKENS, self._embedder.window) - len(oldest.tokens)
-        for item in islice(sorted(others, key=lambda item: item.priority), MAX_INPUTS - 1):
+    def plan(self) -> dict[EmbeddingInput, Run]:
+        """The next batch: whole inputs, or a part of a long one. Empty if it is not their turn."""
+        first, *others = islice(self, self._limits.batch_inputs)
+        room = min(self._limits.batch_tokens, self._scheduler.take_turn(first.rank, first.priority))
+        if not room:
+            return {}
+        start = self._computed if first.id == self._partial_id else 0
+        tokens = first.tokens[start : start + room] if self._limits.splits else first.tokens
+        self._partial_id, self._computed = first.id, start + len(tokens)
+        batch = {first: Run(0, start, tokens, len(tokens))}
+        room -= len(tokens)
+        for item in others:
             room -= len(item.tokens)
-            if room < 0:
+            # Less urgent inputs would only make the first wait for a longer batch.
+            if start or room < 0 or item.priority > first.priority:
                 break
-            batch.append(item)
-        for item in batch:
-            del self._waiting[item.id]
+            batch[item] = Run(len(batch), 0, item.tokens, len(item.tokens))
         return batch

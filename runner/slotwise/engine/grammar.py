@@ -1,4 +1,4 @@
-"""Grammars through llguidance: which tokens may come next."""
+"""GrammarCompiler through llguidance: which tokens may come next."""
 
 import threading
 from collections.abc import Sequence
@@ -9,8 +9,8 @@ from weakref import WeakValueDictionary, finalize
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
+from slotwise.engine.backend import Tokenizer
 from slotwise.engine.threads import deep_thread
-from slotwise.llama.tokenizer import Tokenizer
 from slotwise_protocol.errors import ErrorCode, SlotwiseError
 
 # Enough for a schema at its limits: each optional property or alternative is a few items in a row.
@@ -25,7 +25,7 @@ _MAX_TOKENIZED_BYTES = 256
 _NO_TEXT = b"\xff"
 
 
-class Grammars:
+class GrammarCompiler:
     """Compiles grammars for one vocabulary. That needs the deep stack of an intake thread."""
 
     def __init__(self, tokenizer: Tokenizer, tags: frozenset[int]) -> None:
@@ -81,7 +81,7 @@ class _Vocabulary:
 
     bos_token_id = None
 
-    def __init__(self, grammars: Grammars, tokenizer: Tokenizer) -> None:
+    def __init__(self, grammars: GrammarCompiler, tokenizer: Tokenizer) -> None:
         self.eos_token_id = min(tokenizer.end_tokens)
         self.tokens = list(map(grammars.spelling, range(tokenizer.size)))
         self._encode = lru_cache(4096)(grammars.usual_tokens)
@@ -106,7 +106,7 @@ class _Compiled:
 
 
 class Grammar:
-    def __init__(self, grammars: Grammars, source: str) -> None:
+    def __init__(self, grammars: GrammarCompiler, source: str) -> None:
         self.grammars = grammars
         self._source = source
         self._compiled = _Compiled(grammars.compile(source))
@@ -147,7 +147,7 @@ class _Position:
     matcher: LLMatcher
 
 
-class Guide:
+class GrammarMatcher:
     """Follows a stretch of one answer through any of a few grammars."""
 
     def __init__(self, grammars: Sequence[Grammar]) -> None:

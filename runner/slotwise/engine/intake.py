@@ -1,25 +1,25 @@
 """Templates, the tokenizer and grammars, away from the step thread.
 
 Questions are sorted into lanes by what they may cost, so that a small one never waits for a large
-one or for a grammar. Each lane has a thread, and takes its questions one at a time and in order.
+one or for a grammar. Each lane has a thread, and takes its questions in the scheduler's order.
 """
 
 import threading
 import time
-from collections import OrderedDict
 from concurrent.futures import as_completed
+from itertools import count
 from typing import NoReturn
 
-from slotwise.engine import embeddings
-from slotwise.engine.constraints import Rulebook
-from slotwise.engine.engine import Engine, Work
-from slotwise.engine.outbox import CANCELLED, Send
-from slotwise.engine.prompts import Prompts
-from slotwise.engine.request_state import Generation
-from slotwise.engine.stopwatch import Stopwatch
-from slotwise.engine.threads import deep_thread
-from slotwise.llama.embedder import Embedder
-from slotwise.llama.tokenizer import Tokenizer
+from msgspec.structs import replace
+
+from slotwise.engine.backend import Backend
+from slotwise.engine.constraints import ConstraintCompiler
+from slotwise.engine.core.queue import RankedQueue
+from slotwise.engine.engine import CANCELLED, Engine, Send, Submission
+from slotwise.engine.prompts import PromptEncoder, accept_input
+from slotwise.engine.request_state import RequestState
+from slotwise.engine.threads import Stopwatch, deep_thread
+from slotwise.text.chat import ChatFormat
 from slotwise_protocol.errors import SlotwiseError
 from slotwise_protocol.messages import (
     Cancel,
@@ -28,6 +28,7 @@ from slotwise_protocol.messages import (
     Failed,
     Question,
     Reply,
+    Stats,
     Submit,
     Tokenize,
     Tokenized,
@@ -44,28 +45,20 @@ _ROOM_POLL_S = 0.05
 class _Lane:
     def __init__(self, lock: threading.Lock) -> None:
         # The question being answered stays here, so that a cancel always finds its request.
-        self.waiting: OrderedDict[int, tuple[Question, int]] = OrderedDict()
+        self.waiting: RankedQueue[tuple[Question, int]] = RankedQueue()
         self.changed = threading.Condition(lock)
         self.stopwatch = Stopwatch()
 
 
 class Intake:
-    def __init__(
-        self,
-        tokenizer: Tokenizer,
-        prompts: Prompts,
-        embedder: Embedder,
-        engine: Engine,
-        send: Send,
-        max_waiting: int,
-    ) -> None:
-        self._tokenizer = tokenizer
-        self._prompts = prompts
-        self._rulebook = Rulebook(tokenizer, prompts.format)
-        self._embedder = embedder
+    def __init__(self, backend: Backend, engine: Engine, send: Send) -> None:
+        self._backend, self._tokenizer, ready = backend, backend.tokenizer, backend.ready
+        chat_format = ChatFormat(ready.chat_template, ready.bos_token, ready.eos_token)
+        self._prompts = PromptEncoder(self._tokenizer, chat_format, ready.window)
+        self._compiler = ConstraintCompiler(self._tokenizer, chat_format)
         self._engine = engine
         self._send = send
-        self._max_waiting = max_waiting
+        self._arrivals = count()
         self._waiting_bytes = 0
         self._lock = threading.Lock()
         self._lanes = {name: _Lane(self._lock) for name in ("small", "grammar", "large", "huge")}
@@ -74,21 +67,22 @@ class Intake:
     def __len__(self) -> int:
         return sum(len(lane.waiting) for lane in self._lanes.values())
 
-    @property
-    def stopwatch(self) -> Stopwatch:
-        """That of the oldest call in progress."""
-        stopwatches = (lane.stopwatch for lane in self._lanes.values())
-        return max(stopwatches, key=lambda each: each.elapsed_s)
+    def heartbeat(self) -> Stats:
+        """The engine's figures, with what waits here and the oldest call on any thread."""
+        stopwatches = self._engine.stopwatch, *(lane.stopwatch for lane in self._lanes.values())
+        stats, call_s = self._engine.stats, max(each.elapsed_s for each in stopwatches)
+        return replace(stats, waiting=stats.waiting + len(self), call_s=call_s)
 
     def ask(self, question: Question, size_bytes: int) -> None:
-        lane = self._lanes[_lane_for(question, size_bytes)]
+        lane, limits = self._lanes[_lane_for(question, size_bytes)], self._backend.limits
         with self._lock:
             # What large questions take up must not shut out a small one.
             most_bytes = MAX_WAITING_BYTES + _SPARE_BYTES * (size_bytes <= SMALL_BYTES)
-            if len(self) >= self._max_waiting or self._waiting_bytes + size_bytes > most_bytes:
+            if len(self) >= limits.queue_sequences or self._waiting_bytes + size_bytes > most_bytes:
                 self._send([Failed(question.id, SlotwiseError.queue_full().problem)])
                 return
-            lane.waiting[question.id] = question, size_bytes
+            rank = limits.aged(_priority(question), next(self._arrivals))
+            lane.waiting.add(question.id, rank, (question, size_bytes))
             self._waiting_bytes += size_bytes
             lane.changed.notify()
 
@@ -107,10 +101,10 @@ class Intake:
         while True:
             with self._lock:
                 lane.changed.wait_for(lambda: lane.waiting)
-                question, _ = next(iter(lane.waiting.values()))
+                question, _ = next(iter(lane.waiting))
             # Each request in the queue holds its grammars. Past their bound, new ones wait here.
             queued = self._engine.stats.waiting
-            if queued and _has_grammar(question) and not self._rulebook.make_room():
+            if queued and _has_grammar(question) and not self._compiler.make_room():
                 time.sleep(_ROOM_POLL_S)
             else:
                 self._take(lane, question)
@@ -127,16 +121,16 @@ class Intake:
                 if work is not None:
                     self._engine.inbox.put(work)
 
-    def _answer(self, question: Question) -> tuple[Reply, Work | None]:
+    def _answer(self, question: Question) -> tuple[Reply, Submission | None]:
         if isinstance(question, Embed):
-            return embeddings.accept(question, self._tokenizer, self._embedder)
+            return accept_input(question, self._tokenizer, self._backend.embedding_limits)
         if isinstance(question, Submit):
-            if self._engine.generator is None:
+            if not self._backend.ready.pool:
                 cause = "this is an embedding model, which makes no text"
                 raise SlotwiseError.refusal("model", cause)
             accepted = self._prompts.accept(question)
-            rules = self._rulebook.rules(question.options.constraint, accepted.reading)
-            return accepted, Generation(question, accepted, self._tokenizer, rules)
+            rules = self._compiler.rules(question.options.constraint, accepted.reading)
+            return accepted, RequestState(question, accepted, self._tokenizer, rules)
         if isinstance(question, Tokenize):
             ids = self._prompts.tokenize(question.prompt, question.add_special)
             return Tokenized(question.id, ids), None
@@ -149,7 +143,7 @@ class Intake:
             self._send([Failed(reply.id, too_large.problem)])
 
     def _remove(self, lane: _Lane, request_id: int) -> bool:
-        if entry := lane.waiting.pop(request_id, None):
+        if entry := lane.waiting.pop(request_id):
             self._waiting_bytes -= entry[1]
         return entry is not None
 
@@ -158,6 +152,12 @@ def _lane_for(question: Question, size_bytes: int) -> str:
     if size_bytes > SMALL_BYTES:
         return "large" if size_bytes <= LARGE_BYTES else "huge"
     return "grammar" if _has_grammar(question) else "small"
+
+
+def _priority(question: Question) -> int:
+    if isinstance(question, Submit):
+        return question.options.priority
+    return question.priority if isinstance(question, Embed) else 0
 
 
 def _has_grammar(question: Question) -> bool:

@@ -9,17 +9,26 @@ tempered probabilities. The noise is a function of seed and choice, so a replay 
 """
 
 from collections.abc import Iterator
+from hashlib import shake_128
+from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from slotwise.engine.core.sequence import TokenArray, common_length
-from slotwise.engine.draws import Indexes, Logits, gumbel_noise
+from slotwise.engine.backend import Indexes, StepOutput, Tokenizer
+from slotwise.engine.core.pool import Pool
+from slotwise.engine.core.sequence import Sequence, TokenArray, common_length
 from slotwise.engine.labels import END, Labels
-from slotwise.engine.scores import FLOOR, log_total, score
 from slotwise_protocol.messages import Candidate, Score
 from slotwise_protocol.request import Options
+
+# Helpers fill a step up to this many sequences. Beyond it, a token costs no less in a larger batch.
+MAX_SEQUENCES = 64
+# A helper's probe may prove needless, so a search gets this many, and one for each row it has had.
+FIRST_HELPERS = 2
+# The lowest log-probability, as JSON has no infinity.
+FLOOR = -9999.0
 
 
 class Probe(NamedTuple):
@@ -38,7 +47,7 @@ class Label(NamedTuple):
     scores: list[Score]
 
 
-class Search:
+class LabelSearch:
     def __init__(
         self, labels: Labels, options: Options, seed: int, endings: Indexes, room: int
     ) -> None:
@@ -62,29 +71,30 @@ class Search:
         self._logprobs = np.zeros(len(labels.tokens) if self._scoring else 0, np.float32)
         self._tops: dict[bytes, list[Candidate]] = {}
 
-    @np.errstate(all="ignore")
-    def learn(self, prefix: TokenArray, logits: Logits) -> None:
-        """Takes in the logits that follow `prefix`. Those of its own prefixes must be known."""
+    def learn(self, prefix: TokenArray, output: StepOutput, row: int) -> None:
+        """Takes in the row that follows `prefix`. Those of its own prefixes must be known."""
         labels, under = self._labels, self._labels.under(prefix)
         if self._known[under.start] > len(prefix):
             return
-        total = log_total(logits)
-        if not np.isfinite(total):
+        places = labels.starts[under] + len(prefix)
+        tokens, top = labels.tokens[places], self._options.logprobs or 0
+        # END sorts first, and stands for all the endings together.
+        ends = self._endings if tokens[0] == END else self._endings[:0]
+        values, likeliest = output.logprobs(row, np.concatenate((tokens.clip(0), ends)), top)
+        if np.isnan(values).any():
             self.broken = True
             return
-        places = labels.starts[under] + len(prefix)
-        tokens = labels.tokens[places]
-        values = logits[tokens]
+        logprobs, of_ends, of_top = np.split(values, [len(tokens), len(tokens) + len(ends)])
         if tokens[0] == END:
-            values[0] = np.logaddexp.reduce(logits[self._endings])
-        logprobs = np.maximum(values - total, FLOOR)
+            logprobs[0] = np.logaddexp.reduce(of_ends)
+        logprobs = np.maximum(logprobs, FLOOR)
         self._bounds[under] += logprobs
         self._known[under] += 1
         self._claimed[:] = False
         self.rows += 1
         if self._scoring:
-            self._logprobs[places], top = logprobs, self._options.logprobs or 0
-            self._tops[prefix.tobytes()] = score(labels.tokenizer, logits, 0, top).top
+            self._logprobs[places] = logprobs
+            self._tops[prefix.tobytes()] = candidates(labels.tokenizer, likeliest, of_top)
 
     def advance(self, choice: int) -> Label | Probe:
         """The label that has won for this choice, or else what to try next."""
@@ -112,7 +122,7 @@ class Search:
         if not temperature:
             return self._bounds + self._biases
         if choice not in self._offsets:
-            noise = gumbel_noise(self._seed, choice, len(labels.texts))
+            noise = _gumbel_noise(self._seed, choice, len(labels.texts))
             self._offsets[choice] = self._biases + temperature * noise[labels.label_of]
         return self._bounds + self._offsets[choice]
 
@@ -139,3 +149,87 @@ class Search:
                 top = self._tops[spelling[:depth].tobytes()]
                 scores.append(Score(Candidate(token, pieces[depth], logprob), top))
         return Label(text, tokens, pieces, scores)
+
+
+class Prober:
+    """Runs the probes of searches, as sequences that the scheduler treats like any other.
+
+    A sequence that has come to its label tries one probe after another in its own slot, and so
+    keeps its rank and its prompt's cells. While nobody waits, idle slots try more probes beside it.
+    Those helpers last for one step, so no queue, limit or status ever counts them.
+    """
+
+    def __init__(self, pool: Pool) -> None:
+        self._pool = pool
+        self._searches: dict[Sequence, LabelSearch] = {}
+        self._helpers: dict[Sequence, LabelSearch] = {}
+
+    def __len__(self) -> int:
+        return len(self._searches)
+
+    def begin(self, sequence: Sequence, search: LabelSearch, output: StepOutput, row: int) -> None:
+        """The row follows the sequence's last token."""
+        self._searches[sequence] = search
+        self._pool.mark_stem(sequence)
+        search.learn(sequence.tokens[:0], output, row)
+
+    def forget(self, sequence: Sequence) -> None:
+        self._searches.pop(sequence, None)
+
+    def learn(self, sequence: Sequence, position: int, output: StepOutput, rows: range) -> None:
+        """Takes in the rows of a probe, from `position` on."""
+        search = self._searches.get(sequence) or self._helpers[sequence]
+        for end, row in enumerate(rows, position + 1):
+            search.learn(sequence.tokens[sequence.stem : end], output, row)
+
+    def advance(self) -> Iterator[tuple[Sequence, Label | None]]:
+        """Moves on those whose probe is done. Yields those that end, with None for bad logits."""
+        for sequence in list(self._searches):
+            # The end of one choice may have ended its whole request.
+            search = self._searches.get(sequence)
+            if search is None or sequence.computed < len(sequence.tokens):
+                continue
+            outcome = None if search.broken else search.advance(sequence.choice)
+            if isinstance(outcome, Probe):
+                sequence.probe(*outcome)
+                self._pool.reseat(sequence)
+            else:
+                self.forget(sequence)
+                yield sequence, outcome
+
+    def start_helpers(self) -> None:
+        pool = self._pool
+        idle = min(pool.idle_slots(), MAX_SEQUENCES - len(pool.running))
+        share = -(-idle // len(self._searches))
+        for sequence, search in self._searches.items():
+            count = min(share, idle - len(self._helpers), FIRST_HELPERS + search.rows)
+            for probe in islice(search.probes(sequence.choice), max(0, count)):
+                helper = sequence.helper()
+                helper.probe(*probe)
+                match = pool.match(helper)
+                if match.length < helper.stem:
+                    break
+                pool.acquire(helper, match)
+                self._helpers[helper] = search
+
+    def end_helpers(self) -> None:
+        for helper in self._helpers:
+            # One that was preempted is gone already.
+            if helper in self._pool.running:
+                self._pool.release(helper)
+        self._helpers.clear()
+
+
+def candidates(
+    tokenizer: Tokenizer, tokens: list[int], logprobs: NDArray[np.float64]
+) -> list[Candidate]:
+    """The likeliest first."""
+    pairs = zip(tokens, logprobs.tolist(), strict=True)
+    found = [Candidate(token, tokenizer.shown(token), max(FLOOR, value)) for token, value in pairs]
+    return sorted(found, key=lambda each: -each.logprob)
+
+
+def _gumbel_noise(seed: int, choice: int, count: int) -> NDArray[np.float32]:
+    """Add it to log-weights, and the largest is a draw by those weights."""
+    bits = np.frombuffer(shake_128(b"%d %d" % (seed, choice)).digest(4 * count), "<u4")
+    return np.asarray(-np.log(-np.log((bits + 0.5) * 2.0**-32)), np.float32)

@@ -12,9 +12,8 @@ from functools import lru_cache
 import numpy as np
 from numpy.typing import NDArray
 
+from slotwise.engine.backend import Indexes, Tokenizer
 from slotwise.engine.core.sequence import TokenArray
-from slotwise.engine.draws import Indexes
-from slotwise.llama.tokenizer import Tokenizer
 
 # Follows each spelling, and stands for any token that ends the answer.
 END = -1

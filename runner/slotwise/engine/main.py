@@ -20,12 +20,22 @@ from slotwise_protocol.errors import ErrorCode, SlotwiseError
 from slotwise_protocol.messages import VERSION, Cancel, Event, Failed, Hello, Stats
 
 if TYPE_CHECKING:
-    from slotwise.engine.session import Session
+    from slotwise.engine.backend import Backend
+    from slotwise.engine.intake import Intake
 
 HEARTBEAT_S = 0.5
 
+LoadBackend = Callable[[Path, Settings], "Backend"]
 
-def main(path: Path, settings: Settings) -> NoReturn:
+
+def load_backend(path: Path, settings: Settings) -> "Backend":
+    """The one place that names a backend. Native code prints, so it is imported only now."""
+    from slotwise.llama.backend import LlamaBackend
+
+    return LlamaBackend.load(path, settings)
+
+
+def main(path: Path, settings: Settings, load: LoadBackend = load_backend) -> NoReturn:
     if os.isatty(0) or os.isatty(1):
         raise SlotwiseError(
             ErrorCode.PROTOCOL_ERROR,
@@ -39,16 +49,17 @@ def main(path: Path, settings: Settings) -> NoReturn:
     # The step thread takes the GIL back after every native call, and must not queue for it.
     sys.setswitchinterval(0.0005)
     signal.signal(signal.SIGINT, signal.SIG_DFL)
-    anyio.run(Runner(path, settings, Wire()).serve, backend_options={"use_uvloop": True})
+    anyio.run(Runner(path, settings, Wire(), load).serve, backend_options={"use_uvloop": True})
     raise AssertionError("the runner ends by os._exit")
 
 
 class Runner:
-    def __init__(self, path: Path, settings: Settings, wire: Wire) -> None:
+    def __init__(self, path: Path, settings: Settings, wire: Wire, load: LoadBackend) -> None:
+        self._load = load
         self._path = path
         self._settings = settings
         self._wire = wire
-        self._session: Session | None = None
+        self._intake: Intake | None = None
         self._greeted = False
         self._last_id = -1
 
@@ -68,7 +79,7 @@ class Runner:
     async def _beat(self) -> None:
         while True:
             await anyio.sleep(HEARTBEAT_S)
-            self._wire.send([self._session.stats() if self._session else Stats()])
+            self._wire.send([self._intake.heartbeat() if self._intake is not None else Stats()])
 
     def _obey(self, body: bytes) -> None:
         command = framing.decode_command(body)
@@ -77,10 +88,10 @@ class Runner:
                 raise _out_of_turn(f"the first frame must be a hello of version {VERSION}")
             self._greeted = True
             self._start("steps", self._load_and_step)
-        elif self._session is None or isinstance(command, Hello):
+        elif self._intake is None or isinstance(command, Hello):
             raise _out_of_turn("after the hello, wait for `ready` and then send requests")
         elif isinstance(command, Cancel):
-            self._session.intake.cancel(command)
+            self._intake.cancel(command)
         elif command.id <= self._last_id:
             raise _out_of_turn(f"ids must increase, and {command.id} came after {self._last_id}")
         else:
@@ -88,14 +99,15 @@ class Runner:
             if isinstance(command, Failed):
                 self._wire.send([command])
             else:
-                self._session.intake.ask(command, len(body))
+                self._intake.ask(command, len(body))
 
     def _load_and_step(self) -> None:
         files = ModelFiles(self._path)
         if wanted := RunnerSettings.of(self._settings).fingerprint:
             files.check_same_as(wanted)
-        # Native code prints, so it is loaded only now that the wire has left descriptor 1.
-        from slotwise.engine.session import Session
+        # numpy reads the environment that `main` has set.
+        from slotwise.engine.engine import Engine
+        from slotwise.engine.intake import Intake
 
         def send(events: Sequence[Event]) -> None:
             # Weights are mapped, so `cp` over the file changes them under a running step.
@@ -105,11 +117,13 @@ class Runner:
                 self._wire.die(error)
             self._wire.send(events)
 
-        self._session = Session(self._path, self._settings, send)
+        backend = self._load(self._path, self._settings)
+        engine = Engine(backend, send)
+        self._intake = Intake(backend, engine, send)
         files.check_in_place()
-        self._start("intake", self._session.intake.run_forever)
-        send([self._session.ready])
-        self._session.engine.run_forever()
+        self._start("intake", self._intake.run_forever)
+        send([backend.ready])
+        engine.run_forever()
 
     def _start(self, name: str, work: Callable[[], None]) -> None:
         def guarded() -> None:

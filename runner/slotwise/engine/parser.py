@@ -1,36 +1,35 @@
-"""Reads one choice's tokens as thinking, answer and calls, and says which tokens may follow.
+"""Parses one choice's tokens into thinking, answer and calls, and says which tokens may follow.
 
-Its state is a function of the tokens, so feeding them to a new reader replays it.
+Its state is a function of the tokens, so feeding them to a new parser replays it.
 """
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from slotwise.engine.constraints import Rules
-from slotwise.engine.grammar import Grammar, Guide
-from slotwise.engine.tool_rules import Calls
-from slotwise.llama.tokenizer import Tokenizer
+from slotwise.engine.backend import Tokenizer
+from slotwise.engine.constraints import OutputRules, ToolGrammar
+from slotwise.engine.grammar import Grammar, GrammarMatcher
 from slotwise.text.holdback import Holdback
 from slotwise.text.scanner import Scan, Scanner, Sink
 from slotwise.text.thinking import Tags
 from slotwise_protocol.messages import CallDelta
 
 
-class Words(NamedTuple):
-    """What a token releases."""
+class ParsedDelta(NamedTuple):
+    """What one token adds to the answer."""
 
     text: str = ""
     reasoning: str = ""
     calls: Sequence[CallDelta] = ()
 
 
-class PlainReader:
+class TextParser:
     """For an answer that is only text."""
 
-    guide: Guide | None = None
+    matcher: GrammarMatcher | None = None
     # False while the model thinks, if the answer is bound to a grammar.
     may_end = True
-    # True where a label would begin. The guide then holds only what may come instead.
+    # True where a label would begin. The matcher then holds only what may come instead.
     choosing = False
     calls = 0
 
@@ -46,25 +45,25 @@ class PlainReader:
     def stopped(self) -> bool:
         return self._answer.stopped or self._met_stop_token
 
-    def push(self, token: int) -> Words:
+    def push(self, token: int) -> ParsedDelta:
         if token in self._stop_token_ids:
             self._met_stop_token = True
-            return Words()
+            return ParsedDelta()
         if piece := self._tokenizer.piece(token):
-            return Words(self._answer.push(piece))
-        return Words(self._answer.push_control(self._tokenizer.shown(token)))
+            return ParsedDelta(self._answer.push(piece))
+        return ParsedDelta(self._answer.push_control(self._tokenizer.shown(token)))
 
-    def flush(self, last: Words) -> Words:
-        """Ends the answer, and adds what was held back to its last words."""
-        return Words(last.text + self._answer.flush())
+    def flush(self, last: ParsedDelta) -> ParsedDelta:
+        """Ends the answer, and adds what was held back to its last delta."""
+        return ParsedDelta(last.text + self._answer.flush())
 
 
-class Reader(PlainReader):
+class OutputParser(TextParser):
     def __init__(
         self,
         tokenizer: Tokenizer,
         stop: Sequence[str],
-        rules: Rules,
+        rules: OutputRules,
         ids: Callable[[int], str],
         stop_token_ids: Sequence[int] = (),
     ) -> None:
@@ -85,13 +84,13 @@ class Reader(PlainReader):
 
     @property
     def stopped(self) -> bool:
-        return super().stopped or (self.guide is not None and self.guide.done)
+        return super().stopped or (self.matcher is not None and self.matcher.done)
 
-    def push(self, token: int) -> Words:
-        """The guide must have taken the token already."""
+    def push(self, token: int) -> ParsedDelta:
+        """The matcher must have taken the token already."""
         self.choosing = False
         read = self._tokenizer.shown if token in self._rules.tag_tokens else self._tokenizer.piece
-        if token in self._stop_token_ids and not self.guide:
+        if token in self._stop_token_ids and not self.matcher:
             return super().push(token)
         if piece := read(token):
             self._scanner.unread += piece
@@ -100,17 +99,17 @@ class Reader(PlainReader):
             # What the scanner holds back came first, and may be the start of the stop string.
             self._leftovers(self._scanner.take(len(self._scanner.unread)))
             self._text += self._answer.push_control(control)
-        words = Words(self._text, self._reasoning, self._calls)
+        parsed = ParsedDelta(self._text, self._reasoning, self._calls)
         self._text, self._reasoning, self._calls = "", "", []
-        return words
+        return parsed
 
-    def flush(self, last: Words) -> Words:
+    def flush(self, last: ParsedDelta) -> ParsedDelta:
         self._leftovers(self._scanner.unread)
-        # The generator refers to this reader: closing it frees the matchers at once.
+        # The generator refers to this parser: closing it frees the matchers at once.
         self._reading.close()
-        self.guide = None
+        self.matcher = None
         text = last.text + self._text + self._answer.flush()
-        return Words(text, last.reasoning + self._reasoning, last.calls)
+        return ParsedDelta(text, last.reasoning + self._reasoning, last.calls)
 
     def _read(self) -> Scan[None]:
         rules, scanner = self._rules, self._scanner
@@ -151,7 +150,7 @@ class Reader(PlainReader):
         self._leftovers = self._say
         return None
 
-    def _read_calls(self, calls: Calls, opened: bytes | None) -> Scan[None]:
+    def _read_calls(self, calls: ToolGrammar, opened: bytes | None) -> Scan[None]:
         scanner, (first, in_text, *_) = self._scanner, calls.openings
         if opened is None and (opening := (yield from scanner.opening(first))):
             opened = first[opening]
@@ -170,17 +169,17 @@ class Reader(PlainReader):
 
     def _begin_answer(self, *instead: Grammar) -> None:
         self._follow(*self._rules.answers, *instead)
-        if self._rules.labels and not (self.guide and self._scanner.unread):
+        if self._rules.labels and not (self.matcher and self._scanner.unread):
             self.choosing, self._scanner.unread = True, b""
 
     def _follow(self, *grammars: Grammar, sure: bytes = b"") -> None:
         """From the unread bytes on, output follows one of these grammars, or is free."""
-        self.guide = None
+        self.matcher = None
         if grammars:
-            self.guide = Guide(grammars)
-            if self._scanner.unread and not self.guide.begin_with(self._scanner.unread):
+            self.matcher = GrammarMatcher(grammars)
+            if self._scanner.unread and not self.matcher.begin_with(self._scanner.unread):
                 self._scanner.unread = sure
-                self.guide.begin_with(sure)
+                self.matcher.begin_with(sure)
 
     def _say(self, piece: bytes) -> None:
         self._text += self._answer.push(piece)

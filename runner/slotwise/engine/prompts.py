@@ -1,24 +1,26 @@
 """Turns a request's prompt into token ids that fit its window, or refuses it."""
 
 import secrets
+from array import array
 from collections.abc import Iterable, Iterator
 
+from slotwise.engine.backend import EmbeddingLimits, Tokenizer, TooManyTokens
+from slotwise.engine.embeddings import EmbeddingInput
 from slotwise.engine.truncation import Truncation
-from slotwise.llama.tokenizer import Tokenizer, TooManyTokens
 from slotwise.text.chat import ChatFormat
 from slotwise.text.escaping import escaped
 from slotwise_protocol.errors import SlotwiseError
-from slotwise_protocol.messages import Accepted, Submit
+from slotwise_protocol.messages import Accepted, Embed, Submit
 from slotwise_protocol.request import MAX_PROMPT_BYTES, Chat, Prompt, Text, Tokens
 
 # Enough of a prompt to show a thinking tag at its end.
 _ENDING_TOKENS = 32
 
 
-class Prompts:
-    def __init__(self, tokenizer: Tokenizer, chat_template: str | None, window: int) -> None:
+class PromptEncoder:
+    def __init__(self, tokenizer: Tokenizer, chat_format: ChatFormat, window: int) -> None:
         self._tokenizer = tokenizer
-        self.format = ChatFormat(chat_template, tokenizer.bos_token, tokenizer.eos_token)
+        self.format = chat_format
         self._truncation = Truncation(tokenizer, self.format)
         self._window = window
 
@@ -89,6 +91,39 @@ class Prompts:
             f"the prompt has {count} tokens and the answer needs at least one. "
             f"Shorten the prompt, set truncate, or use {widen}.",
         )
+
+
+def accept_input(
+    embed: Embed, tokenizer: Tokenizer, limits: EmbeddingLimits
+) -> tuple[Accepted, EmbeddingInput]:
+    window = min(embed.window or limits.window, limits.window)
+
+    def too_long(count: str) -> SlotwiseError:
+        cause = f"the input has {count}. Shorten it, or set truncate."
+        return SlotwiseError.overflow("input", window, cause)
+
+    if isinstance(embed.prompt, Text):
+        try:
+            ids = tokenizer.encode(embed.prompt.text, True, None if embed.truncate else window)
+        except TooManyTokens as error:
+            raise too_long(f"at least {error.at_least}") from None
+        except SlotwiseError as error:
+            message = "input" + error.message.removeprefix(error.field or "")
+            raise SlotwiseError(error.code, message, "input") from None
+        prefix, suffix = limits.prefix, limits.suffix
+        ids = ids if ids[: len(prefix)] == prefix else prefix + ids
+    else:
+        ids, suffix = embed.prompt.ids, []
+        tokenizer.check(ids, "input")
+    count = len(ids) + len(suffix)
+    if not count:
+        raise SlotwiseError.refusal("input", "it is empty")
+    if count > window and not embed.truncate:
+        raise too_long(str(count))
+    ids = ids[: window - len(suffix)] + suffix
+    cut = count - len(ids)
+    accepted = Accepted(embed.id, ids, seed=0, window=window, keep=0, truncated_tokens=cut)
+    return accepted, EmbeddingInput(embed.id, array("i", ids), cut, embed.priority)
 
 
 def _texts(chat: Chat) -> Iterator[str]:

@@ -4,8 +4,8 @@ from bisect import bisect_left
 
 from msgspec.structs import replace
 
+from slotwise.engine.backend import Tokenizer, TooManyTokens
 from slotwise.engine.core.sequence import common_length
-from slotwise.llama.tokenizer import Tokenizer, TooManyTokens
 from slotwise.text.chat import ChatFormat
 from slotwise_protocol.errors import SlotwiseError
 from slotwise_protocol.request import Chat, Message, Options, Prompt, Tokens

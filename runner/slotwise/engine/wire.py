@@ -29,7 +29,7 @@ class Wire:
         self._backed_up = threading.Event()
 
     async def frames(self) -> AsyncIterator[bytes]:
-        reader = framing.FrameReader()
+        parser = framing.FrameReader()
         while True:
             try:
                 data = os.read(self._input, 1 << 20)
@@ -37,9 +37,9 @@ class Wire:
                 await anyio.wait_readable(self._input)
                 continue
             if not data:
-                reader.close()
+                parser.close()
                 return
-            for body in reader.feed(data):
+            for body in parser.feed(data):
                 yield body
             await anyio.lowlevel.checkpoint()
 

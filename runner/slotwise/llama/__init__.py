@@ -1,1 +1,1 @@
-"""The only native code. It is loaded in the runner process alone."""
+"""The libllama backend, which is the only native code. It is loaded in the runner process alone."""

@@ -2,17 +2,17 @@
 
 import ctypes
 import time
+from array import array
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
-from typing import cast
+from typing import Any, cast
 
 import llama_cpp
 import numpy as np
 from numpy.typing import NDArray
 
 from slotwise.engine.core.step import DecodeError, Fork, Operation, Run
-from slotwise.llama.batch import Batch
-from slotwise.llama.log import Log
+from slotwise.llama.log import Log, synchronize
 from slotwise.llama.weights import Weights
 from slotwise.placement.shortage import out_of_memory
 from slotwise.placement.sizing import ContextSizes
@@ -32,7 +32,7 @@ State = ctypes.Array[ctypes.c_uint8]
 
 
 def open_context(
-    model: Weights, sizes: ContextSizes, kv_type: KvType
+    model: Weights, sizes: ContextSizes, kv_type: KvType, embeddings: bool
 ) -> tuple[llama_cpp.llama_context_p, Log]:
     params = llama_cpp.llama_context_default_params()
     params.n_ctx = sizes.cells
@@ -46,8 +46,8 @@ def open_context(
     params.flash_attn_type = llama_cpp.LLAMA_FLASH_ATTN_TYPE_AUTO
     params.n_threads = params.n_threads_batch = sizes.threads
     params.type_k = params.type_v = GGML_TYPES[kv_type]
-    if not model.generates_text:
-        # Only a dry run comes here, for the buffers of an Embedder.
+    if embeddings:
+        # Every token is then an output.
         params.embeddings, params.n_outputs_max = True, 0
         params.pooling_type = model.pooling or llama_cpp.LLAMA_POOLING_TYPE_MEAN
     Log()
@@ -60,7 +60,7 @@ def open_context(
             f"cannot make a pool of {kv_type} cells for {model.name}: {log.cause}"
             + ". Try another --kv-type" * (kv_type != "f16"),
         )
-    if model.generates_text and not llama_cpp.llama_get_memory(pointer):
+    if not embeddings and not llama_cpp.llama_get_memory(pointer):
         llama_cpp.llama_free(pointer)
         raise SlotwiseError(
             ErrorCode.BAD_MODEL,
@@ -77,8 +77,10 @@ def _rows_at(address: int, rows: int, width: int) -> NDArray[np.float32]:
 
 
 class Context:
-    def __init__(self, model: Weights, sizes: ContextSizes, kv_type: KvType) -> None:
-        self._pointer, log = open_context(model, sizes, kv_type)
+    def __init__(
+        self, model: Weights, sizes: ContextSizes, kv_type: KvType, embeddings: bool = False
+    ) -> None:
+        self._pointer, log = open_context(model, sizes, kv_type, embeddings)
         self._memory = cast(llama_cpp.llama_memory_t, llama_cpp.llama_get_memory(self._pointer))
         assert llama_cpp.llama_n_ctx(self._pointer) == sizes.cells
         assert llama_cpp.llama_n_ubatch(self._pointer) == sizes.batch_tokens
@@ -89,9 +91,11 @@ class Context:
         self.pool_buffers = log.buffers("KV|RS|state")
         self.compute_buffers = log.buffers("compute|output")
         self.attends_per_sequence = bool(log.find("Flash Attention over K/V rows enabled"))
+        # The time of the last decode.
         self.decode_s = 0.0
         self._vocabulary = model.vocabulary
-        self._batch = Batch(sizes.batch_tokens)
+        self._width = llama_cpp.llama_model_n_embd_out(model.pointer)
+        self._batch = LlamaBatch(sizes.batch_tokens)
 
     def execute(self, operations: Iterable[Operation], runs: Sequence[Run]) -> NDArray[np.float32]:
         """Returns the rows of logits of all runs, in their order. The next call overwrites them."""
@@ -111,6 +115,12 @@ class Context:
         first = llama_cpp.llama_get_logits(self._pointer).contents
         return _rows_at(ctypes.addressof(first), rows, self._vocabulary)
 
+    def embed(self, runs: Sequence[Run]) -> NDArray[np.float32]:
+        """A vector for each run, pooled over that run's tokens alone."""
+        self._decode(runs)
+        pooled = (llama_cpp.llama_get_embeddings_seq(self._pointer, run.slot) for run in runs)
+        return np.stack([np.ctypeslib.as_array(vector, (self._width,)) for vector in pooled])
+
     def trim(self, slot: int, length: int) -> bool:
         return bool(llama_cpp.llama_memory_seq_rm(self._memory, slot, length, -1))
 
@@ -125,7 +135,6 @@ class Context:
 
     def clear(self, wipe: bool = False) -> None:
         llama_cpp.llama_memory_clear(self._memory, wipe)
-        self.decode_s = 0.0
 
     def close(self) -> None:
         llama_cpp.llama_free(self._pointer)
@@ -134,8 +143,8 @@ class Context:
         batch = self._batch.fill(runs)
         began = time.perf_counter()
         code = llama_cpp.llama_decode(self._pointer, batch)
-        llama_cpp.llama_synchronize(self._pointer)
-        self.decode_s += time.perf_counter() - began
+        synchronize(self._pointer)
+        self.decode_s = time.perf_counter() - began
         if not code:
             return
         log, damaged = Log(), code not in (_NO_CELLS, _BAD_BATCH)
@@ -145,3 +154,38 @@ class Context:
         if code == _NO_MEMORY:
             raise out_of_memory(f"llama_decode returned {code}: {log.cause}")
         raise DecodeError(f"llama_decode returned {code}: {log.cause}", damaged=damaged)
+
+
+class LlamaBatch:
+    """A llama_batch over Python arrays, so that it fills without a ctypes call for each token."""
+
+    def __init__(self, capacity: int) -> None:
+        self._tokens, self._positions, self._slots = (array("i", [0] * capacity) for _ in range(3))
+        self._outputs = array("b", [0] * capacity)
+        first_slot = self._slots.buffer_info()[0]
+        slot_pointers = (ctypes.c_void_p * capacity)(
+            *range(first_slot, first_slot + 4 * capacity, 4)
+        )
+        self._batch = llama_cpp.llama_batch(
+            token=_shared(self._tokens, ctypes.c_int32),
+            pos=_shared(self._positions, ctypes.c_int32),
+            n_seq_id=_shared(array("i", [1] * capacity), ctypes.c_int32),
+            seq_id=ctypes.cast(slot_pointers, ctypes.POINTER(ctypes.POINTER(ctypes.c_int32))),
+            logits=_shared(self._outputs, ctypes.c_int8),
+        )
+
+    def fill(self, runs: Iterable[Run]) -> llama_cpp.llama_batch:
+        at = 0
+        for slot, position, tokens, outputs in runs:
+            assert at + len(tokens) <= len(self._tokens), "libllama aborts on too large a batch"
+            silent = len(tokens) - outputs
+            for offset, token in enumerate(tokens):
+                self._tokens[at], self._positions[at] = token, position + offset
+                self._slots[at], self._outputs[at] = slot, offset >= silent
+                at += 1
+        self._batch.n_tokens = at
+        return self._batch
+
+
+def _shared(values: "array[int]", kind: Any) -> Any:
+    return (kind * len(values)).from_buffer(values)

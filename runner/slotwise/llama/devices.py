@@ -41,14 +41,14 @@ def find_machine(settings: RunnerSettings) -> tuple[Machine, list[str]]:
     unusable: list[nvidia.Card] = []
     if settings.gpu_layers != 0:
         # ggml goes first, so that the driver's figures include the CUDA context that it makes.
-        devices = _gpus()
+        devices = ggml_gpus()
         gpus, unusable = discover(devices, nvidia.cards(), os.environ.get("CUDA_VISIBLE_DEVICES"))
     host_bytes = host.free_memory_bytes() - settings.others_bytes
     machine = Machine(host_bytes, settings.threads or host.usable_cores(), gpus)
     return machine, [_advice(unusable)] if unusable else []
 
 
-def _gpus() -> list[Gpu]:
+def ggml_gpus() -> list[Gpu]:
     gpus = []
     for index in range(ggml("backend_dev_count").value or 0):
         found = _Properties()

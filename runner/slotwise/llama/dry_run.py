@@ -1,43 +1,153 @@
 """What libllama would allocate for a model, found without allocating it."""
 
+import ctypes
+import re
 from collections import Counter
 from pathlib import Path
 
 import llama_cpp
 
 from slotwise.llama.context import open_context
-from slotwise.llama.embedder import embedding_sizes, embedding_window
+from slotwise.llama.embedder import Embedder
+from slotwise.llama.kernels.graphs import fields
 from slotwise.llama.log import Log
-from slotwise.llama.weights import Placement, Weights
-from slotwise.placement.sizing import GPU_CELLS, ContextSizes
+from slotwise.llama.native import ggml
+from slotwise.llama.weights import EXPERTS, Placement, Weights
+from slotwise.models.header import Header, TensorInfo
+from slotwise.placement.machine import HOST
+from slotwise.placement.sizing import (
+    BATCH_SIZES,
+    CPU_CELLS,
+    GPU_CELLS,
+    MAX_SLOTS,
+    ContextSizes,
+    Layer,
+    ModelShape,
+)
 from slotwise.settings import Settings
+
+_CHECKPOINT_SLOTS = 4
+_INPUT = re.compile(r"(per_layer_)?token_embd\.|position_embd\.|token_types\.")
+_BLOCK = re.compile(rf"blk\.(\d+)\.({EXPERTS})?")
+_CACHE_LINE = r"^llama_(kv_cache|memory_recurrent)[:,] (?:layer +(\d+): dev|size = +([\d.]+) MiB)"
+# llama_model::get_tensor. The C API does not tell which tensors are loaded, or into what.
+_GET_TENSOR = "_ZNK11llama_model10get_tensorEPKc"
 
 
 class DryRun(Weights):
     def __init__(self, path: Path, placement: Placement, settings: Settings) -> None:
         super().__init__(path, placement, dry=True)
-        self.embedding_window = embedding_window(self, settings.ctx)
-        self._kv_type = settings.kv_type if self.generates_text else "f16"
-        self._logs: dict[ContextSizes, Log] = {}
+        self._settings = settings
+        self._logs: dict[tuple[ContextSizes, bool], Log] = {}
 
-    def context_log(self, sizes: ContextSizes) -> Log:
-        """What libllama says as it makes a context. An embedding model's has one size."""
-        if not self.generates_text:
-            sizes = embedding_sizes(self.embedding_window, sizes.threads)
-        if sizes not in self._logs:
-            pointer, self._logs[sizes] = open_context(self, sizes, self._kv_type)
+    def context_log(self, sizes: ContextSizes, embeddings: bool) -> Log:
+        """What libllama says as it makes a context."""
+        if (key := (sizes, embeddings)) not in self._logs:
+            kv_type = "f16" if embeddings else self._settings.kv_type
+            pointer, self._logs[key] = open_context(self, sizes, kv_type, embeddings)
             llama_cpp.llama_free(pointer)
-        return self._logs[sizes]
+        return self._logs[key]
 
     def compute_bytes(self, sizes: ContextSizes) -> Counter[str]:
-        """By device. An embedding model has no pool, so its cells count here."""
+        """By device, with the embedder's context.
+
+        On a GPU, that of a model that makes text fits in the headroom and the pool's margin.
+        """
+        if not self.generates_text:
+            return self._embedder_bytes(sizes)
+        return self.step_bytes(sizes) + Counter({HOST: self._embedder_bytes(sizes)[HOST]})
+
+    def step_bytes(self, sizes: ContextSizes) -> Counter[str]:
+        if not self.generates_text:
+            return self._embedder_bytes(sizes)
         # Even a dry context keeps a record of each cell, so the largest pools are scaled up to.
         cells = min(sizes.cells, GPU_CELLS)
-        log = self.context_log(sizes._replace(cells=cells))
+        log = self.context_log(sizes._replace(cells=cells), embeddings=False)
         found = log.buffers("compute")
-        lines = [] if self.generates_text else log.find(r"^llama_kv_cache: size = +([\d.]+) MiB")
-        extra = sum(int(float(line[1]) * 2**20) for line in lines)
-        scaled = Counter(
-            {name: size * sizes.cells // cells + extra for name, size in found.items()}
-        )
+        scaled = Counter({name: size * sizes.cells // cells for name, size in found.items()})
         return scaled + log.buffers("output")
+
+    def _embedder_bytes(self, pool: ContextSizes) -> Counter[str]:
+        sizes = Embedder(self, pool, self._settings.ctx).sizes
+        log = self.context_log(sizes, embeddings=True)
+        lines = (line for line in log.find(_CACHE_LINE) if line[3])
+        cache_bytes = sum(int(float(line[3]) * 2**20) for line in lines)
+        found = Counter({name: size + cache_bytes for name, size in log.buffers("compute").items()})
+        # The output buffer starts with a row for each input, and grows to one for each token.
+        found[HOST] += log.buffers("output").total() * sizes.batch_tokens // sizes.slots
+        return found
+
+
+def survey(header: Header, run: DryRun, threads: int) -> ModelShape:
+    """A model's shape, from its header and a dry run on the CPU."""
+    output = len(run.log.find(r"layer +\d+ assigned to device")) - 1
+    weights: Counter[int] = Counter()
+    experts: Counter[int] = Counter()
+    loaded, copies = _loaded(header, run)
+    for tensor in loaded:
+        if block := _BLOCK.match(tensor.name):
+            weights[int(block[1])] += tensor.size_bytes
+            experts[int(block[1])] += tensor.size_bytes if block[2] else 0
+        else:
+            weights[-1 if _INPUT.match(tensor.name) else output] += tensor.size_bytes
+    repack_bytes = sum(size - tensor.size_bytes for tensor, size in copies.items())
+    by_name, tied_bytes = {tensor.name: tensor for tensor in loaded}, 0
+    if "output.weight" not in by_name and (tied := by_name.get("token_embd.weight")):
+        # The output is a second tensor of the same name, which fares like others of its type.
+        tied_bytes = tied.size_bytes
+        growth = (size / each.size_bytes for each, size in copies.items() if each.type == tied.type)
+        repack_bytes += int(tied_bytes * next(growth, 0))
+        weights[output] += tied_bytes
+    cells, slots = _cache_bytes(header, run, threads) if run.generates_text else ({}, {})
+    return ModelShape(
+        layers=tuple(
+            Layer(weights[index], experts[index], cells.get(index, 0), slots.get(index, 0))
+            for index in range(output + 1)
+        ),
+        input_bytes=weights[-1],
+        tied_bytes=tied_bytes,
+        repack_bytes=repack_bytes if copies else None,
+        spare_slots=0 if run.plain_attention else _CHECKPOINT_SLOTS,
+        trained_window=run.trained_window,
+    )
+
+
+def _loaded(header: Header, run: DryRun) -> tuple[list[TensorInfo], dict[TensorInfo, int]]:
+    """The tensors that libllama loads, and the new size of each one that it repacks."""
+    try:
+        get_tensor = llama_cpp.llama_cpp._lib[_GET_TENSOR]
+    except AttributeError:
+        # A build may hide its C++ names. Repacking is then allowed, and taken to add nothing.
+        return list(header.tensors), {tensor: tensor.size_bytes for tensor in header.tensors[:1]}
+    get_tensor.restype = ctypes.c_void_p
+    plain = ggml("backend_cpu_buffer_type").value
+    loaded, copies = [], {}
+    for tensor in header.tensors:
+        if found := ctypes.c_void_p(get_tensor(ctypes.c_void_p(run.pointer), tensor.name.encode())):
+            loaded.append(tensor)
+            buffer = ctypes.c_void_p(fields(found).buffer)
+            if buffer and ggml("backend_buffer_get_type", buffer).value != plain:
+                copies[tensor] = ggml("backend_buffer_get_alloc_size", buffer, found).value or 0
+    return loaded, copies
+
+
+def _cache_bytes(
+    header: Header, run: DryRun, threads: int
+) -> tuple[dict[int, float], dict[int, float]]:
+    """For a cell and for a slot, by layer. Each cache logs its layers, and then its size."""
+    sizes = ContextSizes(CPU_CELLS, MAX_SLOTS, BATCH_SIZES[0], threads)
+    heads = dict(enumerate(header.arrays.get(f"{header.architecture}.attention.head_count_kv", ())))
+    cells: dict[int, float] = {}
+    slots: dict[int, float] = {}
+    shares: dict[int, float] = {}
+    for line in run.context_log(sizes, embeddings=False).find(_CACHE_LINE):
+        attention = line[1] == "kv_cache"
+        if line[2]:
+            shares[int(line[2])] = heads.get(int(line[2]), 1) if attention else 1
+            continue
+        found, count = (cells, sizes.cells) if attention else (slots, sizes.slots)
+        unit_bytes = float(line[3]) * 2**20 / count / (sum(shares.values()) or 1)
+        for layer, share in shares.items():
+            found[layer] = found.get(layer, 0) + share * unit_bytes
+        shares = {}
+    return cells, slots

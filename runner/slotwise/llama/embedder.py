@@ -1,84 +1,70 @@
-"""Embeddings, from a small context of their own that is made on first use.
+"""Embeddings, from a small context of their own. A model that makes text gets it on first use.
 
-Pooling needs a whole input in one micro-batch, so inputs share no cells and leave none behind.
+libllama computes and keeps a row of logits for every token that a decoder embeds: 1.2 GB for
+2,048 tokens of Qwen's. So a decoder takes a long input in parts, and their vectors are pooled here.
 """
 
-from array import array
 from collections.abc import Sequence
 
 import llama_cpp
 import numpy as np
 
-from slotwise.engine.core.sequence import TokenArray
-from slotwise.engine.core.step import Run
-from slotwise.llama.batch import Batch
-from slotwise.llama.log import Log
+from slotwise.engine.backend import EmbeddingLimits
+from slotwise.engine.core.step import DecodeError, Run
+from slotwise.llama.context import Context
 from slotwise.llama.weights import Weights
-from slotwise.placement.sizing import CELL_BLOCK, ContextSizes, round_up
-from slotwise_protocol.errors import ErrorCode, SlotwiseError
+from slotwise.placement.sizing import BATCH_SIZES, CELL_BLOCK, ContextSizes, round_up
+from slotwise_protocol.errors import SlotwiseError
 
 MAX_INPUTS = 32
-# The compute buffer grows with the longest input, so a longer one takes --ctx.
+# Memory grows with the longest input, so a longer one takes --ctx.
 DEFAULT_WINDOW, MAX_WINDOW = 2048, 8192
 
 
-def embedding_window(model: Weights, ctx: int | None) -> int:
-    wanted = ctx if ctx and not model.generates_text else min(ctx or MAX_WINDOW, DEFAULT_WINDOW)
-    # A model with learned positions aborts beyond them.
-    return min(wanted, model.trained_window or wanted, MAX_WINDOW)
-
-
-def embedding_sizes(window: int, threads: int) -> ContextSizes:
-    cells = round_up(window, CELL_BLOCK)
-    return ContextSizes(cells, MAX_INPUTS, cells, threads)
-
-
 class Embedder:
-    def __init__(self, model: Weights, threads: int, ctx: int | None) -> None:
-        self.window = embedding_window(model, ctx)
+    def __init__(self, model: Weights, pool: ContextSizes, ctx: int | None) -> None:
+        """`pool` is the plan's, whose threads and micro-batch are used here too."""
+        wanted = ctx if ctx and not model.generates_text else min(ctx or MAX_WINDOW, DEFAULT_WINDOW)
+        # A model with learned positions aborts beyond them.
+        window = min(wanted, model.trained_window or wanted, MAX_WINDOW)
+        cells = round_up(window, CELL_BLOCK)
+        batch_tokens = min(cells, pool.batch_tokens if model.generates_text else BATCH_SIZES[0])
+        self._takes_last = model.causal and model.pooling == llama_cpp.LLAMA_POOLING_TYPE_LAST
+        splits = model.generates_text or self._takes_last
+        self.sizes = ContextSizes(
+            cells, MAX_INPUTS, batch_tokens if splits else cells, pool.threads
+        )
+        self.limits = EmbeddingLimits(window, batch_tokens, MAX_INPUTS, splits, *_frame(model))
+        self.context: Context | None = None
         self._model = model
-        self._sizes = embedding_sizes(self.window, threads)
-        self._context: llama_cpp.llama_context_p | None = None
-        self._batch = Batch(self.window)
-        vocab = llama_cpp.llama_model_get_vocab(model.pointer)
-        # What the model was trained to see around every input, whatever its file says of a BOS.
-        self.prefix: list[int] = []
-        self.suffix: list[int] = []
-        if llama_cpp.llama_vocab_type(vocab) == llama_cpp.LLAMA_VOCAB_TYPE_WPM:
-            self.prefix = [llama_cpp.llama_vocab_bos(vocab)]
-            self.suffix = [llama_cpp.llama_vocab_sep(vocab)]
-        elif llama_cpp.llama_vocab_get_add_eos(vocab):
-            self.suffix = [llama_cpp.llama_vocab_eos(vocab)]
-        if not model.generates_text:
-            # The first pass packs the weights, which no request should wait for.
-            self.embed([array("i", [0])])
+        self._last = np.empty((0, 0), np.float32)
 
-    def embed(self, inputs: Sequence[TokenArray]) -> list[bytes]:
-        """Takes at most MAX_INPUTS, of at most `window` tokens together. Gives float32 vectors."""
-        context = self._context = self._context or self._open()
-        if memory := llama_cpp.llama_get_memory(context):
-            llama_cpp.llama_memory_clear(memory, False)
-        runs = [Run(slot, 0, tokens, len(tokens)) for slot, tokens in enumerate(inputs)]
-        if code := llama_cpp.llama_decode(context, self._batch.fill(runs)):
-            message = f"llama_decode returned {code}: {Log().cause}"
-            raise SlotwiseError(ErrorCode.DECODE_FAILED, message)
-        width = llama_cpp.llama_model_n_embd_out(self._model.pointer)
-        pooled = (llama_cpp.llama_get_embeddings_seq(context, run.slot) for run in runs)
-        return [
-            np.ctypeslib.as_array(vector, (width,)).astype("<f4").tobytes() for vector in pooled
-        ]
+    def embed(self, runs: Sequence[Run]) -> list[bytes]:
+        context = self.context = self.context or self._open()
+        if not runs[0].position:
+            context.clear()
+        vectors = context.embed(runs)
+        if runs[0].position and not self._takes_last:
+            # The mean over all parts so far.
+            vectors += (self._last - vectors) * (runs[0].position / runs[0].end)
+        self._last = vectors
+        return [vector.tobytes() for vector in vectors.astype("<f4")]
 
-    def _open(self) -> llama_cpp.llama_context_p:
-        params = llama_cpp.llama_context_default_params()
-        params.n_ctx = self._sizes.cells
-        params.n_seq_max = self._sizes.slots
-        params.n_batch = params.n_ubatch = self._sizes.batch_tokens
-        params.n_threads = params.n_threads_batch = self._sizes.threads
-        params.kv_unified = params.embeddings = True
-        params.pooling_type = self._model.pooling or llama_cpp.LLAMA_POOLING_TYPE_MEAN
-        context = self._model.new_context(params)
-        cause = Log().cause
-        if not context:
-            message = f"there is no room for embeddings: {cause}. Try a smaller --kv-tokens"
-            raise SlotwiseError(ErrorCode.LOAD_FAILED, message)
-        return context
+    def _open(self) -> Context:
+        try:
+            return Context(self._model, self.sizes, "f16", embeddings=True)
+        except SlotwiseError as error:
+            if not self._model.generates_text:
+                raise
+            # Text goes on, and only these inputs fail.
+            message = f"there is no room for embeddings: {error}. Try a smaller --kv-tokens"
+            raise DecodeError(message, damaged=False) from None
+
+
+def _frame(model: Weights) -> tuple[list[int], list[int]]:
+    """What the model was trained to see around every input, whatever its file says of a BOS."""
+    vocab = llama_cpp.llama_model_get_vocab(model.pointer)
+    if llama_cpp.llama_vocab_type(vocab) == llama_cpp.LLAMA_VOCAB_TYPE_WPM:
+        return [llama_cpp.llama_vocab_bos(vocab)], [llama_cpp.llama_vocab_sep(vocab)]
+    adds_eos = llama_cpp.llama_vocab_get_add_eos(vocab)
+    return [], [llama_cpp.llama_vocab_eos(vocab)] if adds_eos else []

@@ -3,6 +3,7 @@
 import ctypes
 import os
 import re
+import threading
 from collections import Counter, deque
 from contextlib import suppress
 
@@ -10,24 +11,38 @@ import llama_cpp
 
 from slotwise.placement.machine import HOST
 from slotwise.placement.shortage import out_of_memory, tells_of_shortage
+from slotwise_protocol.errors import ErrorCode, SlotwiseError
 
 _ERROR_LEVEL = 4
 _KEPT_LINES = 20_000
 
 _lines: deque[tuple[int, str]] = deque(maxlen=_KEPT_LINES)
+_device_failed = threading.Event()
 
 
-def _record(level: int, text: bytes, _: ctypes.c_void_p) -> None:
+def record(level: int, text: bytes, _: ctypes.c_void_p) -> None:
     line = text.decode(errors="replace")
     _lines.append((level, line))
+    if level == _ERROR_LEVEL and "command buffer" in line:
+        _device_failed.set()
     if level == _ERROR_LEVEL and tells_of_shortage(line):
         # CUDA aborts right after this line, and its last words do not say why.
         with suppress(OSError):
             os.write(2, text)
 
 
-_callback = llama_cpp.llama_log_callback(_record)
+_callback = llama_cpp.llama_log_callback(record)
 llama_cpp.llama_log_set(_callback, ctypes.c_void_p())
+
+
+def synchronize(context: llama_cpp.llama_context_p) -> None:
+    """Waits for a decode. If it failed on Metal, only the log says so, and the logits are stale."""
+    llama_cpp.llama_synchronize(context)
+    if _device_failed.is_set():
+        _device_failed.clear()
+        (log := Log()).raise_for_shortage()
+        # Metal refuses every later decode, so this ends the runner. The next replays its requests.
+        raise SlotwiseError(ErrorCode.INTERNAL_ERROR, f"the GPU failed: {log.cause}")
 
 
 class Log:

@@ -18,7 +18,7 @@ _BROKEN_AMX = (
 )
 
 
-class Model(Weights):
+class LlamaModel(Weights):
     def __init__(self, path: Path, settings: Settings) -> None:
         self.plan = plan_model(path, settings)
         super().__init__(path, placement_of(self.plan))

@@ -9,9 +9,9 @@ from msgspec.structs import replace
 
 from slotwise.llama.context import GGML_TYPES
 from slotwise.llama.devices import find_machine
-from slotwise.llama.dry_run import DryRun
+from slotwise.llama.dry_run import DryRun, survey
+from slotwise.llama.embedder import Embedder
 from slotwise.llama.kernels.checks import choose_kernels
-from slotwise.llama.survey import survey
 from slotwise.llama.weights import Placement, amx_is_broken
 from slotwise.models.header import Header, check_model
 from slotwise.placement.machine import HOST, Gpu, Machine
@@ -84,7 +84,7 @@ class _Planner:
         if self._on_cpu.generates_text:
             return self._checked(shape, self._settings)
         plan = self._checked(shape, replace(self._settings, kv_tokens=1, ctx=None, slots=1))
-        window = self._on_cpu.embedding_window
+        window = Embedder(self._on_cpu, plan.sizes, self._settings.ctx).limits.window
         return replace(plan, cells=0, slots=0, spare_slots=0, window=window, batch_tokens=window)
 
     def close(self) -> None:
@@ -100,9 +100,11 @@ class _Planner:
         missed_bytes = 0
 
         def measure(sizes: ContextSizes, on_gpu: bool) -> Compute:
-            if self._imagined or not on_gpu:
-                size_bytes = self._on_cpu.compute_bytes(sizes)[HOST]
-                return Compute(size_bytes, size_bytes * on_gpu)
+            if not on_gpu:
+                return Compute(self._on_cpu.compute_bytes(sizes)[HOST])
+            if self._imagined:
+                size_bytes = self._on_cpu.step_bytes(sizes)[HOST]
+                return Compute(size_bytes, size_bytes)
             name = max(self._machine.gpus, key=lambda gpu: (gpu.free_bytes, gpu.bus_id)).name
             found = self._dry_run(Placement(((name, len(shape.layers)),))).compute_bytes(sizes)
             return Compute(found[HOST], found[name] + missed_bytes)

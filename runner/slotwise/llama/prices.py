@@ -6,7 +6,7 @@ The CPU's ratios were measured with Q8_0 weights. The GPU's follow from bandwidt
 from typing import NamedTuple
 
 from slotwise.engine.core.costs import Costs, Work
-from slotwise.llama.model import Model
+from slotwise.llama.model import LlamaModel
 from slotwise.settings import KvType
 
 _NEVER_TILED = 1 << 30
@@ -33,7 +33,7 @@ _OUR_FETCH, _OUR_PAIR = 5.0, 2.5
 _GPU = _Ratios(pass_tokens=100, row=48, tile=2, masked=2, tile_tokens=8)
 
 
-def first_costs(model: Model, kv_type: KvType, pass_s: float) -> Costs:
+def first_costs(model: LlamaModel, kv_type: KvType, pass_s: float) -> Costs:
     """`pass_s` is the time of a batch of one token. It sets the scale and no ratio."""
     plan = model.plan
     ratios = _GPU if plan.gpus else _REPACKED if plan.ggml_repacks else _CPU

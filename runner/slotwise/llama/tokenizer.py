@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 
 import llama_cpp
 
+from slotwise.engine.backend import TooManyTokens
 from slotwise.llama.chunks import Chunker
 from slotwise.llama.specials import HIDDEN, SPECIAL, Special, Specials
 from slotwise.llama.weights import metadata
@@ -18,12 +19,7 @@ ENCODE_LIMIT_S = 5.0
 ALWAYS_COUNTED_CHARACTERS = 1 << 16
 
 
-class TooManyTokens(Exception):
-    def __init__(self, at_least: int) -> None:
-        self.at_least = at_least
-
-
-class Tokenizer:
+class LlamaTokenizer:
     """Never changes once built, so threads may share it. The model must outlive it.
 
     `encode` needs a large stack: see CHUNK_CHARACTERS.
@@ -60,21 +56,16 @@ class Tokenizer:
             self._spaces_first = scheme == "first"
 
     def piece(self, token: int) -> bytes:
-        """A sampled token's bytes, none for a control token. No native call, so the GIL stays."""
+        """It makes no native call, so the step thread keeps the GIL."""
         return self._pieces[self._offsets[token] : self._offsets[token + 1]]
 
     def shown(self, token: int) -> bytes:
         return self.piece(token) or self._controls.get(token, b"")
 
     def escape(self, text: str) -> str:
-        """Marks the control tokens in a user's text, so that `encode` reads them as text."""
         return self._specials.escape(text)
 
     def encode(self, text: str, add_bos: bool = False, limit: int | None = None) -> list[int]:
-        """Reads control tokens. `add_bos` adds one if the model asks for it and it is not there.
-
-        Raises TooManyTokens as soon as a long text is sure to have more than `limit`.
-        """
         deadline = time.thread_time() + ENCODE_LIMIT_S
         limit = limit if len(text) > ALWAYS_COUNTED_CHARACTERS else None
         if limit is not None and len(text) // self._longest > limit:

@@ -68,8 +68,8 @@ class Weights:
         template = llama_cpp.llama_model_chat_template(pointer, None)
         self.chat_template = template.decode(errors="replace") if template else None
         self.pooling = int(metadata(pointer, f"{self.architecture}.pooling_type") or 0)
-        causal = metadata(pointer, f"{self.architecture}.attention.causal") != "false"
-        self.generates_text = causal and not self.pooling
+        self.causal = metadata(pointer, f"{self.architecture}.attention.causal") != "false"
+        self.generates_text = self.causal and not self.pooling
         if (
             llama_cpp.llama_model_has_encoder(pointer)
             or llama_cpp.llama_model_is_diffusion(pointer)

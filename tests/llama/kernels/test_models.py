@@ -14,11 +14,11 @@ import pytest
 
 from slotwise.engine.core.scheduler import Scheduler
 from slotwise.engine.core.step import Run
+from slotwise.llama.backend import LlamaBackend
 from slotwise.llama.context import Context
 from slotwise.llama.embedder import Embedder
-from slotwise.llama.loading import load
-from slotwise.llama.model import Model
-from slotwise.llama.tokenizer import Tokenizer
+from slotwise.llama.model import LlamaModel
+from slotwise.llama.tokenizer import LlamaTokenizer
 from slotwise.placement.sizing import ContextSizes
 from slotwise.settings import Settings
 from tests.llama.kernels.rig import NAMES, every_kernel_is_faster  # noqa: F401
@@ -54,8 +54,8 @@ def logits_under_load(*arms):
         models, loads = [], []
         for path, kernels in arms:
             settings = Settings(kv_tokens=256, slots=6, threads=1, kernels=kernels)
-            models.append(stack.enter_context(closing(Model(path, settings))))
-            loads.append(load(models[-1], settings))
+            models.append(stack.enter_context(closing(LlamaModel(path, settings))))
+            loads.append(LlamaBackend(models[-1], settings))
             stack.callback(loads[-1].context.close)
         scheduler = Scheduler(loads[-1].limits)
         submit_load(scheduler, rng)
@@ -87,12 +87,14 @@ def test_scores_under_sharing_preemption_and_shifts_agree_with_ggml(tiny_model, 
 
 def test_embeddings_agree_with_ggml(tmp_path):
     floats = write_tiny_bert(tmp_path / "bert.gguf")
-    inputs = [array("i", range(5, 5 + length)) for length in (1, 40, 7)]
+    runs = [Run(slot, 0, array("i", range(5, 5 + n)), n) for slot, n in enumerate((1, 40, 7))]
     vectors = []
     for kernels in "ggml", "auto":
-        with closing(Model(floats, Settings(threads=2, kernels=kernels))) as model:
-            vectors.append(np.frombuffer(b"".join(Embedder(model, 2, None).embed(inputs)), "<f4"))
-    # One for the pass at load, and one for both layers of this batch.
+        with closing(LlamaModel(floats, Settings(threads=2, kernels=kernels))) as model:
+            embedder = Embedder(model, model.plan.sizes, None)
+            embedder.embed(runs[:1])
+            vectors.append(np.frombuffer(b"".join(embedder.embed(runs)), "<f4"))
+    # One for the first batch, and one for both layers of the second.
     assert model.kernels.hook.masks_scheduled == 2
     np.testing.assert_allclose(*vectors, atol=5e-3)
 
@@ -102,10 +104,10 @@ def test_a_real_model_is_as_close_to_its_floats_as_on_ggml(smollm, tmp_path):
     text, rows = Path(os.__file__).read_text()[:2000], []
     for path, kernels in (floats, "ggml"), (smollm, "ggml"), (smollm, "auto"):
         with (
-            closing(Model(path, Settings(threads=1, kernels=kernels))) as model,
+            closing(LlamaModel(path, Settings(threads=1, kernels=kernels))) as model,
             closing(Context(model, ContextSizes(256, 128, 256, 1), "f16")) as context,
         ):
-            tokens = array("i", Tokenizer(model.pointer).encode(text, add_bos=False)[:128])
+            tokens = array("i", LlamaTokenizer(model.pointer).encode(text, add_bos=False)[:128])
             rows.append(context.execute((), [Run(0, 0, tokens, 128)]).copy())
     floats.unlink()
     true, theirs, ours = rows
@@ -117,7 +119,10 @@ def test_one_copy_of_the_weights_is_resident_and_the_pool_only_as_it_fills(smoll
         return psutil.Process().memory_info().rss - before
 
     settings, before = Settings(threads=1), psutil.Process().memory_info().rss
-    with closing(Model(smollm, settings)) as model, closing(load(model, settings).context) as pool:
+    with (
+        closing(LlamaModel(smollm, settings)) as model,
+        closing(LlamaBackend(model, settings).context) as pool,
+    ):
         assert pool.cells_bytes > 700 * MIB and model.mapped_bytes < MIB
         assert grown_bytes() < 1.7 * smollm.stat().st_size
         before += grown_bytes()

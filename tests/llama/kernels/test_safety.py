@@ -12,7 +12,7 @@ import slotwise
 from slotwise.llama.kernels import cache, checks, ggml
 from slotwise.llama.kernels.library import host_library
 from slotwise.llama.kernels.runtime import Kernels
-from slotwise.llama.model import Model
+from slotwise.llama.model import LlamaModel
 from slotwise.settings import Settings
 from slotwise.supervisor import process
 from tests.llama.kernels.rig import NAMES, every_kernel_is_faster  # noqa: F401
@@ -44,7 +44,7 @@ def quantized(tiny_model, tmp_path_factory):
 
 
 def chosen(path, **settings):
-    with closing(Model(path, Settings(threads=1, **settings))) as model:
+    with closing(LlamaModel(path, Settings(threads=1, **settings))) as model:
         used = model.plan.kernels
         assert bool(model.kernels) == bool(used.formats or used.attention)
         return used

@@ -1,25 +1,28 @@
 """Moves sequences between the queue and the pool.
 
 Invariants:
-- One order, by rank, decides admission and preemption.
-  Only one whose prefix is resident may overtake, and each is overtaken a bounded number of times.
-- One who waits for a prefix holds nothing. Once its turn has come, it lends its rank to the
-  sequence that computes that prefix.
-- `holdup` is about the first in the queue, and is forgotten when another takes that place.
+- Rank decides admission and preemption. Only a sequence whose prompt is mostly cached may overtake
+  another, and each is overtaken a bounded number of times.
+- A sequence that waits for a prefix holds no slot and no cells. Once its turn has come, it lends
+  its rank to the sequence that computes that prefix.
+- `holdup` is why the first in the queue waits. It is reset when another takes that place.
 """
 
 from bisect import bisect_left
+from collections.abc import Collection
 from itertools import islice
 from operator import attrgetter
 
 from slotwise.engine.core.ledger import Match
 from slotwise.engine.core.limits import Limits
 from slotwise.engine.core.pool import Pool
-from slotwise.engine.core.prefixes import Prefixes
-from slotwise.engine.core.room import Room
+from slotwise.engine.core.prefixes import PrefixSharing
 from slotwise.engine.core.sequence import Rank, Sequence
 from slotwise_protocol.messages import Holdup
 
+FIRST_GUESS_TOKENS = 64
+# The weight of the newest answer in the running mean of output lengths.
+LEARNING_RATE = 1 / 8
 # How many waiting sequences are searched for prefixes in common with running ones.
 LOOKAHEAD = 64
 
@@ -29,20 +32,54 @@ Ranks = dict[Sequence, Rank]
 _by_rank = attrgetter("rank")
 
 
+class CellBudget:
+    """Whether the pool has room for a sequence. It reserves a likely output, not the largest."""
+
+    def __init__(self, limits: Limits, pool: Pool) -> None:
+        self._limits = limits
+        self._pool = pool
+        self._likely_output = float(FIRST_GUESS_TOKENS)
+
+    def learn(self, finished: Sequence) -> None:
+        self._likely_output += LEARNING_RATE * (len(finished.output) - self._likely_output)
+
+    def demand(self, sequence: Sequence, computed: int) -> int:
+        """The cells to set aside for a sequence that has its first `computed`."""
+        return len(sequence.tokens) - computed + self._growth([sequence])
+
+    def fits(
+        self, sequence: Sequence, match: Match, beside: Collection[Sequence], reserved: int
+    ) -> bool:
+        """Whether it fits beside these running sequences, once all else is evicted."""
+        room = self._limits.cells - reserved - self.demand(sequence, match.length)
+        room -= sum([len(other.tokens) - other.computed for other in beside]) + self._growth(beside)
+        # Counting the cells that are held is prefilling, and the cells in use are a bound on them.
+        return self._pool.ledger.used <= room or self._pool.cells_held(beside, match) <= room
+
+    def _growth(self, sequences: Collection[Sequence]) -> int:
+        likely, least, cells = int(self._likely_output), self._limits.headroom_tokens, 0
+        for sequence in sequences:
+            # Half, since sequences are at all stages and do not peak together.
+            growth = (likely - len(sequence.output)) // 2
+            growth = growth if growth > least else least
+            cells += growth if growth < sequence.growth_left else sequence.growth_left
+        return cells
+
+
 class Admission:
     def __init__(self, limits: Limits, pool: Pool) -> None:
         self.waiting: list[Sequence] = []
         self.holdup: Holdup | None = None
         self.preemptions = 0
-        # Nothing has come, gone or shrunk since the first who waits was found not to fit.
+        # The first in the queue did not fit, and is not tried again until something changes.
         self.blocked = False
-        # A prompt or a checkpoint has just been computed, so others may have become resident.
+        # A prompt or a checkpoint has just been computed, so more prefixes may now be cached.
         self.prompt_came_in = False
         self._limits = limits
         self._pool = pool
-        self._room = Room(limits, pool)
-        self._prefixes = Prefixes(limits, pool)
-        # How many may run at once. It is below its most only after a failed decode.
+        self._budget = CellBudget(limits, pool)
+        self._prefixes = PrefixSharing(limits, pool)
+        # How many may run at once. A failed decode lowers it for a while.
         self._width = self._most_width = limits.slots - limits.spare_slots
 
     def enqueue(self, sequence: Sequence, holdup: Holdup | None = None) -> None:
@@ -53,7 +90,7 @@ class Admission:
 
     def remove(self, sequence: Sequence) -> None:
         if sequence.finish_reason:
-            self._room.learn(sequence)
+            self._budget.learn(sequence)
         if sequence in self._pool.running:
             self._pool.release(sequence)
             self._width = min(2 * self._width, self._most_width)
@@ -77,17 +114,17 @@ class Admission:
             self.preempt(sequence)
 
     def admit(self) -> list[Sequence]:
-        """Starts those who may start. Returns all the running sequences, in order."""
+        """Starts the sequences that may start. Returns all the running ones, in order."""
         ranks = {sequence: sequence.rank for sequence in self._pool.running}
         if not self.blocked:
             self._admit_in_order(ranks)
         if self.prompt_came_in:
             self.prompt_came_in = False
-            self._admit_resident(ranks)
+            self._admit_cached(ranks)
         return sorted(ranks, key=ranks.__getitem__)
 
     def _admit_in_order(self, ranks: Ranks) -> None:
-        # Those who wait for a prefix are passed, but no later one may crowd them out.
+        # Sequences that wait for a prefix are passed over, but a slot and cells are kept for each.
         passed = reserved = 0
         while passed < len(self.waiting):
             sequence = self.waiting[passed]
@@ -105,24 +142,24 @@ class Admission:
                 owner, length = computing
                 ranks[owner] = min(ranks[owner], sequence.rank)
                 passed += 1
-                reserved += self._room.demand(sequence, length)
+                reserved += self._budget.demand(sequence, length)
                 continue
-            if not self._room.fits(sequence, match, ahead, reserved):
+            if not self._budget.fits(sequence, match, ahead, reserved):
                 self._note(passed, "cells")
                 # A prefix that is still being computed may yet make it fit.
                 self.blocked = not passed and not _backlog(ahead)
                 return
             while len(ranks) > len(ahead) and (
                 self._pool.slots_needed(ranks) + passed >= self._width
-                or not self._room.fits(sequence, match, ranks, reserved)
+                or not self._budget.fits(sequence, match, ranks, reserved)
             ):
                 last = max(ranks, key=ranks.__getitem__)
                 del ranks[last]
                 self.preempt(last)
             self._start(passed, match, ranks, skipped=[])
 
-    def _admit_resident(self, ranks: Ranks) -> None:
-        """Starts those whose prefix has just come in, where that takes no one's slot or cells.
+    def _admit_cached(self, ranks: Ranks) -> None:
+        """Starts sequences whose prefix has just been computed, if that preempts no other.
 
         Their tails then attend over it together, and they decode while other prompts prefill.
         """
@@ -132,23 +169,23 @@ class Admission:
             if self._pool.slots_needed(ranks) + len(skipped) >= self._width:
                 return
             match = self._pool.match(sequence)
-            resident = self._prefixes.may_overtake(sequence, match, skipped)
-            if resident and not self._prefixes.worth_waiting(sequence, match):
-                if not self._room.fits(sequence, match, ranks, reserved):
+            cached = self._prefixes.may_overtake(sequence, match, skipped)
+            if cached and not self._prefixes.worth_waiting(sequence, match):
+                if not self._budget.fits(sequence, match, ranks, reserved):
                     return
                 self._start(len(skipped), match, ranks, skipped)
             else:
                 skipped.append(sequence)
-                reserved += self._room.demand(sequence, match.length)
+                reserved += self._budget.demand(sequence, match.length)
 
     def _start(self, place: int, match: Match, ranks: Ranks, skipped: list[Sequence]) -> None:
         sequence = self._dequeue(place)
-        slow = [s for s in ranks if len(s.tokens) - s.computed > 1 and not s.favoured]
-        sequence.favoured = self._prefixes.may_overtake(sequence, match, slow)
-        for other in skipped + slow * sequence.favoured:
+        prefilling = [s for s in ranks if len(s.tokens) - s.computed > 1 and not s.favoured]
+        sequence.favoured = self._prefixes.may_overtake(sequence, match, prefilling)
+        for other in skipped + prefilling if sequence.favoured else skipped:
             other.overtaken += 1
         self._pool.acquire(sequence, match)
-        self._prefixes.foresee(sequence, islice(self.waiting, LOOKAHEAD))
+        self._prefixes.plan_checkpoints(sequence, islice(self.waiting, LOOKAHEAD))
         ranks[sequence] = sequence.rank
 
     def _dequeue(self, place: int) -> Sequence:

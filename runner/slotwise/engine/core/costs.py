@@ -16,7 +16,7 @@ LEARNING_RATE = 0.3
 MAX_SURPRISE = math.log(2)
 
 
-class Shape(NamedTuple):
+class BatchShape(NamedTuple):
     """All of a batch that bears on its cost."""
 
     runs: int = 0
@@ -33,12 +33,12 @@ class Shape(NamedTuple):
     held: int = 0
 
     @classmethod
-    def of_single_tokens(cls, positions: list[int]) -> "Shape":
+    def of_single_tokens(cls, positions: list[int]) -> "BatchShape":
         runs, total = len(positions), sum(positions)
         return cls(runs, runs, runs, total, total + runs / 2, 1, 1, max(positions) + 1)
 
-    def plus(self, position: int, count: int, outputs: int, held: int) -> "Shape":
-        return Shape(
+    def plus(self, position: int, count: int, outputs: int, held: int) -> "BatchShape":
+        return BatchShape(
             self.runs + 1,
             self.tokens + count,
             self.outputs + outputs,
@@ -83,7 +83,7 @@ class Costs:
         )
         return replace(self, prices=Work(*prices))
 
-    def work(self, shape: Shape, used_cells: int) -> Work:
+    def work(self, shape: BatchShape, used_cells: int) -> Work:
         runs, tokens, outputs, positions, pairs, shortest, longest, deepest, held = shape
         ends, tile = positions + tokens, self.tile_tokens
         if not tile:

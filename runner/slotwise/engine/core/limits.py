@@ -15,7 +15,7 @@ class Limits:
     batch_tokens: int
     # A first estimate, which measured steps correct.
     costs: Costs
-    # A wait between two tokens that no reader minds, so prompts may always add this much.
+    # A wait between two tokens that no parser minds, so prompts may always add this much.
     patience_s: float = 0.15
     # The most rows of logits that a batch may yield.
     batch_outputs: int
@@ -31,7 +31,7 @@ class Limits:
     queue_tokens: int = 1 << 27
     # One level of priority is worth this many arrivals, which bounds how often one is passed.
     aging_arrivals: int = 8192
-    # How many whose prefix is resident may go before one sequence.
+    # How many sequences with a cached prefix may go before one without.
     overtakes: int = 32
     # A shorter common prefix is cheaper to compute twice than to wait for.
     shared_tokens: int = 16
@@ -41,3 +41,7 @@ class Limits:
     def __post_init__(self) -> None:
         # A decode step carries a token, and yields a row, for every slot.
         assert self.spare_slots < self.slots <= self.batch_outputs <= self.batch_tokens
+
+    def aged(self, priority: int, arrival: int) -> int:
+        """The place of any work in the one order. Lower goes first."""
+        return arrival + priority * self.aging_arrivals

@@ -12,11 +12,11 @@ from slotwise.engine.core.limits import Limits
 from slotwise.engine.core.pool import Pool
 from slotwise.engine.core.sequence import Sequence, common_length
 
-# A prompt counts as resident with this many tokens in the pool for each that is not.
-RESIDENT_RATIO = 4
+# A prompt counts as cached with this many tokens in the pool for each that is not.
+CACHED_RATIO = 4
 
 
-class Prefixes:
+class PrefixSharing:
     def __init__(self, limits: Limits, pool: Pool) -> None:
         self._limits = limits
         self._pool = pool
@@ -36,15 +36,15 @@ class Prefixes:
         return None
 
     def may_overtake(self, sequence: Sequence, match: Match, passed: list[Sequence]) -> bool:
-        """Whether it has little left to compute, and none of `passed` has had its fill of such."""
+        """Whether it is mostly cached, and none of `passed` is more urgent or often overtaken."""
         left = len(sequence.tokens) - match.length
-        return RESIDENT_RATIO * left <= match.length and all(
+        return CACHED_RATIO * left <= match.length and all(
             other.overtaken < self._limits.overtakes
             and other.request.priority >= sequence.request.priority
             for other in passed
         )
 
-    def foresee(self, sequence: Sequence, waiting: Iterable[Sequence]) -> None:
+    def plan_checkpoints(self, sequence: Sequence, waiting: Iterable[Sequence]) -> None:
         """Plans the checkpoints of a sequence that has just started.
 
         A prefix that another slot has run past is taken as a sign that more will come for it.

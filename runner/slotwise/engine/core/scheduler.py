@@ -7,6 +7,7 @@ Invariants:
 - A plan with runs is followed at once by `recover`, or by `commit` and its calls of `advance`.
 """
 
+import sys
 from itertools import count
 
 from slotwise.engine.core.admission import Admission
@@ -14,12 +15,14 @@ from slotwise.engine.core.limits import Limits
 from slotwise.engine.core.pool import Pool
 from slotwise.engine.core.sequence import Sequence
 from slotwise.engine.core.shaping import Shaper
-from slotwise.engine.core.step import Plan
+from slotwise.engine.core.step import StepPlan
 from slotwise_protocol.errors import SlotwiseError
 from slotwise_protocol.messages import Holdup
 
 # A sequence fails after this many failed decodes in a row with the pool to itself.
 MAX_FAILURES = 3
+# More urgent streams get this many steps between two batches of embeddings.
+URGENT_STEPS = 32
 
 
 class Scheduler:
@@ -29,7 +32,7 @@ class Scheduler:
         self._admission = Admission(limits, self.pool)
         self._shaper = Shaper(limits, self.pool)
         self._arrivals = count()
-        self._queued_tokens = 0
+        self._queued_tokens = self._steps_since_turn = 0
 
     def __len__(self) -> int:
         return len(self.waiting) + len(self.pool.running)
@@ -40,12 +43,36 @@ class Scheduler:
 
     @property
     def holdup(self) -> Holdup | None:
-        """What kept the first in the queue out of the last plan, if that plan got to it."""
+        """Why the first in the queue was left out of the last plan, if that is known."""
         return self._admission.holdup
 
     @property
     def preemptions(self) -> int:
         return self._admission.preemptions
+
+    def streams(self) -> list[Sequence]:
+        """The running sequences that have begun to give tokens."""
+        return [sequence for sequence in self.pool.running if sequence.output]
+
+    def arrive(self, priority: int) -> tuple[int, int]:
+        """The rank of work that comes now, and its number in order of arrival."""
+        arrival = next(self._arrivals)
+        return self.limits.aged(priority, arrival), arrival
+
+    def take_turn(self, rank: int, priority: int) -> int:
+        """How many tokens a batch of embeddings with this rank may have now, or 0.
+
+        Like a prompt, it waits for the prompts ahead of it, and is cut to what streams can bear.
+        """
+        streams = self.streams()
+        prompts = [*self.waiting[:1], *(s for s in self.pool.running if not s.output)]
+        outranked = any(stream.request.priority < priority for stream in streams)
+        if any(prompt.rank[0] < rank for prompt in prompts) or (
+            outranked and self._steps_since_turn < URGENT_STEPS
+        ):
+            return 0
+        self._steps_since_turn = 0
+        return self._shaper.bearable_tokens(streams) if streams else sys.maxsize
 
     def submit(self, sequences: list[Sequence]) -> None:
         """Queues all the choices of one request, or none."""
@@ -58,8 +85,7 @@ class Scheduler:
         ):
             raise SlotwiseError.queue_full()
         self._queued_tokens += tokens
-        arrival = next(self._arrivals)
-        aged = arrival + request.priority * self.limits.aging_arrivals
+        aged, arrival = self.arrive(request.priority)
         for sequence in sequences:
             sequence.rank = (aged, arrival, sequence.choice)
             self._admission.enqueue(sequence)
@@ -69,7 +95,7 @@ class Scheduler:
         self._admission.remove(sequence)
         self._queued_tokens -= len(sequence.request.prompt)
 
-    def plan(self) -> Plan:
+    def plan(self) -> StepPlan:
         order = self._admission.admit()
         self.pool.evict(self.limits.cells - self.limits.cache_cells)
         runs = self._shaper.shape(order)
@@ -78,7 +104,7 @@ class Scheduler:
             self._admission.preempt(order.pop())
             runs = self._shaper.shape(order)
         sequences = tuple(sorted(runs, key=self.pool.running.__getitem__))
-        return Plan(
+        return StepPlan(
             self.pool.ledger.take_operations(),
             tuple(map(runs.__getitem__, sequences)),
             sequences,
@@ -87,9 +113,10 @@ class Scheduler:
             ),
         )
 
-    def commit(self, plan: Plan, took_s: float | None = None) -> None:
+    def commit(self, plan: StepPlan, took_s: float | None = None) -> None:
         """Takes in a decoded batch. Each sampling sequence must then be advanced or removed."""
         self._shaper.charge(took_s)
+        self._steps_since_turn += 1
         for sequence, run in zip(plan.sequences, plan.runs, strict=True):
             self.pool.extend(sequence, run.tokens)
             if not sequence.output and sequence.computed == len(sequence.tokens):
@@ -118,7 +145,7 @@ class Scheduler:
             self.remove(sequence)
         return False
 
-    def recover(self, plan: Plan, damaged: bool) -> Sequence | None:
+    def recover(self, plan: StepPlan, damaged: bool) -> Sequence | None:
         """Makes room after a failed decode. Returns a sequence that cannot run even alone.
 
         Halving the width until something ends also isolates a sequence that causes the failures.

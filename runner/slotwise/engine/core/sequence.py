@@ -58,7 +58,7 @@ class Sequence:
         self.failures = 0
         # The most cells that it can come to need beyond its tokens. A last token needs none.
         self.growth_left = self._growth_left()
-        # Whether its prefill goes before that of others, and how many have so gone before it.
+        # Whether its prompt is computed before longer ones, and how often it was itself overtaken.
         self.favoured = False
         self.overtaken = 0
         self.drafter = Drafter()

@@ -8,12 +8,11 @@ ggml's attention often makes it, takes turns with the streams instead.
 import math
 from collections.abc import Iterator
 
-from slotwise.engine.core.costs import Costs, Shape, Work
+from slotwise.engine.core.costs import BatchShape, Costs, Work
 from slotwise.engine.core.ledger import Span
 from slotwise.engine.core.limits import Limits
 from slotwise.engine.core.pool import Pool
-from slotwise.engine.core.sequence import Sequence
-from slotwise.engine.core.speculation import choose_drafts
+from slotwise.engine.core.sequence import Sequence, TokenArray
 from slotwise.engine.core.step import Run
 
 # Prompts may add this many decode steps to a stream's wait, or `Limits.patience_s` if that is more.
@@ -22,17 +21,27 @@ PREFILL_SHARE = 5
 MAX_TAIL_TOKENS = 256
 # A prompt is cut where the batch comes to a multiple of this, which suits every kernel's tiles.
 _CUT_TOKENS = 16
+# With more sequences than these, a batch is too full for drafts to pay.
+MAX_DRAFTING = 8
+MIN_HIT_RATE = 0.5
+DRAFT_TOKENS = (3, 7, 15, 31)
+# Drafts must promise this much, since the estimate of their cost is rough.
+MIN_GAIN = 1.25
 
 
-class _Batch:
+class _BatchBuilder:
     def __init__(self, limits: Limits, pool: Pool, costs: Costs, decoding: list[Sequence]) -> None:
         self._limits, self._pool, self._costs = limits, pool, costs
         slots = pool.running
         self.runs = {s: Run(slots[s], s.computed, s.tokens[-1:], 1) for s in decoding}
-        self.shape = Shape.of_single_tokens([s.computed for s in decoding]) if decoding else Shape()
+        self.shape = (
+            BatchShape.of_single_tokens([s.computed for s in decoding])
+            if decoding
+            else BatchShape()
+        )
         self._counted: set[Span] = set()
 
-    def seconds(self, shape: Shape | None = None) -> float:
+    def seconds(self, shape: BatchShape | None = None) -> float:
         return self._costs.seconds(self._costs.work(shape or self.shape, self._pool.ledger.used))
 
     def count_cells(self) -> None:
@@ -67,7 +76,9 @@ class _Batch:
     def _is_cheaper_alone(self, sequence: Sequence, count: int, held: int) -> bool:
         if not self.runs:
             return False
-        apart_s = self.seconds() + self.seconds(_plus(Shape(), sequence, count, sequence.computed))
+        apart_s = self.seconds() + self.seconds(
+            _plus(BatchShape(), sequence, count, sequence.computed)
+        )
         return apart_s < self.seconds(_plus(self.shape, sequence, count, held))
 
     def _cuts(self, most: int) -> Iterator[int]:
@@ -115,11 +126,11 @@ class Shaper:
         alone = len(order) == 1 or order[1].is_helper
         costs = self._limits.costs if alone else self._measured
         decoding = [s for s in order if len(s.tokens) - s.computed == 1]
-        batch = _Batch(self._limits, self._pool, costs, decoding)
+        batch = _BatchBuilder(self._limits, self._pool, costs, decoding)
         self._leaves_streams_out = False
         if len(decoding) < len(order):
             batch = self._with_longer_runs(batch, costs, [s for s in order if s not in batch.runs])
-        elif drafted := choose_drafts(self._limits, self._pool, decoding):
+        elif drafted := _choose_drafts(self._limits, self._pool, decoding):
             drafts, batch.shape = drafted
             for sequence, draft in drafts.items():
                 tokens = batch.runs[sequence].tokens + draft
@@ -129,21 +140,31 @@ class Shaper:
         self.work = costs.work(batch.shape, self._pool.ledger.used)
         return batch.runs
 
+    def bearable_tokens(self, streams: list[Sequence]) -> int:
+        """How many tokens of other work may come between two steps of these streams."""
+        costs, shape = self._measured, BatchShape.of_single_tokens([s.computed for s in streams])
+        allowed_s = self._allowed_s(costs.seconds(costs.work(shape, self._pool.ledger.used)))
+        return max(_CUT_TOKENS, int(allowed_s / (costs.prices.tokens + costs.prices.outputs)))
+
+    def _allowed_s(self, step_s: float) -> float:
+        return max(PREFILL_SHARE * step_s, self._limits.patience_s)
+
     def charge(self, took_s: float | None) -> None:
         """Notes that the batch last shaped was decoded."""
         self._streams_are_due = self._leaves_streams_out
         if took_s:
             self._measured = self._measured.corrected(self.work, took_s)
 
-    def _with_longer_runs(self, batch: _Batch, costs: Costs, others: list[Sequence]) -> _Batch:
+    def _with_longer_runs(
+        self, batch: _BatchBuilder, costs: Costs, others: list[Sequence]
+    ) -> _BatchBuilder:
         tails = [s for s in others if _is_stream(s)]
         prompts = sorted((s for s in others if not _is_stream(s)), key=lambda s: not s.favoured)
         positions = [s.computed for s in (*batch.runs, *tails)]
         if not positions:
             batch.add_prompts(prompts, math.inf)
             return batch
-        step_s = batch.seconds(Shape.of_single_tokens(positions))
-        allowed_s = max(PREFILL_SHARE * step_s, self._limits.patience_s)
+        allowed_s = self._allowed_s(batch.seconds(BatchShape.of_single_tokens(positions)))
         batch.count_cells()
         # Tails leave prompts half of the room.
         room = self._limits.batch_tokens - batch.shape.tokens
@@ -152,12 +173,12 @@ class Shaper:
             return batch
         if batch.add_prompts(prompts, batch.seconds() + allowed_s):
             return batch
-        self._leaves_streams_out, apart = True, _Batch(self._limits, self._pool, costs, [])
+        self._leaves_streams_out, apart = True, _BatchBuilder(self._limits, self._pool, costs, [])
         apart.add_prompts(prompts, allowed_s)
         return apart
 
 
-def _plus(shape: Shape, sequence: Sequence, count: int, held: int) -> Shape:
+def _plus(shape: BatchShape, sequence: Sequence, count: int, held: int) -> BatchShape:
     return shape.plus(sequence.computed, count, _outputs(sequence, count), held)
 
 
@@ -172,3 +193,32 @@ def _is_stream(sequence: Sequence) -> bool:
 def _chunk_limit(sequence: Sequence) -> int:
     """The tokens that it has left to compute before its next checkpoint, or in all."""
     return min([len(sequence.tokens), *sequence.checkpoints[:1]]) - sequence.computed
+
+
+def _choose_drafts(
+    limits: Limits, pool: Pool, decoding: list[Sequence]
+) -> tuple[dict[Sequence, TokenArray], BatchShape] | None:
+    """The drafts that give the most tokens a second, and the shape of the batch with them.
+
+    It goes by the first estimate of costs, not a measured one, so that a lone request repeats.
+    """
+    if limits.forks != "anywhere" or len(decoding) > MAX_DRAFTING:
+        return None
+    guesses = {s: s.drafter.draft(s.tokens)[: s.growth_left] for s in decoding if s.output}
+    drafts = {s: ids for s, ids in guesses.items() if ids and s.drafter.hit_rate > MIN_HIT_RATE}
+    if not drafts:
+        return None
+    # A draft may evict cache, but is never worth a preemption.
+    room = min(limits.batch_outputs, limits.cells - pool.cells_held(decoding))
+    offers = []
+    for size in (0, *DRAFT_TOKENS):
+        shape, likely_tokens = BatchShape(), 0.0
+        for sequence in decoding:
+            count = 1 + min(size, len(drafts.get(sequence, ())))
+            shape = shape.plus(sequence.computed, count, count, sequence.computed)
+            likely_tokens += sum(sequence.drafter.hit_rate**ahead for ahead in range(count))
+        if not size or shape.tokens <= room:
+            seconds = limits.costs.seconds(limits.costs.work(shape, pool.ledger.used))
+            offers.append((seconds / likely_tokens * (MIN_GAIN if size else 1), size, shape))
+    _, size, shape = min(offers)
+    return {sequence: draft[:size] for sequence, draft in drafts.items()}, shape

@@ -1,4 +1,4 @@
-"""A step is plan, execute, commit. These are the plan and what comes back from executing it."""
+"""A step is plan, execute, commit. The core makes the plan, and the backend executes it."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -41,7 +41,7 @@ class Run(NamedTuple):
 
 
 @dataclass(frozen=True, slots=True)
-class Plan:
+class StepPlan:
     """The operations apply in order. Then the runs, sorted by slot, decode as one batch."""
 
     operations: tuple[Operation, ...]

@@ -1,0 +1,107 @@
+"""What the engine asks of a backend. `llama/backend.py` is one, and the simulator has another.
+
+A step is one `execute`, and then calls on its output. Logits never cross this interface, so a
+backend may sample on its device. One that has them on the host returns a `sampling.HostOutput`.
+"""
+
+from collections.abc import Hashable, Sequence
+from typing import NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from slotwise.engine.core.limits import Limits
+from slotwise.engine.core.step import Operation, Run
+from slotwise_protocol.messages import Ready
+from slotwise_protocol.request import Options
+
+Indexes = NDArray[np.intp]
+
+
+class TooManyTokens(Exception):
+    def __init__(self, at_least: int) -> None:
+        self.at_least = at_least
+
+
+class Tokenizer(Hashable, Protocol):
+    """Threads share it. It refuses bad input with a SlotwiseError."""
+
+    size: int
+    bos: int | None
+    end_tokens: frozenset[int]
+    # Those that the model must never give.
+    suppressed: tuple[int, ...]
+
+    def piece(self, token: int) -> bytes:
+        """A token's bytes, or none for a control token. It is called for every sampled token."""
+
+    def shown(self, token: int) -> bytes:
+        """A token's bytes, or a control token's name."""
+
+    def escape(self, text: str) -> str:
+        """Marks the control tokens in a user's text, so that `encode` reads them as text."""
+
+    def encode(self, text: str, add_bos: bool = False, limit: int | None = None) -> list[int]:
+        """Adds a BOS only if the model wants one. It may raise TooManyTokens past `limit`."""
+
+    def decode(self, ids: Sequence[int]) -> str: ...
+
+    def check(self, ids: Sequence[int], field: str) -> None: ...
+
+
+class SamplingState(NamedTuple):
+    """With a row of logits, all that decides a token. So a replay draws the same one."""
+
+    options: Options
+    seed: int
+    choice: int
+    prompt: Sequence[int]
+    output: Sequence[int]
+    # A grammar's bit for each token, the lowest first. It overrules `ignore_eos`.
+    allowed: bytes | None = None
+
+
+class StepOutput(Protocol):
+    """The rows of logits of all runs, numbered in their order. It lasts until the next step."""
+
+    decode_s: float
+
+    def sample(self, rows: list[int], states: list[SamplingState], keep: bool) -> list[int | None]:
+        """A token for each row, or None if it is unusable. Without `keep`, the rows are spent."""
+
+    def logprobs(
+        self, row: int, tokens: Indexes | list[int], top: int
+    ) -> tuple[NDArray[np.float64], list[int]]:
+        """The log-probabilities of `tokens` and then of the `top` likeliest, and those likeliest.
+
+        They are the model's own, before any bias or grammar. An unusable row gives NaN.
+        """
+
+
+class EmbeddingLimits(NamedTuple):
+    window: int
+    # The most tokens, and the most inputs, that are packed into one batch.
+    batch_tokens: int
+    batch_inputs: int
+    # Whether an input may be computed in parts. If not, a longer one is a batch of its own.
+    splits: bool
+    # The tokens that the model was trained to see around every input.
+    prefix: list[int]
+    suffix: list[int]
+
+
+class Backend(Protocol):
+    """Only the step thread calls it. Any error but a DecodeError ends the runner."""
+
+    tokenizer: Tokenizer
+    # With the first estimate of step costs.
+    limits: Limits
+    embedding_limits: EmbeddingLimits
+    # What the supervisor is told. An embedding model has no `pool`, and `execute` is never called.
+    ready: Ready
+
+    def execute(self, operations: Sequence[Operation], runs: Sequence[Run]) -> StepOutput:
+        """Applies the operations in order, and then decodes the runs as one batch."""
+
+    def embed(self, runs: Sequence[Run]) -> list[bytes]:
+        """Each input's float32 vector so far. A lone run may go on from the last call's."""
