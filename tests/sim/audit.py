@@ -41,7 +41,7 @@ def audit_holdup(scheduler):
     running, holdup = scheduler.pool.running, scheduler.holdup
     assert scheduler.waiting or holdup is None, "a holdup outlives the queue"
     if holdup == "slot":
-        assert len(running) >= scheduler._admission._width, "a slot is free"
+        assert scheduler.pool.slots_needed(running) >= scheduler._admission._width, "a slot is free"
     if holdup == "prefill":
         backlog = sum(len(sequence.tokens) - sequence.computed for sequence in running)
         assert backlog >= scheduler.limits.batch_tokens, "the batch has room"

@@ -1,4 +1,4 @@
-"""A pool of cells without a model.
+"""A backend with a pool of cells and no model. It has no logits, like one that samples on a GPU.
 
 A cell's value hashes all the cells that its token attended to, and the next token comes from the
 last value. So a sequence that sees one wrong cell goes on with other tokens.
@@ -6,30 +6,94 @@ last value. So a sequence that sees one wrong cell goes on with other tokens.
 
 from dataclasses import dataclass
 
+import numpy as np
+
+from slotwise.engine.backend import EmbeddingLimits
 from slotwise.engine.core.step import DecodeError, Fork
+
+END = 255
+
+
+class ByteTokenizer:
+    size, bos, end_tokens, suppressed = 256, None, frozenset([END]), ()
+
+    def piece(self, token):
+        return b"" if token == END else bytes([token % 256])
+
+    shown = piece
+
+    def escape(self, text):
+        return text
+
+    def encode(self, text):
+        return list(text.encode())
 
 
 @dataclass(eq=False)
 class Cell:
     token: int
     value: int
-    salt: str
+    salt: str | None = None
 
 
 def attend(values, token):
     return hash((*values, token))
 
 
+def values_of(tokens):
+    values = []
+    for token in tokens:
+        values.append(attend(values, token))
+    return values
+
+
 def draw(value, choice, index):
-    """One of two tokens, so that prefixes collide, and whether it ends the answer."""
+    """One of two tokens, so that prefixes collide, and whether the answer ends instead."""
     number = hash((value, choice, index)) >> 8
     return number % 2, number % 41 == 0
 
 
-class Backend:
-    def __init__(self, limits):
-        self.limits = limits
+def logprob(value, token):
+    return -((hash((value, int(token))) >> 8) % 10**6) / 10**5
+
+
+def vector_of(tokens):
+    return np.float32(values_of(tokens)[-1] % 2**24).tobytes()
+
+
+class SimOutput:
+    def __init__(self, values, draw, decode_s):
+        self.values, self.draw, self.decode_s = values, draw, decode_s
+
+    def sample(self, rows, states, keep):
+        tokens = []
+        for row, state in zip(rows, states, strict=True):
+            assert self.values[row] is not None, "a spent row is sampled"
+            token, stops = self.draw(self.values[row], state.choice, len(state.output))
+            if state.allowed:
+                tokens.append(token if state.allowed[0] >> token & 1 else 1 - token)
+            else:
+                tokens.append(END if stops else token)
+            if not keep:
+                self.values[row] = None
+        return tokens
+
+    def logprobs(self, row, tokens, top):
+        assert self.values[row] is not None, "a spent row is scored"
+        return np.array([logprob(self.values[row], token) for token in tokens]), []
+
+
+class SimBackend:
+    tokenizer = ByteTokenizer()
+
+    def __init__(self, limits, draw, random=None):
+        """With `random`, steps take random times, which the scheduler learns from."""
+        self.limits, self.draw, self.random = limits, draw, random
+        self.embedding_limits = EmbeddingLimits(64, limits.batch_tokens, 3, True, [], [])
         self.slots = [[] for _ in range(limits.slots)]
+        self.embedding = []
+        # For the next call: None, "no cells" or "damaged".
+        self.fault = None
 
     def cells(self):
         return {cell for slot in self.slots for cell in slot}
@@ -48,28 +112,33 @@ class Backend:
                 assert anywhere or operation.length == 0, "memory was rewound that cannot be"
                 del self.slots[operation.slot][operation.length :]
 
-    def execute(self, plan, fault=None):
-        """Returns each sequence's outputs, as values by position."""
-        self.apply(plan.operations)
-        tokens = sum(len(run.tokens) for run in plan.runs)
-        assert tokens <= self.limits.batch_tokens, "the batch is too large"
-        assert sum(run.outputs for run in plan.runs) <= self.limits.batch_outputs
+    def execute(self, operations, runs):
+        self.apply(operations)
+        tokens = sum(len(run.tokens) for run in runs)
+        assert 0 < tokens <= self.limits.batch_tokens, "the batch is empty or too large"
+        assert sum(run.outputs for run in runs) <= self.limits.batch_outputs
         assert tokens <= self.limits.cells - len(self.cells()), "the batch does not fit the pool"
-        slots = [run.slot for run in plan.runs]
+        slots = [run.slot for run in runs]
         assert slots == sorted(set(slots))
-        pairs = list(zip(plan.sequences, plan.runs, strict=True))
-        if fault == "damaged":
-            for sequence, run in pairs:
-                self.slots[run.slot].append(Cell(0, -1, sequence.request.salt))
-        if fault and plan.runs:
-            raise DecodeError(fault, damaged=fault == "damaged")
-        return {sequence: self._decode(sequence.request, run) for sequence, run in pairs}
+        if self.fault == "damaged":
+            for run in runs:
+                self.slots[run.slot].append(Cell(0, -1))
+        if self.fault:
+            raise DecodeError(self.fault, damaged=self.fault == "damaged")
+        values = [value for run in runs for value in self._decode(run)]
+        return SimOutput(values, self.draw, self.random.lognormvariate(0, 2) if self.random else 0)
 
-    def _decode(self, request, run):
+    def embed(self, runs):
+        assert sum(len(run.tokens) for run in runs) <= self.embedding_limits.batch_tokens
+        assert len(runs) <= (1 if runs[0].position else self.embedding_limits.batch_inputs)
+        assert runs[0].position in (0, len(self.embedding)), "a part of another input is held"
+        self.embedding[runs[0].position :] = runs[0].tokens
+        return [vector_of(self.embedding), *(vector_of(run.tokens) for run in runs[1:])]
+
+    def _decode(self, run):
         cells = self.slots[run.slot]
         assert run.tokens and run.position == len(cells), "positions must be consecutive"
-        assert run.end < request.window and run.outputs <= len(run.tokens)
-        assert all(cell.salt == request.salt for cell in cells), "a cell crossed between salts"
+        assert run.outputs <= len(run.tokens)
         for token in run.tokens:
-            cells.append(Cell(token, attend([cell.value for cell in cells], token), request.salt))
-        return {at: cells[at].value for at in range(run.end - run.outputs, run.end)}
+            cells.append(Cell(token, attend([cell.value for cell in cells], token)))
+        return [cell.value for cell in cells[run.end - run.outputs :]]

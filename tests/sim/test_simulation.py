@@ -12,7 +12,7 @@ from slotwise.engine.core.ledger import Ledger, Match
 from slotwise.engine.core.limits import Limits
 from slotwise.engine.core.pool import Pool
 from slotwise.engine.core.scheduler import Scheduler
-from tests.sim.world import World
+from tests.sim.world import LABELS, PATTERN, World
 
 EXAMPLES = int(os.environ.get("SLOTWISE_SIM_EXAMPLES", "250"))
 
@@ -56,18 +56,22 @@ def play(limits, random):
             shift=random.random() < 0.5,
             keep=random.randint(0, length),
             priority=random.choice([0, 0, -1, 1]),
-            salt=random.choice(["", "", "", "other"]),
-            scores_from=random.choice([None, None, None, None, 0]),
+            cache_salt=random.choice(["", "", "", "other"]),
+            prompt_logprobs=random.choice([None, None, None, None, 0]),
+            logprobs=random.choice([None, None, None, 0]),
+            constraint=random.choice([None, None, None, PATTERN, LABELS]),
         )
 
     for _ in range(random.randint(1, 80)):
         action = random.random()
         if action < 0.2:
             submit()
-        elif action < 0.25 and world.live:
-            world.cancel(random.choice(world.live))
+        elif action < 0.25:
+            world.embed(random.choices(range(2), k=random.randint(1, 64)), random.randint(-1, 1))
+        elif action < 0.3 and (live := [*world.requests, *world.inputs]):
+            world.cancel(random.choice(live))
         elif random.random() < fault_rate:
-            world.step(fault=random.choice(["no cells", "damaged"]))
+            world.step(fault=lambda plan: random.choice(["no cells", "damaged"]))
         else:
             world.step()
     if random.random() < 0.3:

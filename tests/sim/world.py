@@ -1,111 +1,148 @@
-"""Drives the real scheduler against the fake backend, and checks every step and every answer."""
+"""Drives the real engine against the simulated backend, and checks every step and every event."""
 
 from array import array
-from collections import Counter
+from collections import Counter, defaultdict
 from itertools import count
 
-from slotwise.engine.core.scheduler import MAX_FAILURES, Scheduler
-from slotwise.engine.core.sequence import Request, Sequence
-from slotwise.engine.core.step import DecodeError
-from slotwise_protocol.errors import ErrorCode, SlotwiseError
+import numpy as np
+
+from slotwise.engine.constraints import ConstraintCompiler
+from slotwise.engine.core.scheduler import MAX_FAILURES
+from slotwise.engine.core.step import StepPlan
+from slotwise.engine.embeddings import EmbeddingInput
+from slotwise.engine.engine import Engine
+from slotwise.engine.request_state import RequestState
+from slotwise.text.chat import ChatFormat
+from slotwise_protocol import messages as wire
+from slotwise_protocol.errors import ErrorCode
+from slotwise_protocol.request import OneOf, Options, Regex, Tokens
 from tests.sim.audit import audit_holdup, audit_ledger, audit_scheduler, audit_sharing
-from tests.sim.backend import Backend, attend, draw
+from tests.sim.backend import END, SimBackend, attend, draw, logprob, values_of, vector_of
 
 # No scenario here needs nearly as many steps.
 PATIENCE_STEPS = 20_000
+# Four times over: two free tokens, and three that are forced.
+PATTERN = Regex(r"([\x00\x01]{2}\x00\x01\x01){4}")
+LABELS = OneOf(("\0", "\0\1", "\0\1\1\0", "\1\0\0", "\1\0\1"), likeliest=True)
+COMPILER = ConstraintCompiler(SimBackend.tokenizer, ChatFormat(None, None, None))
 
 
-def alone(request, choice):
-    """What a request gets with no scheduler at all: its tokens, its reason and its shifts."""
-    context, values, output, shifts = list(request.prompt), [], [], 0
+def alone(request, choice, constraint=None):
+    """What a request gets with no scheduler: its tokens, their scores, its reason and shifts."""
+    if constraint == LABELS:
+        return label_alone(request)
+    context, values, output, scores, shifts = list(request.prompt), [], [], [], 0
     while True:
         for token in context[len(values) :]:
             values.append(attend(values, token))
         token, stops = draw(values[-1], choice, len(output))
+        if constraint:
+            token, stops = (token, token, 0, 1, 1)[len(output) % 5], len(output) == 19
+        elif stops:
+            token = END
         output.append(token)
         context.append(token)
+        scores.append(logprob(values[-1], token))
         if stops:
-            return output, "stop", shifts
+            return output, scores, "stop", shifts
         if len(output) == (request.max_tokens or 10 * request.window):
-            return output, "length", shifts
+            return output, scores, "length", shifts
         if len(context) == request.window:
             dropped = (request.window - request.keep) // 2
             if not request.shift or dropped < request.window / 4:
-                return output, "length", shifts
+                return output, scores, "length", shifts
             context = context[: request.keep] + context[request.keep + dropped :]
             values, shifts = [], shifts + 1
 
 
-def scored_alone(request):
-    values = []
-    for token in request.prompt:
-        values.append(attend(values, token))
-    return dict(enumerate(values))
+def label_alone(request):
+    """Scores every spelling of every label in full, as far as the window goes."""
+    room = request.window - len(request.prompt)
+
+    def scores(tokens):
+        values = values_of([*request.prompt, *tokens])[len(request.prompt) - 1 :]
+        end = np.logaddexp.reduce([logprob(values[-1], token) for token in (10, 13, END)])
+        return [*map(logprob, values, tokens), end][: room + 1]
+
+    spellings = [list((space + text).encode()) for text in LABELS.choices for space in ("", " ")]
+    best = max(spellings, key=lambda tokens: sum(scores(tokens)))
+    fitting = best[: min(room, request.max_tokens or room)]
+    return fitting, scores(best)[: len(fitting)], "stop" if fitting == best else "length", 0
 
 
 class World:
     def __init__(self, limits, random=None):
-        """With `random`, steps take random times, which are learnt from, and force tokens."""
-        self.scheduler = Scheduler(limits)
-        self.backend = Backend(limits)
+        self.backend = SimBackend(limits, draw, random)
+        self.engine = Engine(self.backend, lambda events: [*map(self._hear, events)])
+        self.scheduler = self.engine.scheduler
         self.live = []
         self.finished = []
         self.failed = []
-        self.computed_tokens = self.accepted_drafts = 0
-        self._random = random
+        # By id, until their last events: the options and sequences of requests, and inputs.
+        self.requests = {}
+        self.inputs = {}
         self._ids = count()
-        self._scores = {}
+        self._tokens = defaultdict(list)
+        self._scores = defaultdict(list)
+        self._prompt_scores = defaultdict(dict)
         self._faults_since_token = Counter()
+        self._fault = None
+        self._real_plan, self.scheduler.plan = self.scheduler.plan, self._audited_plan
 
-    def submit(self, prompt, n=1, **fields):
+    @property
+    def computed_tokens(self):
+        return self.engine.stats.computed_tokens
+
+    def submit(self, prompt, window=None, keep=0, **options):
         """Returns the request's sequences, or none if the queue refused them."""
-        limits = self.scheduler.limits
-        fields.setdefault("window", limits.cells)
-        request = Request(id=next(self._ids), prompt=array("i", prompt), **fields)
-        sequences = [Sequence(request, choice) for choice in range(n)]
-        try:
-            self.scheduler.submit(sequences)
-        except SlotwiseError as refusal:
-            assert refusal.code == ErrorCode.QUEUE_FULL and refusal.retry_after_s
-            assert len(self.live) + n > limits.queue_sequences
-            return []
-        assert not self.live or len(self.live) + n <= limits.queue_sequences
+        limits, options, number = self.scheduler.limits, Options(**options), next(self._ids)
+        state = RequestState(
+            wire.Submit(number, Tokens(prompt), options),
+            wire.Accepted(number, prompt, 0, window or limits.cells, keep),
+            self.backend.tokenizer,
+            COMPILER.rules(options.constraint, None),
+        )
+        self.engine.obey(state)
+        fits = not self.live or len(self.live) + options.n <= limits.queue_sequences
+        sequences = list(state.unfinished) if fits else []
         self.live += sequences
-        if request.scores_from is not None:
-            self._scores[request] = {}
+        assert len(self.scheduler) == len(self.live)
+        self.requests[number] = options, sequences
         return sequences
 
-    def cancel(self, sequence):
-        self.scheduler.remove(sequence)
-        self.live.remove(sequence)
+    def embed(self, tokens, priority):
+        item = EmbeddingInput(next(self._ids), array("i", tokens), 0, priority)
+        self.inputs[item.id] = item
+        self.engine.obey(item)
+
+    def cancel(self, number):
+        self.engine.obey(wire.Cancel(number))
+        if number in self.requests:
+            self._drop(self.requests[number][1])
 
     def force(self, sequence, count):
         """As a grammar does, appends tokens that were not sampled. The last is left to sampling."""
         for token in alone(sequence.request, sequence.choice)[0][len(sequence.output) : -1][:count]:
             self.scheduler.advance(sequence, token, stops=False)
+            self._tokens[sequence].append(token)
 
-    def step(self, fault=None):
-        first = min(self.live, key=lambda sequence: sequence.rank, default=None)
-        first_was_running = first in self.scheduler.pool.running
-        plan = self.scheduler.plan()
-        assert bool(plan.runs) == bool(self.live), "the scheduler idles with work to do"
-        assert not first_was_running or first in self.scheduler.pool.running
-        audit_holdup(self.scheduler)
-        try:
-            values = self.backend.execute(plan, fault)
-        except DecodeError as error:
-            self._recover(plan, error)
-        else:
-            self._commit(plan, values)
+    def step(self, fault=lambda plan: None):
+        """Returns its plan. `fault` says how the backend fails that plan, if it does."""
+        self._fault, self._plan = fault, StepPlan((), (), (), ())
+        self.engine.step()
+        for sequence, run in zip(self._plan.sequences, self._plan.runs, strict=True):
+            for cell in self.backend.slots[run.slot]:
+                assert cell.salt in (None, sequence.request.salt), "a cell crossed between salts"
+                cell.salt = sequence.request.salt
         self._audit()
-        return plan
+        return self._plan
 
-    def drain(self):
+    def drain(self, fault=lambda plan: None):
         for _ in range(PATIENCE_STEPS):
-            if not self.live:
+            if not (self.requests or self.inputs):
                 break
-            self.step()
-        assert not self.live, "the queue does not drain"
+            self.step(fault)
+        assert not (self.requests or self.inputs or self.live), "the queue does not drain"
         assert len(self.scheduler) == 0
         assert self.scheduler.pool.evict(self.scheduler.limits.cells)
         self._audit()
@@ -113,50 +150,74 @@ class World:
 
     def flood(self):
         """Keeps urgent requests coming until all that are live now have ended."""
-        old = set(self.live)
+        old, most = {*self.requests, *self.inputs}, len(self.live) + self.scheduler.limits.slots
         for _ in range(PATIENCE_STEPS // 10):
-            if old.isdisjoint(self.live):
+            if old.isdisjoint([*self.requests, *self.inputs]):
                 return
-            while len(self.live) < len(old) + self.scheduler.limits.slots + 1:
-                if not self.submit([0], priority=-3, max_tokens=1):
-                    break
+            while len(self.live) <= most and self.submit([0], priority=-3, max_tokens=1):
+                pass
             self.step()
         raise AssertionError("a request starves")
 
-    def _commit(self, plan, values):
-        if not plan.runs:
-            return
-        for sequence, outputs in values.items():
-            if not sequence.output:
-                self._scores.get(sequence.request, {}).update(outputs)
-        self.scheduler.commit(plan, self._random and self._random.lognormvariate(0, 2))
-        self.computed_tokens += sum(len(run.tokens) for run in plan.runs)
-        for sequence in plan.sampling:
-            self._advance(sequence, values[sequence])
-            if self._random and self._random.random() < 0.1:
-                self.force(sequence, self._random.randint(1, 8))
-            if (scores := self._scores.pop(sequence.request, None)) is not None:
-                assert scores == scored_alone(sequence.request), "not its prompt's scores alone"
-            self._faults_since_token[sequence] = 0
-            if sequence.finish_reason:
-                self.live.remove(sequence)
-                self.finished.append(sequence)
-                got = list(sequence.output), sequence.finish_reason, sequence.shifts
-                assert got == alone(sequence.request, sequence.choice), "not its tokens alone"
+    def _audited_plan(self):
+        first, running = min(self.live, key=lambda s: s.rank), self.scheduler.pool.running
+        first_was_running = first in running
+        self._plan = plan = self._real_plan()
+        assert not first_was_running or first in running
+        for sequence, run in zip(plan.sequences, plan.runs, strict=True):
+            # A label is also scored by what follows its last token.
+            assert run.end < sequence.request.window + bool(sequence.stem)
+        audit_holdup(self.scheduler)
+        self.backend.fault = self._fault and self._fault(plan)
+        if self.backend.fault:
+            self._faults_since_token.update(plan.sequences)
+        return plan
 
-    def _advance(self, sequence, values):
-        while True:
-            drawn = draw(values[len(sequence.tokens) - 1], sequence.choice, len(sequence.output))
-            if not self.scheduler.advance(sequence, *drawn):
-                return
-            self.accepted_drafts += 1
+    def _hear(self, event):
+        """Any event after a request's last is a KeyError."""
+        match event:
+            case wire.Delta():
+                self._check_delta(event, *self.requests[event.id])
+            case wire.Scored():
+                scores = (score.chosen.logprob for score in event.scores)
+                self._prompt_scores[event.id].update(enumerate(scores, event.start))
+            case wire.Embedded():
+                assert event.vector == vector_of(self.inputs.pop(event.id).tokens)
+            case wire.Finished():
+                assert all(s in self.finished for s in self.requests.pop(event.id)[1])
+            case wire.Failed() if self.inputs.pop(event.id, None):
+                assert event.problem.code in (ErrorCode.CANCELLED, ErrorCode.QUEUE_FULL)
+            case wire.Failed():
+                _, sequences = self.requests.pop(event.id)
+                self._drop(sequences)
+                if not sequences:
+                    assert (
+                        event.problem.code == ErrorCode.QUEUE_FULL and event.problem.retry_after_s
+                    )
+                elif event.problem.code != ErrorCode.CANCELLED:
+                    assert max(self._faults_since_token[s] for s in sequences) >= MAX_FAILURES
+                    self.failed += sequences
 
-    def _recover(self, plan, error):
-        self._faults_since_token.update(plan.sequences)
-        if hopeless := self.scheduler.recover(plan, error.damaged):
-            assert self._faults_since_token[hopeless] >= MAX_FAILURES
-            self.cancel(hopeless)
-            self.failed.append(hopeless)
+    def _check_delta(self, delta, options, sequences):
+        sequence = sequences[delta.choice]
+        if options.prompt_logprobs is not None and not self._tokens[sequence]:
+            prompt = sequence.request.prompt
+            expected = dict(enumerate([0, *map(logprob, values_of(prompt), prompt[1:])]))
+            assert self._prompt_scores[delta.id] == expected, "not its prompt's scores alone"
+        self._faults_since_token[sequence] = 0
+        self._tokens[sequence] += delta.tokens
+        self._scores[sequence] += [score.chosen.logprob for score in delta.scores]
+        if delta.finish_reason:
+            self.live.remove(sequence)
+            self.finished.append(sequence)
+            tokens, scores, *ending = alone(sequence.request, sequence.choice, options.constraint)
+            got = self._tokens[sequence], [delta.finish_reason, delta.shifts]
+            assert got == (tokens, ending), "not its tokens alone"
+            if options.logprobs is not None:
+                assert np.allclose(self._scores[sequence], scores), "not its scores alone"
+
+    def _drop(self, sequences):
+        self.live = [sequence for sequence in self.live if sequence not in sequences]
 
     def _audit(self):
         ledger = self.scheduler.pool.ledger

@@ -50,13 +50,13 @@ class Engine:
     def run_forever(self) -> NoReturn:
         while True:
             if not self.busy:
-                self._obey(self.inbox.get())
+                self.obey(self.inbox.get())
             with self.stopwatch:
                 self.step()
 
     def step(self) -> None:
         for _ in range(self.inbox.qsize()):
-            self._obey(self.inbox.get())
+            self.obey(self.inbox.get())
         embedded = self._embeddings and self._embed()
         # Prompts wait for embeddings that are ahead of them. Streams never do.
         if self._requests and (not embedded or self.scheduler.streams()):
@@ -67,7 +67,7 @@ class Engine:
             self._outbox.insert(0, self.stats)
         self._flush()
 
-    def _obey(self, command: Submission | Cancel) -> None:
+    def obey(self, command: Submission | Cancel) -> None:
         try:
             if isinstance(command, Cancel):
                 self._fail(command.id, CANCELLED)

@@ -1,4 +1,4 @@
-"""GrammarCompiler through llguidance: which tokens may come next."""
+"""Grammars through llguidance: which tokens may come next."""
 
 import threading
 from collections.abc import Sequence

@@ -231,7 +231,7 @@ def test_the_holdup_is_not_passed_on_to_another_sequence():
     world.submit(text(2, 4), max_tokens=5)
     world.step()
     assert world.scheduler.holdup == "cells"
-    world.cancel(large)
+    world.cancel(large.request.id)
     assert world.scheduler.holdup is None
 
 
@@ -361,11 +361,7 @@ def test_output_with_no_limit_ends_at_ten_windows():
 def test_a_sequence_that_fails_every_decode_fails_alone():
     world = make_world()
     sequences = [world.submit(text(seed, 10), max_tokens=5)[0] for seed in range(8)]
-    execute = world.backend.execute
-    world.backend.execute = lambda plan, fault=None: execute(
-        plan, "damaged" if sequences[5] in plan.sequences else None
-    )
-    world.drain()
+    world.drain(fault=lambda plan: "damaged" if sequences[5] in plan.sequences else None)
     assert world.failed == [sequences[5]]
     assert len(world.finished) == 7
 

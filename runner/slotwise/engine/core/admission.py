@@ -53,7 +53,7 @@ class CellBudget:
         """Whether it fits beside these running sequences, once all else is evicted."""
         room = self._limits.cells - reserved - self.demand(sequence, match.length)
         room -= sum([len(other.tokens) - other.computed for other in beside]) + self._growth(beside)
-        # Counting the cells that are held is prefilling, and the cells in use are a bound on them.
+        # Counting the cells that are held is slow, and the cells in use are a bound on them.
         return self._pool.ledger.used <= room or self._pool.cells_held(beside, match) <= room
 
     def _growth(self, sequences: Collection[Sequence]) -> int:
