@@ -34,7 +34,8 @@ def crashing(self, *arguments):
         made[-1].close() if {in_kernel} else ctypes.string_at(8)
     return execute(self, *arguments)
 Context.execute = crashing
-import slotwise.engine.__main__
+from slotwise.engine.__main__ import run
+run()
 """
 
 
