@@ -2,9 +2,11 @@
 
 from array import array
 from contextlib import ExitStack, closing
+from unittest.mock import patch
 
 import numpy as np
 import pytest
+from gguf import PoolingType
 
 from slotwise.engine.core.scheduler import URGENT_STEPS
 from slotwise.engine.core.step import DecodeError, Run
@@ -28,7 +30,9 @@ from slotwise_protocol.messages import (
     Submit,
 )
 from slotwise_protocol.request import Options, Tokens
+from tests import tiny_models
 from tests.tiny_embedding_model import write_tiny_bert
+from tests.tiny_models import FAMILIES
 
 SETTINGS = Settings(kv_tokens=2048, slots=2, threads=1, max_queue=50)
 
@@ -133,6 +137,18 @@ def test_broken_logits_fail_their_request_alone(bench, monkeypatch):
     assert (delta.id, failed.id, failed.problem.code) == (2, 1, ErrorCode.DECODE_FAILED)
 
 
+def last_token_model(folder):
+    """A decoder that only embeds, like Qwen3-Embedding."""
+
+    class Writer(tiny_models._Model):
+        def add_token_list(self, tokens):
+            super().add_token_list(tokens)
+            self.add_pooling_type(PoolingType.LAST)
+
+    with patch.object(tiny_models, "_Model", Writer):
+        return tiny_models.write_tiny_model(folder / "last.gguf")
+
+
 def ids(events):
     return [event.id for event in events]
 
@@ -176,11 +192,11 @@ def test_embeddings_and_a_stream_never_starve_each_other(bench, priority):
     assert bench.engine.stats.waiting == 0
 
 
-@pytest.mark.parametrize("family", ["llama", "gemma3", "mamba", "qwen35"])
+@pytest.mark.parametrize("family", ["llama", "gemma3", "mamba", "qwen35", "pools the last"])
 def test_an_input_in_parts_gets_the_vector_of_the_whole_even_if_overtaken(
-    bench_of, tiny_model, family
+    bench_of, tiny_model, tmp_path, family
 ):
-    bench = bench_of(tiny_model(family))
+    bench = bench_of(tiny_model(family) if family in FAMILIES else last_token_model(tmp_path))
     bench.embed(1, 1100)
     assert bench.step(Started, Embedded) == [Started(1, 0)]
     bench.embed(2, 5, priority=-1)

@@ -16,9 +16,8 @@ from slotwise.engine.core.step import Run
 from slotwise.llama import log
 from slotwise.llama.backend import LlamaBackend
 from slotwise.llama.context import Context
-from slotwise.llama.dry_run import DryRun
 from slotwise.llama.model import LlamaModel
-from slotwise.llama.planning import plan_model
+from slotwise.llama.planning import DryRun, plan_model
 from slotwise.llama.proof import prove
 from slotwise.placement import host
 from slotwise.placement.sizing import ContextSizes
@@ -50,8 +49,6 @@ def assert_as_planned(model, settings):
     backend.embed([Run(0, 0, array("i", [7] * 512), 512)])
     with closing(backend.context), closing(backend.embedder.context) as embedder:
         embedder_bytes = (embedder.pool_buffers + embedder.compute_buffers).total()
-    # libllama does not log that its output buffer has grown.
-    embedder_bytes += 4 * (model.vocabulary + model.width) * (512 - 32)
     real = replace(real, compute_bytes=real.compute_bytes + embedder_bytes)
     for part in ("weights_bytes", "pool_bytes", "compute_bytes"):
         assert getattr(planned, part) == pytest.approx(getattr(real, part), rel=0.05)
@@ -77,7 +74,7 @@ def test_a_quantized_model_is_as_planned_and_resident_once(smollm):
 
 
 def test_the_longest_input_to_embed_stays_within_the_plan(tmp_path):
-    """A row of logits for each of its tokens would be 250 MiB, and as much again to compute."""
+    """libllama builds no logits when it pools. A row for each token would be 250 MiB here."""
     with patch.object(tiny_models, "VOCABULARY", 32_000), patch.object(tiny_models, "_Model", Wide):
         path = tiny_models.write_tiny_model(tmp_path / "wide.gguf")
     settings = Settings(kv_tokens=512, slots=1, threads=1, gpu_layers=0)
@@ -87,7 +84,7 @@ def test_the_longest_input_to_embed_stays_within_the_plan(tmp_path):
         assert bench.drain(Embedded)[0].prompt_tokens == 2048
         grown_bytes = psutil.Process().memory_info().rss - before
         (real,), (planned,) = bench.backend.allocated(), model.plan.devices
-        assert grown_bytes < planned.compute_bytes - real.compute_bytes + 16 * MIB < 170 * MIB
+        assert grown_bytes < planned.compute_bytes - real.compute_bytes + 16 * MIB < 50 * MIB
 
 
 def test_an_embedding_model_is_planned_with_no_pool(tmp_path):

@@ -6,7 +6,6 @@ import llama_cpp
 import pytest
 
 from slotwise.engine.backend import TooManyTokens
-from slotwise.llama import chunks
 from slotwise.llama import tokenizer as tokenizer_module
 from slotwise.llama.model import LlamaModel
 from slotwise.llama.tokenizer import LlamaTokenizer
@@ -144,7 +143,7 @@ def test_a_character_that_the_vocabulary_cannot_spell_is_refused(load):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_chunks_of_prose_change_no_token(load, kind, monkeypatch):
-    monkeypatch.setattr(chunks, "CHUNK_CHARACTERS", 64)
+    monkeypatch.setattr(tokenizer_module, "CHUNK_CHARACTERS", 64)
     model = load(**KINDS[kind])
     text = "the heat at a tea,  the hat\n\n" * 50
     assert LlamaTokenizer(model).encode(text) == native(model, text)
@@ -152,7 +151,7 @@ def test_chunks_of_prose_change_no_token(load, kind, monkeypatch):
 
 def test_a_run_that_would_overflow_the_stack_is_tokenized(load):
     tokenizer = LlamaTokenizer(load(kind="gpt2", pre="deepseek-v3"))
-    run = 3 * chunks.CHUNK_CHARACTERS
+    run = 3 * tokenizer_module.CHUNK_CHARACTERS
     # Less than the run would need in one piece.
     usual = threading.stack_size(160 << 20)
     try:

@@ -12,6 +12,8 @@ from slotwise.engine.core.ledger import Ledger, Match
 from slotwise.engine.core.limits import Limits
 from slotwise.engine.core.pool import Pool
 from slotwise.engine.core.scheduler import Scheduler
+from slotwise.engine.labels import Prober
+from slotwise.engine.request_state import RequestState
 from tests.sim.world import LABELS, PATTERN, World
 
 EXAMPLES = int(os.environ.get("SLOTWISE_SIM_EXAMPLES", "250"))
@@ -167,6 +169,26 @@ def fork_a_state_short_of_its_end(monkeypatch):
     monkeypatch.setattr(Ledger, "match", lambda self, salt, ids, whole: match(self, salt, ids))
 
 
+def forget_a_forced_token(monkeypatch):
+    forced = RequestState.forced
+
+    def twice(self, sequence):
+        if (token := forced(self, sequence)) is not None:
+            self.parse(sequence, token)
+        return forced(self, sequence)
+
+    monkeypatch.setattr(RequestState, "forced", twice)
+
+
+def score_a_label_by_the_wrong_row(monkeypatch):
+    learn = Prober.learn
+
+    def from_row_0(self, sequence, position, output, rows):
+        learn(self, sequence, position, output, range(len(rows)))
+
+    monkeypatch.setattr(Prober, "learn", from_row_0)
+
+
 @pytest.mark.parametrize(
     ("plant", "finding"),
     [
@@ -178,6 +200,8 @@ def fork_a_state_short_of_its_end(monkeypatch):
         (count_shared_cells_twice, "the ledger miscounts"),
         (count_sharing_with_the_cache, "shared cells are miscounted"),
         (fork_a_state_short_of_its_end, "short of the end|cannot be"),
+        (forget_a_forced_token, "not its tokens alone"),
+        (score_a_label_by_the_wrong_row, "not its .* alone"),
         (share_between_salts, "crossed between salts"),
     ],
 )

@@ -15,8 +15,6 @@ from slotwise.engine.core.step import Operation, Run
 from slotwise_protocol.messages import Ready
 from slotwise_protocol.request import Options
 
-Indexes = NDArray[np.intp]
-
 
 class TooManyTokens(Exception):
     def __init__(self, at_least: int) -> None:
@@ -70,9 +68,9 @@ class StepOutput(Protocol):
         """A token for each row, or None if it is unusable. Without `keep`, the rows are spent."""
 
     def logprobs(
-        self, row: int, tokens: Indexes | list[int], top: int
+        self, row: int, tokens: list[int], top: int
     ) -> tuple[NDArray[np.float64], list[int]]:
-        """The log-probabilities of `tokens` and then of the `top` likeliest, and those likeliest.
+        """The log-probabilities of `tokens` and of the `top` likeliest, and those, best first.
 
         They are the model's own, before any bias or grammar. An unusable row gives NaN.
         """

@@ -9,7 +9,7 @@ from slotwise.engine.core.scheduler import Scheduler
 from slotwise.engine.core.sequence import Sequence
 from slotwise.engine.core.step import DecodeError, StepPlan
 from slotwise.engine.embeddings import EmbeddingInput, EmbeddingQueue
-from slotwise.engine.label_search import Prober
+from slotwise.engine.labels import Prober
 from slotwise.engine.request_state import RequestState
 from slotwise.engine.threads import Stopwatch
 from slotwise_protocol.errors import ErrorCode, Problem, SlotwiseError
@@ -104,7 +104,7 @@ class Engine:
 
     def _generate(self) -> None:
         # After a failure, a sequence must get to run alone, or it could never be blamed.
-        if self._prober and not self.scheduler.waiting and not self._last_step_failed:
+        if self._prober.searches and not self.scheduler.waiting and not self._last_step_failed:
             self._prober.start_helpers()
         plan = self.scheduler.plan()
         self._announce(plan)
@@ -120,9 +120,10 @@ class Engine:
             self.scheduler.commit(plan, output.decode_s)
             self._steps += 1
             self._decode_s += output.decode_s
-            self._computed_tokens += sum(len(run.tokens) for run in plan.runs)
+            self._computed_tokens += sum([len(run.tokens) for run in plan.runs])
             self._sample(rows, output)
-            self._advance_searches()
+            if self._prober.searches:
+                self._advance_searches()
         self._prober.end_helpers()
 
     def _announce(self, plan: StepPlan) -> None:
@@ -138,7 +139,10 @@ class Engine:
 
     def _score(self, plan: StepPlan, output: StepOutput) -> dict[Sequence, int]:
         """Reads the rows of prompts and probes. Returns each sequence's first row to sample."""
-        if sum([run.outputs for run in plan.runs]) == len(plan.sampling) and not self._prober:
+        if (
+            sum([run.outputs for run in plan.runs]) == len(plan.sampling)
+            and not self._prober.searches
+        ):
             return {sequence: row for row, sequence in enumerate(plan.sampling)}
         start, rows = 0, {}
         for sequence, run in zip(plan.sequences, plan.runs, strict=True):

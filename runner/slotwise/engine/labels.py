@@ -1,25 +1,46 @@
-"""The labels of a `OneOf` constraint as tokens. They are made at intake, and requests share them.
+"""Finds the likeliest label of a `OneOf` constraint, from as few rows of logits as will prove it.
 
-A label has up to two spellings, both the tokenizer's own: as it is, and with a space in front, as
-it would follow "Answer:". Spellings are sorted, so those with one prefix are a slice: a trie.
+A spelling's log-probability is the sum over its tokens and the end of the answer. The sum over
+those scored so far is a bound from above, so the best spelling has won once it is scored in full.
+Until then it is the one to score further: a best-first search, with an exact result.
+
+A temperature adds Gumbel noise to each label, which makes the winner a draw by the labels'
+tempered probabilities. The noise is a function of seed and choice, so a replay draws the same.
 """
 
 from array import array
 from bisect import bisect_left
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator
 from functools import lru_cache
+from hashlib import shake_128
+from itertools import islice
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from slotwise.engine.backend import Indexes, Tokenizer
-from slotwise.engine.core.sequence import TokenArray
+from slotwise.engine.backend import StepOutput, Tokenizer
+from slotwise.engine.core.pool import Pool
+from slotwise.engine.core.sequence import Sequence, TokenArray, common_length
+from slotwise_protocol.messages import Candidate, Score
+from slotwise_protocol.request import Options
 
 # Follows each spelling, and stands for any token that ends the answer.
 END = -1
+# Helpers fill a step up to this many sequences. Beyond it, a token costs no less in a larger batch.
+MAX_SEQUENCES = 64
+# A helper's probe may prove needless, so a search gets this many, and one for each row it has had.
+FIRST_HELPERS = 2
+# The lowest log-probability, as JSON has no infinity.
+FLOOR = -9999.0
 
 
 class Labels:
+    """The labels as tokens, made at intake. Each is spelled as it is, and with a space in front.
+
+    Spellings are sorted, so those with one prefix are a slice: a trie.
+    """
+
     def __init__(self, tokenizer: Tokenizer, texts: Iterable[str]) -> None:
         self.tokenizer = tokenizer
         self.texts = tuple(dict.fromkeys(texts))
@@ -31,7 +52,7 @@ class Labels:
         self.lengths = np.array([len(ids) for ids, _ in spellings], np.int32)
         self.starts = (self.lengths + 1).cumsum() - self.lengths - 1
 
-        self._end_tokens = np.array(sorted(tokenizer.end_tokens), np.intp)
+        self._end_tokens = sorted(tokenizer.end_tokens)
         one_line = not any("\n" in text for text in self.texts)
         self._line_ends = _line_ends(tokenizer) if one_line else self._end_tokens
         firsts = self.tokens[self.starts]
@@ -55,7 +76,7 @@ class Labels:
         bits[list(self.first_tokens)] = allowed
         return np.packbits(bits, bitorder="little").tobytes()
 
-    def endings(self, prompt: Sequence[int]) -> Indexes:
+    def endings(self, prompt: TokenArray) -> list[int]:
         """The tokens that END stands for. Where no turn has ended yet, a line break is one too."""
         # The first token may be a BOS that is also an end token.
         has_turns = not self.tokenizer.end_tokens.isdisjoint(prompt[1:])
@@ -72,7 +93,7 @@ class Labels:
         return biases
 
 
-def _spellings(tokenizer: Tokenizer, texts: Sequence[str]) -> dict[tuple[int, ...], int]:
+def _spellings(tokenizer: Tokenizer, texts: tuple[str, ...]) -> dict[tuple[int, ...], int]:
     """Each spelling, with the index of its label."""
     # SentencePiece puts a space in front of a text, so there a label is read after a line break.
     adds_space = tokenizer.shown(tokenizer.encode("a")[0]).startswith(b" ")
@@ -94,6 +115,203 @@ def _spellings(tokenizer: Tokenizer, texts: Sequence[str]) -> dict[tuple[int, ..
 
 
 @lru_cache(1)
-def _line_ends(tokenizer: Tokenizer) -> Indexes:
+def _line_ends(tokenizer: Tokenizer) -> list[int]:
     breaks = (t for t in range(tokenizer.size) if tokenizer.piece(t).startswith((b"\n", b"\r")))
-    return np.array(sorted(tokenizer.end_tokens.union(breaks)), np.intp)
+    return sorted(tokenizer.end_tokens.union(breaks))
+
+
+class Probe(NamedTuple):
+    """Tokens to try after the text. Logits are wanted after the first `known`, and from then on."""
+
+    tokens: TokenArray
+    known: int
+
+
+class Label(NamedTuple):
+    text: str
+    tokens: list[int]
+    # What each token adds to the text, which leaves out a space that the spelling put in front.
+    pieces: list[bytes]
+    # One for each token that fits the window, if they were asked for.
+    scores: list[Score]
+
+
+class LabelSearch:
+    def __init__(
+        self, labels: Labels, options: Options, seed: int, endings: list[int], room: int
+    ) -> None:
+        """`room` is how many tokens the window has left. No label is scored beyond it."""
+        self.rows = 0
+        self.broken = False
+        self._labels = labels
+        self._options = options
+        self._seed = seed
+        self._endings = endings
+        self._biases = labels.biases(options.logit_bias)[labels.label_of]
+        self._offsets: dict[int, NDArray[np.float32]] = {}
+        # For each spelling: the tokens that fit, those scored (END counts), and their sum.
+        self._lengths = np.minimum(labels.lengths, room)
+        self._known = np.zeros_like(labels.lengths)
+        self._bounds = np.zeros(len(labels.lengths), np.float32)
+        # The spellings under the probes handed out since the last row came in.
+        self._claimed = np.zeros(len(labels.lengths), np.bool_)
+        # Only for a request that wants scores: each token's, and the likeliest after each prefix.
+        self._scoring = options.logprobs is not None
+        self._logprobs = np.zeros(len(labels.tokens) if self._scoring else 0, np.float32)
+        self._tops: dict[bytes, list[Candidate]] = {}
+
+    def learn(self, prefix: TokenArray, output: StepOutput, row: int) -> None:
+        """Takes in the row that follows `prefix`. Those of its own prefixes must be known."""
+        labels, under = self._labels, self._labels.under(prefix)
+        if self._known[under.start] > len(prefix):
+            return
+        places = labels.starts[under] + len(prefix)
+        tokens, top = labels.tokens[places], self._options.logprobs or 0
+        # END sorts first, and stands for all the endings together.
+        ends = self._endings if tokens[0] == END else []
+        values, likeliest = output.logprobs(row, tokens.clip(0).tolist() + ends, top)
+        if np.isnan(values).any():
+            self.broken = True
+            return
+        logprobs, of_ends, of_top = np.split(values, [len(tokens), len(tokens) + len(ends)])
+        if tokens[0] == END:
+            logprobs[0] = np.logaddexp.reduce(of_ends)
+        logprobs = np.maximum(logprobs, FLOOR)
+        self._bounds[under] += logprobs
+        self._known[under] += 1
+        self._claimed[:] = False
+        self.rows += 1
+        if self._scoring:
+            self._logprobs[places] = logprobs
+            self._tops[prefix.tobytes()] = candidates(labels.tokenizer, likeliest, of_top)
+
+    def advance(self, choice: int) -> Label | Probe:
+        """The label that has won for this choice, or else what to try next."""
+        best = int(self._values(choice).argmax())
+        if not self._is_whole(best):
+            return next(self.probes(choice), None) or self._claim(best)
+        self._offsets.pop(choice, None)
+        return self._label(best)
+
+    def probes(self, choice: int) -> Iterator[Probe]:
+        """What may yet win for this choice and is not being tried already, best first."""
+        values = self._values(choice)
+        while True:
+            values[self._claimed] = -np.inf
+            best = int(values.argmax())
+            if self._claimed[best] or self._is_whole(best):
+                return
+            yield self._claim(best)
+
+    def _is_whole(self, index: int) -> bool:
+        return bool(self._known[index] > self._lengths[index])
+
+    def _values(self, choice: int) -> NDArray[np.float32]:
+        labels, temperature = self._labels, self._options.temperature
+        if not temperature:
+            return self._bounds + self._biases
+        if choice not in self._offsets:
+            noise = _gumbel_noise(self._seed, choice, len(labels.texts))
+            self._offsets[choice] = self._biases + temperature * noise[labels.label_of]
+        return self._bounds + self._offsets[choice]
+
+    def _claim(self, index: int) -> Probe:
+        """Goes as far as the next fork, but at most doubles what is known, as it may be wasted."""
+        labels, known = self._labels, int(self._known[index])
+        tokens = labels.spelling(index)
+        under = labels.under(tokens[:known])
+        self._claimed[under] = True
+        fork = common_length(labels.spelling(under.start), labels.spelling(under.stop - 1))
+        return Probe(tokens[: min(fork, 2 * known, self._lengths[index])], known)
+
+    def _label(self, index: int) -> Label:
+        labels, scores = self._labels, []
+        spelling, tokenizer = labels.spelling(index), labels.tokenizer
+        # An answer has at least one token, so an empty label is an end token.
+        tokens = list(spelling) or [min(tokenizer.end_tokens, default=0)]
+        text, pieces = labels.texts[labels.label_of[index]], list(map(tokenizer.piece, tokens))
+        if b"".join(pieces) == f" {text}".encode():
+            pieces[0] = pieces[0][1:]
+        if self._scoring:
+            for depth, token in enumerate(tokens[: self._known[index]]):
+                logprob = float(self._logprobs[labels.starts[index] + depth])
+                top = self._tops[spelling[:depth].tobytes()]
+                scores.append(Score(Candidate(token, pieces[depth], logprob), top))
+        return Label(text, tokens, pieces, scores)
+
+
+class Prober:
+    """Runs the probes of searches, as sequences that the scheduler treats like any other.
+
+    A sequence that has come to its label tries one probe after another in its own slot, and so
+    keeps its rank and its prompt's cells. While nobody waits, idle slots try more probes beside it.
+    Those helpers last for one step, so no queue, limit or status ever counts them.
+    """
+
+    def __init__(self, pool: Pool) -> None:
+        self._pool = pool
+        self.searches: dict[Sequence, LabelSearch] = {}
+        self._helpers: dict[Sequence, LabelSearch] = {}
+
+    def begin(self, sequence: Sequence, search: LabelSearch, output: StepOutput, row: int) -> None:
+        """The row follows the sequence's last token."""
+        self.searches[sequence] = search
+        self._pool.mark_stem(sequence)
+        search.learn(sequence.tokens[:0], output, row)
+
+    def forget(self, sequence: Sequence) -> None:
+        self.searches.pop(sequence, None)
+
+    def learn(self, sequence: Sequence, position: int, output: StepOutput, rows: range) -> None:
+        """Takes in the rows of a probe, from `position` on."""
+        search = self.searches.get(sequence) or self._helpers[sequence]
+        for end, row in enumerate(rows, position + 1):
+            search.learn(sequence.tokens[sequence.stem : end], output, row)
+
+    def advance(self) -> Iterator[tuple[Sequence, Label | None]]:
+        """Moves on those whose probe is done. Yields those that end, with None for bad logits."""
+        for sequence in list(self.searches):
+            # The end of one choice may have ended its whole request.
+            search = self.searches.get(sequence)
+            if search is None or sequence.computed < len(sequence.tokens):
+                continue
+            outcome = None if search.broken else search.advance(sequence.choice)
+            if isinstance(outcome, Probe):
+                sequence.probe(*outcome)
+                self._pool.reseat(sequence)
+            else:
+                self.forget(sequence)
+                yield sequence, outcome
+
+    def start_helpers(self) -> None:
+        pool = self._pool
+        idle = min(pool.idle_slots(), MAX_SEQUENCES - len(pool.running))
+        share = -(-idle // len(self.searches))
+        for sequence, search in self.searches.items():
+            count = min(share, idle - len(self._helpers), FIRST_HELPERS + search.rows)
+            for probe in islice(search.probes(sequence.choice), max(0, count)):
+                helper = sequence.helper()
+                helper.probe(*probe)
+                match = pool.match(helper)
+                if match.length < helper.stem:
+                    break
+                pool.acquire(helper, match)
+                self._helpers[helper] = search
+
+    def end_helpers(self) -> None:
+        for helper in self._helpers:
+            # One that was preempted is gone already.
+            if helper in self._pool.running:
+                self._pool.release(helper)
+        self._helpers.clear()
+
+
+def _gumbel_noise(seed: int, choice: int, count: int) -> NDArray[np.float32]:
+    """Add it to log-weights, and the largest is a draw by those weights."""
+    bits = np.frombuffer(shake_128(b"%d %d" % (seed, choice)).digest(4 * count), "<u4")
+    return np.asarray(-np.log(-np.log((bits + 0.5) * 2.0**-32)), np.float32)
+
+
+def candidates(tokenizer: Tokenizer, ids: list[int], logprobs: Iterable[float]) -> list[Candidate]:
+    pairs = zip(ids, logprobs, strict=True)
+    return [Candidate(t, tokenizer.shown(t), max(FLOOR, float(value))) for t, value in pairs]

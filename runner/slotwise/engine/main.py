@@ -1,29 +1,31 @@
-"""The runner's event loop. It reads commands and beats; threads do all that can take long."""
+"""The runner's event loop. It reads commands and sends heartbeats; threads do all slow work."""
 
 import os
+import select
 import signal
 import sys
 import threading
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
 
 import anyio
 
-from slotwise.engine.wire import Wire
 from slotwise.models.fingerprint import ModelFiles
 from slotwise.placement.shortage import out_of_memory
 from slotwise.settings import RunnerSettings, Settings
 from slotwise_protocol import framing
 from slotwise_protocol.errors import ErrorCode, SlotwiseError
-from slotwise_protocol.messages import VERSION, Cancel, Event, Failed, Hello, Stats
+from slotwise_protocol.messages import VERSION, Cancel, Event, Failed, Fatal, Hello, Stats
 
 if TYPE_CHECKING:
     from slotwise.engine.backend import Backend
     from slotwise.engine.intake import Intake
 
 HEARTBEAT_S = 0.5
+MAX_UNSENT_BYTES = 256 << 20
+_LAST_WORDS_S = 1.0
 
 LoadBackend = Callable[[Path, Settings], "Backend"]
 
@@ -51,6 +53,73 @@ def main(path: Path, settings: Settings, load: LoadBackend = load_backend) -> No
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     anyio.run(Runner(path, settings, Wire(), load).serve, backend_options={"use_uvloop": True})
     raise AssertionError("the runner ends by os._exit")
+
+
+class Wire:
+    def __init__(self) -> None:
+        """Takes over stdin and stdout. Whatever native code prints then goes to stderr."""
+        self._input, self._output = os.dup(0), os.dup(1)
+        os.dup2(2, 1)
+        os.set_blocking(self._input, False)
+        os.set_blocking(self._output, False)
+        self._unsent = bytearray()
+        self._lock = threading.RLock()
+        self._backed_up = threading.Event()
+
+    async def frames(self) -> AsyncIterator[bytes]:
+        reader = framing.FrameReader()
+        while True:
+            try:
+                data = os.read(self._input, 1 << 20)
+            except BlockingIOError:
+                await anyio.wait_readable(self._input)
+                continue
+            if not data:
+                reader.close()
+                return
+            for body in reader.feed(data):
+                yield body
+            await anyio.lowlevel.checkpoint()
+
+    def send(self, events: Sequence[Event]) -> None:
+        """Never blocks, on any thread.
+
+        It writes at once where it can, so what was said before a native crash is heard.
+        """
+        frame = framing.encode(events)
+        with self._lock:
+            self._unsent += frame
+            self._write()
+            if len(self._unsent) > MAX_UNSENT_BYTES:
+                self.die(SlotwiseError(ErrorCode.PROTOCOL_ERROR, "the supervisor does not read"))
+
+    async def flush_forever(self) -> NoReturn:
+        while True:
+            await anyio.to_thread.run_sync(self._backed_up.wait, abandon_on_cancel=True)
+            await anyio.wait_writable(self._output)
+            with self._lock:
+                self._write()
+
+    def die(self, error: SlotwiseError) -> NoReturn:
+        """Ends the process from any thread, even with another one stuck in native code."""
+        print(f"slotwise runner: {error}", file=sys.stderr, flush=True)
+        with self._lock:
+            self._unsent += framing.encode([Fatal(error.problem)])
+            while self._unsent and select.select([], [self._output], [], _LAST_WORDS_S)[1]:
+                self._write()
+            os._exit(1)
+
+    def _write(self) -> None:
+        try:
+            del self._unsent[: os.write(self._output, self._unsent)]
+        except BlockingIOError:
+            pass
+        except ConnectionError:
+            os._exit(0)
+        if self._unsent:
+            self._backed_up.set()
+        else:
+            self._backed_up.clear()
 
 
 class Runner:

@@ -8,8 +8,7 @@ from msgspec.structs import replace
 from slotwise.engine.backend import SamplingState, StepOutput, Tokenizer
 from slotwise.engine.constraints import OutputRules
 from slotwise.engine.core.sequence import Request, Sequence
-from slotwise.engine.label_search import Label, LabelSearch, candidates
-from slotwise.engine.labels import Labels
+from slotwise.engine.labels import Label, Labels, LabelSearch, candidates
 from slotwise.engine.parser import OutputParser, ParsedDelta, TextParser
 from slotwise.text.calls import call_id
 from slotwise_protocol.errors import ErrorCode, SlotwiseError
@@ -115,8 +114,8 @@ class RequestState:
     def score(self, output: StepOutput, row: int, token: int, top: int | None = None) -> Score:
         top = self._options.logprobs if top is None else top
         values, likeliest = output.logprobs(row, [token], top or 0)
-        (chosen,) = candidates(self._tokenizer, [token], values[:1])
-        return Score(chosen, candidates(self._tokenizer, likeliest, values[1:]))
+        chosen, *others = candidates(self._tokenizer, [token, *likeliest], values.tolist())
+        return Score(chosen, others)
 
     def scored(self, position: int, output: StepOutput, rows: range) -> Scored:
         """The prompt's rows from `position` on score the tokens that follow them."""

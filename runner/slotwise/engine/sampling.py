@@ -17,7 +17,7 @@ from math import exp, isfinite, isnan, isqrt
 import numpy as np
 from numpy.typing import NDArray
 
-from slotwise.engine.backend import Indexes, SamplingState
+from slotwise.engine.backend import SamplingState
 
 # Rows are taken in chunks of about this many blocks, which bounds the temporaries.
 _CHUNK_BLOCKS = 1 << 17
@@ -28,6 +28,7 @@ _LONE_TOP_K = 128
 # Rows that must be kept are sampled from a copy of this many.
 _COPIED_ROWS = 32
 Logits = NDArray[np.float32]
+Indexes = NDArray[np.intp]
 
 # As good as any colder temperature, and still above zero in float32.
 _COLDEST = 1e-30
@@ -105,12 +106,13 @@ class HostOutput:
 
     @np.errstate(all="ignore")
     def logprobs(
-        self, row: int, tokens: Indexes | list[int], top: int
+        self, row: int, tokens: list[int], top: int
     ) -> tuple[NDArray[np.float64], list[int]]:
         logits = self.logits[row]
         best, top = logits.max(), min(top, len(logits))
         likeliest = np.argpartition(logits, -top)[-top:].tolist() if top else []
-        values = np.concatenate((logits[tokens], logits[likeliest]), dtype=np.float64)
+        likeliest.sort(key=logits.item, reverse=True)
+        values = logits[[*tokens, *likeliest]].astype(np.float64)
         return values - float(best + np.log(np.exp(logits - best).sum())), likeliest
 
 

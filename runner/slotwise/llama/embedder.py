@@ -1,7 +1,7 @@
 """Embeddings, from a small context of their own. A model that makes text gets it on first use.
 
-libllama computes and keeps a row of logits for every token that a decoder embeds: 1.2 GB for
-2,048 tokens of Qwen's. So a decoder takes a long input in parts, and their vectors are pooled here.
+A decoder takes a long input in parts, which bounds a step's time and its compute buffer.
+The parts' vectors are pooled here.
 """
 
 from collections.abc import Sequence

@@ -1,25 +1,168 @@
-"""Makes the memory plan for a file: finds the machine, the shape and the compute buffers."""
+"""Makes the memory plan for a file, from the machine, the header and dry runs of libllama."""
 
-from collections.abc import Sequence
-from contextlib import closing
+import ctypes
+import re
+from collections import Counter
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, closing
+from functools import cache
 from pathlib import Path
 
 import llama_cpp
 from msgspec.structs import replace
 
-from slotwise.llama.context import GGML_TYPES
+from slotwise.llama.context import GGML_TYPES, open_context
 from slotwise.llama.devices import find_machine
-from slotwise.llama.dry_run import DryRun, survey
 from slotwise.llama.embedder import Embedder
 from slotwise.llama.kernels.checks import choose_kernels
-from slotwise.llama.weights import Placement, amx_is_broken
-from slotwise.models.header import Header, check_model
+from slotwise.llama.kernels.graphs import fields
+from slotwise.llama.log import Log
+from slotwise.llama.native import ggml
+from slotwise.llama.weights import EXPERTS, Placement, Weights, amx_is_broken
+from slotwise.models.header import Header, TensorInfo, check_model
 from slotwise.placement.machine import HOST, Gpu, Machine
 from slotwise.placement.plan import KernelPlan, MemoryPlan, make_plan
-from slotwise.placement.sizing import Compute, ContextSizes, ModelShape
+from slotwise.placement.sizing import (
+    BATCH_SIZES,
+    CPU_CELLS,
+    GPU_CELLS,
+    MAX_SLOTS,
+    Compute,
+    ContextSizes,
+    Layer,
+    ModelShape,
+)
 from slotwise.settings import RunnerSettings, Settings
 
+_CHECKPOINT_SLOTS = 4
+_INPUT = re.compile(r"(per_layer_)?token_embd\.|position_embd\.|token_types\.")
+_BLOCK = re.compile(rf"blk\.(\d+)\.({EXPERTS})?")
+_CACHE_LINE = r"^llama_(kv_cache|memory_recurrent)[:,] (?:layer +(\d+): dev|size = +([\d.]+) MiB)"
+# llama_model::get_tensor. The C API does not tell which tensors are loaded, or into what.
+_GET_TENSOR = "_ZNK11llama_model10get_tensorEPKc"
 _ROUNDS = 3
+
+
+class DryRun(Weights):
+    """What libllama would allocate for a model, found without allocating it."""
+
+    def __init__(self, path: Path, placement: Placement, settings: Settings) -> None:
+        super().__init__(path, placement, dry=True)
+        self._settings = settings
+        self._logs: dict[tuple[ContextSizes, bool], Log] = {}
+
+    def context_log(self, sizes: ContextSizes, embeddings: bool) -> Log:
+        """What libllama says as it makes a context."""
+        if (key := (sizes, embeddings)) not in self._logs:
+            kv_type = "f16" if embeddings else self._settings.kv_type
+            pointer, self._logs[key] = open_context(self, sizes, kv_type, embeddings)
+            llama_cpp.llama_free(pointer)
+        return self._logs[key]
+
+    def compute_bytes(self, sizes: ContextSizes) -> Counter[str]:
+        """By device, with the embedder's context.
+
+        On a GPU, that of a model that makes text fits in the headroom and the pool's margin.
+        """
+        embedder = Counter({HOST: self._embedder_bytes(sizes)[HOST]} if self.generates_text else {})
+        return self.step_bytes(sizes) + embedder
+
+    def step_bytes(self, sizes: ContextSizes) -> Counter[str]:
+        if not self.generates_text:
+            return self._embedder_bytes(sizes)
+        if not self.generates_text:
+            return self._embedder_bytes(sizes)
+        # Even a dry context keeps a record of each cell, so the largest pools are scaled up to.
+        cells = min(sizes.cells, GPU_CELLS)
+        log = self.context_log(sizes._replace(cells=cells), embeddings=False)
+        found = log.buffers("compute")
+        scaled = Counter({name: size * sizes.cells // cells for name, size in found.items()})
+        return scaled + log.buffers("output")
+
+    def _embedder_bytes(self, pool: ContextSizes) -> Counter[str]:
+        sizes = Embedder(self, pool, self._settings.ctx).sizes
+        log = self.context_log(sizes, embeddings=True)
+        lines = (line for line in log.find(_CACHE_LINE) if line[3])
+        cache_bytes = sum(int(float(line[3]) * 2**20) for line in lines)
+        found = Counter({name: size + cache_bytes for name, size in log.buffers("compute").items()})
+        # The output buffer grows to a vector for each token.
+        found[HOST] += max(log.buffers("output").total(), 4 * self.width * sizes.batch_tokens)
+        return found
+
+
+def _survey(header: Header, run: DryRun, threads: int) -> ModelShape:
+    """A model's shape, from its header and a dry run on the CPU."""
+    output = len(run.log.find(r"layer +\d+ assigned to device")) - 1
+    weights: Counter[int] = Counter()
+    experts: Counter[int] = Counter()
+    loaded, copies = _loaded(header, run)
+    for tensor in loaded:
+        if block := _BLOCK.match(tensor.name):
+            weights[int(block[1])] += tensor.size_bytes
+            experts[int(block[1])] += tensor.size_bytes if block[2] else 0
+        else:
+            weights[-1 if _INPUT.match(tensor.name) else output] += tensor.size_bytes
+    repack_bytes = sum(size - tensor.size_bytes for tensor, size in copies.items())
+    by_name, tied_bytes = {tensor.name: tensor for tensor in loaded}, 0
+    if "output.weight" not in by_name and (tied := by_name.get("token_embd.weight")):
+        # The output is a second tensor of the same name, which fares like others of its type.
+        tied_bytes = tied.size_bytes
+        growth = (size / each.size_bytes for each, size in copies.items() if each.type == tied.type)
+        repack_bytes += int(tied_bytes * next(growth, 0))
+        weights[output] += tied_bytes
+    cells, slots = _cache_bytes(header, run, threads) if run.generates_text else ({}, {})
+    return ModelShape(
+        layers=tuple(
+            Layer(weights[index], experts[index], cells.get(index, 0), slots.get(index, 0))
+            for index in range(output + 1)
+        ),
+        input_bytes=weights[-1],
+        tied_bytes=tied_bytes,
+        repack_bytes=repack_bytes if copies else None,
+        spare_slots=0 if run.plain_attention else _CHECKPOINT_SLOTS,
+        trained_window=run.trained_window,
+    )
+
+
+def _loaded(header: Header, run: DryRun) -> tuple[list[TensorInfo], dict[TensorInfo, int]]:
+    """The tensors that libllama loads, and the new size of each one that it repacks."""
+    try:
+        get_tensor = llama_cpp.llama_cpp._lib[_GET_TENSOR]
+    except AttributeError:
+        # A build may hide its C++ names. Repacking is then allowed, and taken to add nothing.
+        return list(header.tensors), {tensor: tensor.size_bytes for tensor in header.tensors[:1]}
+    get_tensor.restype = ctypes.c_void_p
+    plain = ggml("backend_cpu_buffer_type").value
+    loaded, copies = [], {}
+    for tensor in header.tensors:
+        if found := ctypes.c_void_p(get_tensor(ctypes.c_void_p(run.pointer), tensor.name.encode())):
+            loaded.append(tensor)
+            buffer = ctypes.c_void_p(fields(found).buffer)
+            if buffer and ggml("backend_buffer_get_type", buffer).value != plain:
+                copies[tensor] = ggml("backend_buffer_get_alloc_size", buffer, found).value or 0
+    return loaded, copies
+
+
+def _cache_bytes(
+    header: Header, run: DryRun, threads: int
+) -> tuple[dict[int, float], dict[int, float]]:
+    """For a cell and for a slot, by layer. Each cache logs its layers, and then its size."""
+    sizes = ContextSizes(CPU_CELLS, MAX_SLOTS, BATCH_SIZES[0], threads)
+    heads = dict(enumerate(header.arrays.get(f"{header.architecture}.attention.head_count_kv", ())))
+    cells: dict[int, float] = {}
+    slots: dict[int, float] = {}
+    shares: dict[int, float] = {}
+    for line in run.context_log(sizes, embeddings=False).find(_CACHE_LINE):
+        attention = line[1] == "kv_cache"
+        if line[2]:
+            shares[int(line[2])] = heads.get(int(line[2]), 1) if attention else 1
+            continue
+        found, count = (cells, sizes.cells) if attention else (slots, sizes.slots)
+        unit_bytes = float(line[3]) * 2**20 / count / (sum(shares.values()) or 1)
+        for layer, share in shares.items():
+            found[layer] = found.get(layer, 0) + share * unit_bytes
+        shares = {}
+    return cells, slots
 
 
 def plan_model(path: Path, settings: Settings, imagined: Sequence[int] = ()) -> MemoryPlan:
@@ -33,8 +176,19 @@ def plan_model(path: Path, settings: Settings, imagined: Sequence[int] = ()) -> 
         machine = machine._replace(gpus=gpus)
     kernels = _kernels(header, settings, machine)
     packs = _packs_most(header, kernels)
-    with closing(_Planner(path, machine, settings, bool(imagined), not packs)) as planner:
-        plan = planner.plan(header, kernels)
+    with ExitStack() as stack:
+        dry_run = cache(lambda where: stack.enter_context(closing(DryRun(path, where, settings))))
+        on_cpu = dry_run(Placement(repack=not packs))
+        shape = _survey(header, on_cpu, machine.threads)
+        if kernels.formats:
+            # Our copy is the size of what it replaces.
+            shape = shape._replace(repack_bytes=shape.repack_bytes or 0)
+        no_pool = replace(settings, kv_tokens=1, ctx=None, slots=1)
+        wanted = settings if on_cpu.generates_text else no_pool
+        plan = _checked_plan(shape, machine, wanted, on_cpu, None if imagined else dry_run)
+        if not on_cpu.generates_text:
+            most = Embedder(on_cpu, plan.sizes, settings.ctx).limits.window
+            plan = replace(plan, cells=0, slots=0, spare_slots=0, window=most, batch_tokens=most)
     if kernels.formats and not plan.repack:
         why = "there is no room to pack the weights"
         kernels = replace(kernels, formats=[], left_out=[*kernels.left_out, why])
@@ -64,65 +218,39 @@ def placement_of(plan: MemoryPlan) -> Placement:
     return Placement(split, tuple(plan.cpu_experts), plan.ggml_repacks)
 
 
-class _Planner:
-    def __init__(
-        self, path: Path, machine: Machine, settings: Settings, imagined: bool, repack: bool
-    ) -> None:
-        """`repack` is whether ggml may copy weights into its own layouts."""
-        self._path = path
-        self._machine = machine
-        self._settings = settings
-        self._imagined = imagined
-        self._runs: dict[Placement, DryRun] = {}
-        self._on_cpu = self._dry_run(Placement(repack=repack))
+def _checked_plan(
+    shape: ModelShape,
+    machine: Machine,
+    settings: Settings,
+    on_cpu: DryRun,
+    dry_run: Callable[[Placement], DryRun] | None,
+) -> MemoryPlan:
+    """Gives the plan a dry run of its own, and plans again if that takes too much of a GPU.
 
-    def plan(self, header: Header, kernels: KernelPlan) -> MemoryPlan:
-        shape = survey(header, self._on_cpu, self._machine.threads)
-        if kernels.formats:
-            # Our copy is the size of what it replaces.
-            shape = shape._replace(repack_bytes=shape.repack_bytes or 0)
-        if self._on_cpu.generates_text:
-            return self._checked(shape, self._settings)
-        plan = self._checked(shape, replace(self._settings, kv_tokens=1, ctx=None, slots=1))
-        window = Embedder(self._on_cpu, plan.sizes, self._settings.ctx).limits.window
-        return replace(plan, cells=0, slots=0, spare_slots=0, window=window, batch_tokens=window)
+    A split model has buffers that a whole one lacks, such as for the weights that a wide batch
+    brings over from the host. Imagined GPUs have no `dry_run`.
+    """
+    missed_bytes = 0
 
-    def close(self) -> None:
-        for run in self._runs.values():
-            run.close()
+    def measure(sizes: ContextSizes, on_gpu: bool) -> Compute:
+        if not on_gpu:
+            return Compute(on_cpu.compute_bytes(sizes)[HOST])
+        if not dry_run:
+            size_bytes = on_cpu.step_bytes(sizes)[HOST]
+            return Compute(size_bytes, size_bytes)
+        name = max(machine.gpus, key=lambda gpu: (gpu.free_bytes, gpu.bus_id)).name
+        found = dry_run(Placement(((name, len(shape.layers)),))).compute_bytes(sizes)
+        return Compute(found[HOST], found[name] + missed_bytes)
 
-    def _checked(self, shape: ModelShape, settings: Settings) -> MemoryPlan:
-        """Gives the plan a dry run of its own, and plans again if that takes too much of a GPU.
-
-        A split model has buffers that a whole one lacks, such as for the weights that a wide
-        batch brings over from the host.
-        """
-        missed_bytes = 0
-
-        def measure(sizes: ContextSizes, on_gpu: bool) -> Compute:
-            if not on_gpu:
-                return Compute(self._on_cpu.compute_bytes(sizes)[HOST])
-            if self._imagined:
-                size_bytes = self._on_cpu.step_bytes(sizes)[HOST]
-                return Compute(size_bytes, size_bytes)
-            name = max(self._machine.gpus, key=lambda gpu: (gpu.free_bytes, gpu.bus_id)).name
-            found = self._dry_run(Placement(((name, len(shape.layers)),))).compute_bytes(sizes)
-            return Compute(found[HOST], found[name] + missed_bytes)
-
-        headroom = {gpu.name: gpu.headroom_bytes for gpu in self._machine.gpus}
-        for _ in range(_ROUNDS):
-            plan = make_plan(shape, self._machine, settings, measure)
-            if self._imagined or not plan.gpus:
-                break
-            found = self._dry_run(placement_of(plan)).compute_bytes(plan.sizes)
-            missed_bytes += max(found[gpu.name] - gpu.compute_bytes for gpu in plan.gpus)
-            devices = [replace(each, compute_bytes=found[each.name]) for each in plan.devices]
-            plan = replace(plan, devices=devices)
-            if all(gpu.used_bytes + headroom[gpu.name] <= gpu.free_bytes for gpu in plan.gpus):
-                break
-        return plan
-
-    def _dry_run(self, placement: Placement) -> DryRun:
-        if placement not in self._runs:
-            self._runs[placement] = DryRun(self._path, placement, self._settings)
-        return self._runs[placement]
+    headroom = {gpu.name: gpu.headroom_bytes for gpu in machine.gpus}
+    for _ in range(_ROUNDS):
+        plan = make_plan(shape, machine, settings, measure)
+        if not dry_run or not plan.gpus:
+            break
+        found = dry_run(placement_of(plan)).compute_bytes(plan.sizes)
+        missed_bytes += max(found[gpu.name] - gpu.compute_bytes for gpu in plan.gpus)
+        devices = [replace(each, compute_bytes=found[each.name]) for each in plan.devices]
+        plan = replace(plan, devices=devices)
+        if all(gpu.used_bytes + headroom[gpu.name] <= gpu.free_bytes for gpu in plan.gpus):
+            break
+    return plan

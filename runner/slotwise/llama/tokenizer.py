@@ -1,22 +1,140 @@
 """Text to tokens and back. libllama catches nothing here, so all input is checked first."""
 
 import ctypes
+import re
+import string
 import time
 from array import array
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import groupby
+from os.path import commonprefix
+from typing import NamedTuple
 
 import llama_cpp
 
 from slotwise.engine.backend import TooManyTokens
-from slotwise.llama.chunks import Chunker
-from slotwise.llama.specials import HIDDEN, SPECIAL, Special, Specials
 from slotwise.llama.weights import metadata
 from slotwise_protocol.errors import ErrorCode, SlotwiseError
 from slotwise_protocol.request import MAX_PROMPT_BYTES
 
+HIDDEN = llama_cpp.LLAMA_TOKEN_ATTR_CONTROL | llama_cpp.LLAMA_TOKEN_ATTR_UNKNOWN
+SPECIAL = HIDDEN | llama_cpp.LLAMA_TOKEN_ATTR_USER_DEFINED
+
+# Lone surrogates: no prompt holds one, and encoding to UTF-8 drops them.
+_TYPED = "\ud800"
+_BREAK = "\ud801"
+# libllama demotes gpt-oss's <|start|> and <|end|> to user-defined, yet they frame its turns.
+_FRAMING = re.compile(r"<\|\w+\|>")
+# std::regex recurses for each character of a match: this many take about 100 MiB of stack.
+CHUNK_CHARACTERS = 1 << 18
+# Under a second's work. Shorter runs in a chunk add up by their squares.
+MAX_SLOW_RUN = 4096
+
+# Where a chunk may end, best first. A cut before a word's space changes no token.
+_SEAMS = [re.compile(f"(?s).*{seam}") for seam in (r"\w(?= \w)", r"\S\n(?=\w)", r"\w(?=\W)")]
 ENCODE_LIMIT_S = 5.0
 # Text up to this length is cheap enough to count exactly, even if it will be refused.
 ALWAYS_COUNTED_CHARACTERS = 1 << 16
+
+
+class Special(NamedTuple):
+    token: int
+    attributes: int
+
+
+class Specials:
+    """Cuts text at special tokens, and keeps the control tokens that a user typed as text.
+
+    libllama does the first in time quadratic in their number, and cannot do the second.
+    """
+
+    def __init__(self, by_text: dict[str, Special]) -> None:
+        self._by_text = by_text
+        controls = [
+            text
+            for text, special in by_text.items()
+            if special.attributes & HIDDEN or _FRAMING.fullmatch(text)
+        ]
+        self._controls = re.compile(_any_of(controls))
+        self._cuts = re.compile(f"({_any_of([*by_text, _BREAK])})(?!{_TYPED})")
+
+    def escape(self, text: str) -> str:
+        return self._controls.sub(self._escaped, text)
+
+    def split(self, text: str) -> Iterator[str | int]:
+        """Yields special tokens, and the stretches of plain text between them."""
+        start, before = 0, 0
+        for match in self._cuts.finditer(text):
+            special = self._by_text.get(match[0])
+            after = special.attributes if special else 0
+            if plain := _stripped(text[start : match.start()], before, after):
+                yield plain
+            if special:
+                yield special.token
+            start, before = match.end(), after
+        if plain := _stripped(text[start:], before, 0):
+            yield plain
+
+    def _escaped(self, match: re.Match[str]) -> str:
+        text = match[0]
+        if self._by_text[text].attributes & HIDDEN:
+            return _TYPED.join(text) + _TYPED
+        # libllama finds a user-defined token in any text, so it must never see this one whole.
+        return text[0] + _BREAK + text[1:]
+
+
+def _stripped(text: str, before: int, after: int) -> str:
+    """Some tokens swallow the white space beside them."""
+    if before & llama_cpp.LLAMA_TOKEN_ATTR_RSTRIP:
+        text = text.lstrip(string.whitespace)
+    if after & llama_cpp.LLAMA_TOKEN_ATTR_LSTRIP:
+        text = text.rstrip(string.whitespace)
+    return text
+
+
+def _any_of(words: Iterable[str]) -> str:
+    """A pattern for the longest of the words. It is a trie, as there may be thousands."""
+    branches = []
+    for _, group in groupby(sorted(words, reverse=True), key=lambda word: word[:1]):
+        alike = list(group)
+        stem = commonprefix(alike)  # noqa: RUF071 (these are no paths)
+        endings = _any_of(word[len(stem) :] for word in alike) if len(alike) > 1 else ""
+        branches.append(re.escape(stem) + endings)
+    return f"(?:{'|'.join(branches)})" if branches else "(?!)"
+
+
+class Chunker:
+    """Cuts plain text into chunks that libllama tokenizes in bounded stack, memory and time."""
+
+    def __init__(self, splitter: str) -> None:
+        # These splitters take time quadratic in the length of one kind of run.
+        self._slow_runs = None
+        if splitter in ("deepseek-llm", "jais-2"):
+            self._slow_runs = re.compile(r"\s{64,}")
+        elif splitter in ("superbpe", "tekken-num3"):
+            numerals = "".join(filter(str.isnumeric, map(chr, range(0x20000))))
+            self._slow_runs = re.compile(f"[{numerals}]{{64,}}")
+
+    def split(self, text: str) -> Iterator[str]:
+        start = 0
+        while start < len(text):
+            end = _seam(text, start + CHUNK_CHARACTERS)
+            chunk, start = text[start:end], end
+            runs = self._slow_runs.findall(chunk) if self._slow_runs else []
+            if sum(len(run) ** 2 for run in runs) > MAX_SLOW_RUN**2:
+                raise SlotwiseError.refusal(
+                    "prompt",
+                    "this model's tokenizer is too slow for its long runs of "
+                    f"{runs[0][0]!r} and the like: the longest has {max(map(len, runs)):,}",
+                )
+            yield chunk
+
+
+def _seam(text: str, end: int) -> int:
+    if end >= len(text):
+        return end
+    matches = (seam.match(text, end - CHUNK_CHARACTERS // 2, end) for seam in _SEAMS)
+    return next((match.end() for match in matches if match), end)
 
 
 class LlamaTokenizer:

@@ -66,7 +66,7 @@ class Ledger:
 
     def shared_cells(self, slots: Set[int]) -> int:
         """How many cells more than one of these slots holds."""
-        spans = list(self.roots.values())
+        spans = list(self.roots.values()) if len(slots) > 1 else []
         cells = 0
         while spans:
             span = spans.pop()

@@ -30,16 +30,13 @@ class Scheduler:
         self.limits = limits
         self.pool = Pool(limits)
         self._admission = Admission(limits, self.pool)
+        self.waiting = self._admission.waiting
         self._shaper = Shaper(limits, self.pool)
         self._arrivals = count()
         self._queued_tokens = self._steps_since_turn = 0
 
     def __len__(self) -> int:
         return len(self.waiting) + len(self.pool.running)
-
-    @property
-    def waiting(self) -> list[Sequence]:
-        return self._admission.waiting
 
     @property
     def holdup(self) -> Holdup | None:

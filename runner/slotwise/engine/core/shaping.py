@@ -144,7 +144,7 @@ class Shaper:
         """How many tokens of other work may come between two steps of these streams."""
         costs, shape = self._measured, BatchShape.of_single_tokens([s.computed for s in streams])
         allowed_s = self._allowed_s(costs.seconds(costs.work(shape, self._pool.ledger.used)))
-        return max(_CUT_TOKENS, int(allowed_s / (costs.prices.tokens + costs.prices.outputs)))
+        return max(_CUT_TOKENS, int(allowed_s / costs.prices.tokens))
 
     def _allowed_s(self, step_s: float) -> float:
         return max(PREFILL_SHARE * step_s, self._limits.patience_s)
