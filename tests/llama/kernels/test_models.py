@@ -21,6 +21,8 @@ from slotwise.llama.model import LlamaModel
 from slotwise.llama.tokenizer import LlamaTokenizer
 from slotwise.placement.sizing import ContextSizes
 from slotwise.settings import Settings
+from tests import tiny_models
+from tests.llama.kernels.families import MORE_FAMILIES
 from tests.llama.kernels.rig import NAMES, every_kernel_is_faster  # noqa: F401
 from tests.llama.test_context import commit, submit_load
 from tests.tiny_embedding_model import write_tiny_bert
@@ -72,9 +74,10 @@ def logits_under_load(*arms):
         return models[-1], [np.array(found) for found in rows]
 
 
-@pytest.mark.parametrize("family", FAMILIES)
-def test_scores_under_sharing_preemption_and_shifts_agree_with_ggml(tiny_model, tmp_path, family):
-    floats = tiny_model(family)
+@pytest.mark.parametrize("family", FAMILIES | MORE_FAMILIES)
+def test_scores_under_sharing_preemption_and_shifts_agree_with_ggml(tmp_path, monkeypatch, family):
+    monkeypatch.setattr(tiny_models, "FAMILIES", FAMILIES | MORE_FAMILIES)
+    floats = tiny_models.write_tiny_model(tmp_path / "f32.gguf", family)
     quants = requantized(floats, tmp_path / "q8.gguf", "MOSTLY_Q8_0")
     arms = (floats, "ggml"), (floats, "auto"), (quants, "ggml"), (quants, "auto")
     model, (true, our_attention, theirs, ours) = logits_under_load(*arms)

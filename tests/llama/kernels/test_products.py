@@ -7,7 +7,7 @@ import pytest
 from slotwise.llama.kernels import ggml
 from slotwise.llama.kernels.compiler import optimized, target_machine
 from slotwise.llama.kernels.formats import FORMATS
-from slotwise.llama.kernels.graphs import Graph, random_weights
+from slotwise.llama.kernels.graphs import Graph, fields, random_weights
 from slotwise.llama.kernels.isa import AVX512_VNNI, AVX_VNNI
 from slotwise.llama.kernels.runtime import Kernels
 from tests.llama.kernels.rig import NAMES, THREADS, EmulatedLibrary, library, rig
@@ -122,6 +122,29 @@ def test_products_share_a_quantized_input_only_while_it_is_still_there(name):
             assert kernels.show(node)
             assert_close(run(), inputs[source] @ plain(data, format).T, name, format)
     assert kernels.hook.inputs_quantized == 5
+
+
+@pytest.mark.parametrize("name", NAMES[:1])
+@pytest.mark.parametrize("middle", ["is skipped", "had no memory"])
+def test_a_product_that_is_left_out_of_a_graph_spoils_no_shared_input(name, middle):
+    rng = np.random.default_rng(8)
+    data = random_weights(rng, FORMATS["Q8_0"], 20, 256)
+    inputs = [exact_inputs(rng, 5, 256) for _ in range(2)]
+    kernels = Kernels(library(name), ["Q8_0"], attention=False, threads=1)
+    sources = (0, 1, 1) if middle == "is skipped" else (0, 1, 0)
+    with Graph() as graph:
+        weights = graph.tensor(ggml.Q8_0, data, 256)
+        tensors = [graph.tensor(ggml.F32, each) for each in inputs]
+        nodes = [graph.op("mul_mat", weights, tensors[source]) for source in sources]
+        runs = [graph.runner(node, threads=1) for node in nodes]
+        if middle == "is skipped":
+            fields(nodes[1]).flags = 0
+        # The graph is then used again.
+        for threads in (1, 1 << 45 if middle == "had no memory" else 1, 1), (1, 1, 1):
+            for node, kernels.hook.threads in zip(nodes, threads, strict=True):
+                kernels.show(node)
+            *_, last = (run() for run in runs)
+            assert_close(last, inputs[sources[2]] @ plain(data, "Q8_0").T, name, "Q8_0")
 
 
 @pytest.mark.parametrize("name", NAMES[:1])

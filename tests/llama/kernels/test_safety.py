@@ -5,14 +5,18 @@ import logging
 import os
 import sys
 from contextlib import closing
+from dataclasses import replace
 
 import pytest
 
 import slotwise
+from slotwise.llama.context import Context
 from slotwise.llama.kernels import cache, checks, ggml
-from slotwise.llama.kernels.library import host_library
+from slotwise.llama.kernels.library import Library, host_library
 from slotwise.llama.kernels.runtime import Kernels
 from slotwise.llama.model import LlamaModel
+from slotwise.models.header import TensorInfo, read_header
+from slotwise.placement.sizing import ContextSizes
 from slotwise.settings import Settings
 from slotwise.supervisor import process
 from tests.llama.kernels.rig import NAMES, every_kernel_is_faster  # noqa: F401
@@ -83,6 +87,40 @@ def test_a_kernel_that_is_no_faster_is_left_out(quantized, monkeypatch):
     )
 
 
+def test_a_compiler_that_cannot_start_costs_only_the_kernels(quantized, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setattr(checks, "host_library", lambda: Library(host_library().isa))
+    monkeypatch.setattr(sys, "executable", str(tmp_path / "gone"))
+    used = checks.choose_kernels(read_header(quantized), ggml.F16, ggml_repacks=False)
+    assert str(used) == "ggml's kernels (slotwise's did not compile: No such file or directory)"
+
+
+def test_what_python_prints_as_it_starts_is_not_taken_for_code(tmp_path, monkeypatch):
+    (tmp_path / "sitecustomize.py").write_text("print('hello', end='', flush=True)")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    assert Library(host_library().isa).address("Q4_0", "multiply")
+
+
+@pytest.mark.usefixtures("every_kernel_is_faster")
+@pytest.mark.parametrize("heads", [0.5, float("inf"), "4"])
+def test_a_header_of_nonsense_is_left_for_libllama_to_refuse(quantized, heads):
+    header = read_header(quantized)
+    empty = [TensorInfo("empty", shape, "Q8_0", 0, 0) for shape in ((0, 5), (32, 0), (32, 5, 0))]
+    metadata = header.metadata | {"llama.attention.head_count": heads}
+    header = replace(header, metadata=metadata, tensors=(*header.tensors, *empty))
+    used = checks.choose_kernels(header, ggml.F16, ggml_repacks=False)
+    assert (used.formats, used.attention) == (["Q8_0"], False)
+
+
+@pytest.mark.usefixtures("every_kernel_is_faster")
+def test_scratch_memory_is_for_the_context_with_most_threads(quantized):
+    with closing(LlamaModel(quantized, Settings(threads=1))) as model:
+        for threads in 5, 2:
+            Context(model, ContextSizes(256, 2, 64, threads), "f16").close()
+        assert model.kernels.hook.threads == 5
+
+
 def test_structs_that_have_moved_turn_every_kernel_off(quantized, monkeypatch):
     class Moved(ctypes.Structure):
         _fields_ = (("new", ctypes.c_int64), *ggml.CustomParams._fields_)
@@ -120,6 +158,13 @@ def test_a_damaged_or_foreign_cache_is_made_again(tmp_path, monkeypatch, harm):
     found = cache.cached("part", "this CPU", lambda: b"new code")
     assert found == (b"old code" if harm == "none" else b"new code")
     assert path.read_bytes().endswith(found)
+
+
+def test_a_user_with_no_home_does_without_a_cache(monkeypatch):
+    for name in "XDG_CACHE_HOME", "HOME":
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setattr(os, "getuid", lambda: 1_234_567)
+    assert cache.cached("part", "this CPU", lambda: b"code") == b"code"
 
 
 def test_a_cache_that_cannot_be_written_is_done_without(tmp_path, monkeypatch):

@@ -24,7 +24,11 @@ def folder() -> Path:
 
 def cached(name: str, facts: object, make: Callable[[], bytes]) -> bytes:
     key = sha256(repr((name, facts, llvmlite.__version__, _source_digest())).encode())
-    path = folder() / f"{name}-{key.hexdigest()[:16]}"
+    try:
+        path = folder() / f"{name}-{key.hexdigest()[:16]}"
+    except RuntimeError:
+        # A container's user may have no home.
+        return make()
     with suppress(OSError), path.open("rb") as file:
         digest, content = file.read(_DIGEST_BYTES), file.read()
         ours = os.fstat(file.fileno()).st_uid == os.getuid()

@@ -32,6 +32,7 @@ _AGREEMENT_TOKENS, _SPEED_TOKENS = (1, 13), (16, 128)
 _AGREEMENT_ROWS, _SPEED_ROWS = 64, 512
 _MOST_EXPERTS, _ATTENTION_CELLS = 3, 256
 _OBJECT_HEADER_BYTES = 32
+# ggml's number for this kind of device.
 _ACCELERATOR = 3
 
 
@@ -54,18 +55,20 @@ def choose_kernels(header: Header, cell_type: int, ggml_repacks: bool) -> Kernel
             return _choose(library, header, cell_type, ggml_repacks)
     except KernelError as error:
         return KernelPlan(left_out=[str(error)])
+    except MemoryError:
+        return KernelPlan(left_out=["there is no room to check slotwise's"])
 
 
 def _choose(library: Library, header: Header, cell_type: int, ggml_repacks: bool) -> KernelPlan:
     shapes: defaultdict[str, set[tuple[int, ...]]] = defaultdict(set)
     for tensor in header.tensors:
-        if tensor.type in FORMATS and len(tensor.shape) in (2, 3):
+        if tensor.type in FORMATS and len(tensor.shape) in (2, 3) and tensor.size_bytes:
             shapes[tensor.type].add(tensor.shape)
     trials = {
         name: [_Trial(partial(_product, FORMATS[name], s, ggml_repacks), s) for s in sorted(found)]
         for name, found in sorted(shapes.items())
     }
-    if heads := sorted(_attention_shapes(header)):
+    if heads := sorted(set(_attention_shapes(header))):
         trials["attention"] = [
             _Trial(partial(_attention, cell_type, s), (cell_type, *s)) for s in heads
         ]
@@ -84,7 +87,7 @@ def _attention_shapes(header: Header) -> Iterator[tuple[int, int, int]]:
     def numbers(key: str) -> list[int]:
         name = f"{header.architecture}.{key}"
         found = header.arrays.get(name) or [header.metadata.get(name, 0)]
-        return [int(number) for number in found if not isinstance(number, str) and number > 0]
+        return [number for number in found if isinstance(number, int) and number > 0]
 
     for heads in set(numbers("attention.head_count")):
         for kv_heads in set(numbers("attention.head_count_kv")) or {heads}:
@@ -98,6 +101,8 @@ def _attention_shapes(header: Header) -> Iterator[tuple[int, int, int]]:
 
 
 def _fault(library: Library, name: str, trials: list[_Trial], ggml_repacks: bool) -> str | None:
+    """Why the kernel for a format, or for attention, is to be left out. None if it is not."""
+
     def runners(graph: Graph, trial: _Trial, tokens: int) -> list[Callable[[], Array]]:
         kernels = Kernels(library, {name} & FORMATS.keys(), name == "attention", threads=1)
         graph.enter_context(closing(kernels))
@@ -196,6 +201,7 @@ def check_layout() -> None:
         numbers = c_float(0.5), c_float(0), c_float(8)
         attention = graph.op("flash_attn_ext", plain, plain, plain, None, *numbers)
         scales = structs.AttentionParams.from_buffer(fields(attention).op_params)
+        ggml("build_forward_expand", graph.op("new_graph_custom", c_size_t(32), False), custom)
         tensor, formats = fields(plain), FORMATS.values()
         overhead = call("tensor_overhead", to=c_size_t)
         holds = (
@@ -204,6 +210,7 @@ def check_layout() -> None:
             and (tensor.ne[:], tensor.nb[:]) == ([32, 3, 5, 1], [4, 128, 384, 1920])
             and (tensor.data, tensor.name) == (ggml("get_data", plain).value, b"layout")
             and (fields(view).view_offs, tensor.extra) == (128, None)
+            and (fields(custom).flags, fields(attention).flags) == (structs.COMPUTED, 0)
             and ctypes.cast(fields(view).view_src, c_void_p).value == plain.value
             and ctypes.cast(fields(custom).src[1], c_void_p).value == view.value
             and call("op_name", fields(custom).op, to=c_char_p) == b"CUSTOM"

@@ -1,6 +1,6 @@
 """Compiles a part of the kernels to an object file, in a process of its own.
 
-    python -m slotwise.llama.kernels.compiler PART INSTRUCTION_SET CPU > part.o
+    python -m slotwise.llama.kernels.compiler PART INSTRUCTION_SET CPU | xxd -r -p > part.o
 
 A part is a format's products, or the core: the hook and all else. Compiling apart keeps LLVM's
 memory, and any crash of its, out of the runner.
@@ -59,4 +59,5 @@ def compile_part(part: str, isa: InstructionSet, cpu: str) -> bytes:
 if __name__ == "__main__":
     part, name, cpu = sys.argv[1:]
     (isa,) = (each for each in INSTRUCTION_SETS if each.name == name)
-    sys.stdout.buffer.write(compile_part(part, isa, cpu))
+    # On a line of its own, since a sitecustomize module may have printed before it.
+    print(f"\n{compile_part(part, isa, cpu).hex()}")

@@ -20,6 +20,8 @@ F32, F16, Q4_0, Q8_0, I32, BF16 = 0, 1, 2, 8, 26, 30
 WEIGHTS = 1
 # A custom operation with this many tasks runs on all the threads.
 ALL_THREADS = -1
+# Flags of a node. ggml skips one without the first, and has no use for the second.
+COMPUTED, OFFERED = 16, 1 << 30
 
 
 class Tensor(Structure):

@@ -47,15 +47,18 @@ class _Operations(Structure):
 class Hook(Structure):
     _fields_ = (
         ("workspace", POINTER(Workspace)),
+        # The most that any graph runs on. Scratch memory is reserved for so many.
         ("threads", c_int64),
         ("operations", _Operations),
         # A bit for each of ggml's types whose products are ours.
         ("formats", c_int64),
         # Packs a tensor of weights the first time that it is met, and sets its `extra`.
         ("pack", c_void_p),
+        # ggml's own test for a buffer in the host's plain layout.
         ("is_host", c_void_p),
         # Null if attention is left to ggml.
         ("attend", c_void_p),
+        # Each count is also the number of the latest such piece of work.
         ("inputs_quantized", c_int64),
         ("inputs_format", c_int64),
         ("masks_scheduled", c_int64),
@@ -67,18 +70,23 @@ def record(module: Any, isa: InstructionSet) -> None:
     kinds = POINTER(ggml.Tensor), c_bool, POINTER(Hook)
     # The answer, false, lets the graph run in one piece.
     with function(module, "hook", *kinds, returns=INT8) as (node, _, hook):
-        operation, codes = node.op, hook.operations
-        with when((operation == codes.MUL_MAT) | (operation == codes.MUL_MAT_ID)):
-            _offer_product(hook, node, isa)
-        with when((operation == codes.FLASH_ATTN_EXT) & hook.attend.given & node.src[3].given):
-            _offer_attention(hook, node)
+        # Nodes count on what earlier ones leave in the workspace. So a node that ggml skips may
+        # not be taken, and nor may one that was refused when the graph first ran.
+        with when(node.flags & (ggml.COMPUTED | ggml.OFFERED) == ggml.COMPUTED):
+            node.flags |= ggml.OFFERED
+            operation, codes = node.op, hook.operations
+            with when((operation == codes.MUL_MAT) | (operation == codes.MUL_MAT_ID)):
+                _offer_product(hook, node, isa)
+            with when((operation == codes.FLASH_ATTN_EXT) & hook.attend.given & node.src[3].given):
+                _offer_attention(hook, node)
     _record_crash_handler(module)
 
 
 def _offer_product(hook: Pointer, node: Pointer, isa: InstructionSet) -> None:
     weights, inputs, workspace = node.src[0], node.src[1], hook.workspace
     supported = _all(
-        (weights.type < 63) & (hook.formats >> weights.type % 64 & 1 != 0),
+        # The remainder keeps the shift defined, as all these are worked out.
+        (weights.type < 64) & (hook.formats >> weights.type % 64 & 1 != 0),
         (weights.op == hook.operations.NONE) & ~weights.view_src.given & weights.buffer.given,
         (weights.ne[3] == 1) & ((weights.ne[2] == 1) | (node.op == hook.operations.MUL_MAT_ID)),
         _has_float_rows(inputs),
@@ -115,6 +123,7 @@ def _offer_attention(hook: Pointer, node: Pointer) -> None:
         _is_dense(node),
         _is_readable(keys) & _is_readable(values) & (keys.ne[2] == values.ne[2]),
         queries.ne[2] <= keys.ne[2] * attention.MAX_GROUP_HEADS,
+        # Sinks and lists of cells are the last operands that the kernel knows.
         *(~node.src[index].given for index in range(6, 10)),
     )
     with when(supported):
@@ -134,6 +143,7 @@ def _offer_attention(hook: Pointer, node: Pointer) -> None:
 
 
 def _take(hook: Pointer, node: Pointer, kernel: Pointer) -> Pointer:
+    """Makes the node a custom operation. This overwrites its `op_params`, which it returns."""
     custom: Pointer = node.op_params.of(ggml.CustomParams)
     custom.function, custom.tasks, custom.userdata = kernel, ggml.ALL_THREADS, hook.workspace
     node.op = hook.operations.CUSTOM
@@ -142,6 +152,7 @@ def _take(hook: Pointer, node: Pointer, kernel: Pointer) -> Pointer:
 
 
 def _note(tensor: Pointer) -> Pointer:
+    """The number of the last piece of work that was made from a tensor, or zero."""
     return tensor.field("extra").of(c_int64)
 
 

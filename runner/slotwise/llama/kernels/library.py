@@ -73,11 +73,14 @@ class Library:
     def _object_code(self, part: str) -> bytes:
         def compile_apart() -> bytes:
             command = [sys.executable, "-P", "-m", compiler.__name__, part, self.isa.name, self.cpu]
-            done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True)
+            try:
+                done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True)
+            except OSError as error:
+                raise KernelError(f"slotwise's did not compile: {error.strerror}") from None
             if done.returncode:
                 last_words = done.stderr.decode(errors="replace").strip().splitlines()[-1:]
                 raise KernelError(": ".join(["slotwise's did not compile", *last_words]))
-            return done.stdout
+            return bytes.fromhex(max(done.stdout.splitlines(), key=len).decode())
 
         return cached(part, (self.isa, self.cpu, llvm.get_process_triple()), compile_apart)
 

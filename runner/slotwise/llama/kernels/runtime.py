@@ -59,6 +59,8 @@ class Kernels:
         )
 
     def attach(self, context_params: Any) -> None:
+        threads = context_params.n_threads, context_params.n_threads_batch
+        self.hook.threads = max(self.hook.threads, *threads)
         context_params.cb_eval = ctypes.cast(self._callback, type(context_params.cb_eval))
         context_params.cb_eval_user_data = ctypes.addressof(self.hook)
 
