@@ -7,8 +7,9 @@ import numpy as np
 import pytest
 
 from slotwise.llama.kernels import ggml
-from slotwise.llama.kernels.graphs import fields
-from tests.llama.kernels.rig import NAMES, THREADS, rig
+from slotwise.llama.kernels.graphs import Graph, fields
+from slotwise.llama.kernels.runtime import Kernels
+from tests.llama.kernels.rig import NAMES, THREADS, library, rig
 
 pytestmark = pytest.mark.parametrize("name", NAMES)
 
@@ -133,6 +134,25 @@ def test_scores_far_apart_neither_overflow_nor_vanish(name):
     got = attend(name, 3, queries * 1e5, keys, values, seen)
     best = (queries.reshape(6, -1) @ keys[:, 0].T).argmax(1)
     np.testing.assert_allclose(got, values[best, 0], atol=1e-6)
+
+
+def test_layers_share_a_schedule_only_while_it_is_still_there(name):
+    rng = np.random.default_rng(5)
+    data, masks = operands(rng, 5, 60), rng.random((3, 5, 60)) < 0.5
+    kernels = Kernels(library(name), (), attention=True, threads=2)
+    with Graph() as graph:
+        pools = [graph.quantized(ggml.F16, pool) for pool in data[1:]]
+        tensors = [graph.tensor(ggml.F32, data[0][None]), *pools]
+        layers, runs, first_users = (0, 1, 0, 1, 2, 1, 0, 2, 1), [], {}
+        for mask in layers:
+            node = graph.attention(tensors, masks[mask][None], 0.2)
+            fields(node).src[3] = fields(first_users.setdefault(mask, node)).src[3]
+            runs.append(graph.runner(node, threads=2))
+            assert kernels.show(node)
+        # Twice, as when libllama reuses a graph.
+        for mask, run in 2 * list(zip(layers, runs, strict=True)):
+            np.testing.assert_allclose(run(), reference(*data, masks[mask], 0.2), atol=1e-5)
+    assert kernels.hook.masks_scheduled == 5
 
 
 def test_what_the_kernel_does_not_support_stays_with_ggml(name):

@@ -124,7 +124,7 @@ def test_products_share_a_quantized_input_only_while_it_is_still_there(name):
     assert kernels.hook.inputs_quantized == 5
 
 
-@pytest.mark.parametrize("name", NAMES[:1])
+@pytest.mark.parametrize("name", NAMES[-1:])
 @pytest.mark.parametrize("middle", ["is skipped", "had no memory"])
 def test_a_product_that_is_left_out_of_a_graph_spoils_no_shared_input(name, middle):
     rng = np.random.default_rng(8)

@@ -65,6 +65,7 @@ _BAND_WIDTH = 256
 _MAX_ROWS = TILE_TOKENS * MAX_GROUP_HEADS
 # Scores are in powers of two, which saves a product in each exponential.
 _LOG2_E = log2(e)
+# Finite, so that a row that has seen no cell yet can subtract it from itself.
 _NO_SCORE = -1e30
 
 
@@ -98,14 +99,14 @@ class _Lists(Structure):
 
 
 class _Head(NamedTuple):
-    """A K/V head: where its rows' states are, and its rows' scaled queries."""
+    """A K/V head: which bank of scratch memory has its rows' states, and their scaled queries."""
 
     number: Value
-    slot: Value
+    bank: Value
     queries: Pointer
 
 
-# Is told how many cells have been worked on.
+# Prefetches a little of the next chunk. It is told how many more cells have been worked on.
 _Fetch = Callable[[int], None]
 
 
@@ -125,7 +126,7 @@ def _read_q8_0(cell: Pointer, at: Value, lanes: int) -> Value:
 
 def _read_q4_0(cell: Pointer, at: Value, lanes: int) -> Value:
     block = cell.of(ggml.Q4Block)[at // 32]
-    quants: Value = block.qs.vector(at % 16, lanes) >> at % 32 // 16 * 4 & 0xF
+    quants: Value = (block.qs.vector(at % 16, lanes) >> (at % 32 // 16 * 4)) & 0xF
     return (quants - 8).to(FLOAT) * splat(block.d, lanes)
 
 
@@ -145,11 +146,13 @@ class Sizes:
         queries, keys, values = (node.src[index] for index in range(3))
         self.key_width, self.value_width, self.kv_heads = keys.ne[0], values.ne[0], keys.ne[2]
         self.group = queries.ne[2] // self.kv_heads
+        # The most heads that fit a band and divide the heads evenly.
         band = Variable(1)
         for heads in loop(2, _BAND_WIDTH // self.key_width + 1):
             band.set(select(self.kv_heads % heads == 0, heads, band))
         self.band, self.bands = band.now(), self.kv_heads // band
         tasks = tile_count(node) * self.bands
+        # A part should have at least two chunks of the cells that the mask covers.
         most = ceil_div(node.src[3].ne[0] * node.ne[3], 2 * CHUNK_CELLS)
         wanted = select(threads > 1, ceil_div(_PIECES_A_THREAD * threads, tasks), 1)
         self.parts = minimum(wanted, most)
@@ -159,7 +162,7 @@ class Sizes:
         self.query_floats = self.rows * self.key_width
         floats = self.band * self.query_floats + CHUNK_CELLS * (self.key_width + self.value_width)
         self.thread_bytes = sizeof(_Lists) + 4 * floats
-        # States are kept until parts are joined. A whole piece needs none beyond its own end.
+        # Parts keep their states until they are joined. Otherwise a thread reuses its own.
         states = select(self.parts > 1, self.pieces, threads) * self.band * self.rows
         self.scratch_bytes = threads * self.thread_bytes + states * self.state_bytes
 
@@ -195,23 +198,22 @@ class _Attending:
             team.wait_for_all()
             for index in loop(*team.share(token_count(node) * sizes.kv_heads)):
                 token, head_index = index // sizes.kv_heads, index % sizes.kv_heads
-                slot = (token // TILE_TOKENS * sizes.kv_heads + head_index) * sizes.parts
-                self._finish(token, head_index, slot)
+                bank = (token // TILE_TOKENS * sizes.kv_heads + head_index) * sizes.parts
+                self._finish(token, head_index, bank)
 
     def _attend_piece(self, piece: Value) -> None:
         sizes = self._sizes
         task, part = piece // sizes.parts, piece % sizes.parts
         tile = Tile.of(self._node, self._schedule, task // sizes.bands)
         first_head = task % sizes.bands * sizes.band
-        # Each head's states have a slot, and its parts' slots follow each other.
-        first_slot = (
-            select(sizes.parts > 1, task, self._team.thread) * sizes.band * sizes.parts + part
-        )
+        # Each part of a head has a bank of states, and a head's banks follow each other.
+        owner = select(sizes.parts > 1, task, self._team.thread)
+        first_bank = owner * sizes.band * sizes.parts + part
 
         def heads() -> Iterator[_Head]:
             for n in loop(0, sizes.band):
                 queries = self._queries + n * sizes.query_floats
-                yield _Head(first_head + n, first_slot + n * sizes.parts, queries)
+                yield _Head(first_head + n, first_bank + n * sizes.parts, queries)
 
         for head in heads():
             self._begin(tile, head)
@@ -224,7 +226,7 @@ class _Attending:
         with when(sizes.parts == 1):
             for head in heads():
                 for member in loop(0, tile.tokens):
-                    self._finish(tile.first_token + member, head.number, head.slot)
+                    self._finish(tile.first_token + member, head.number, head.bank)
 
     def _fetcher(self, tile: Tile, chunk: Pointer, following: Value, head: Value) -> _Fetch:
         """Has memory work on the band's next chunk while this one is computed, at an even pace."""
@@ -247,9 +249,9 @@ class _Attending:
 
         return fetch_ahead
 
-    def _state(self, slot: Value, row: Value) -> Pointer:
+    def _state(self, bank: Value, row: Value) -> Pointer:
         sizes = self._sizes
-        state: Pointer = self._states + (slot * sizes.rows + row) * sizes.state_bytes
+        state: Pointer = self._states + (bank * sizes.rows + row) * sizes.state_bytes
         return state.of(_State)
 
     def _place(self, copies: Pointer, dimension: Value, cell: Value) -> Pointer:
@@ -257,22 +259,21 @@ class _Attending:
         return copies + dimension * CHUNK_CELLS + cell * self._lanes
 
     def _begin(self, tile: Tile, head: _Head) -> None:
+        """Scales the rows' queries, and empties their states."""
         sizes, queries, lanes = self._sizes, self._node.src[0], self._lanes
-        # tanh(x) is worked out from exp(2x).
-        scale = (
-            self._params.scale * _LOG2_E * select(self._softcap != 0.0, 2.0 / self._softcap, 1.0)
-        )
+        scale = self._params.scale * _LOG2_E
+        # A softcap needs tanh(score / softcap), which `_score` works out from exp of twice that.
+        scale *= select(self._softcap != 0.0, 2.0 / self._softcap, 1.0)
         for member in loop(0, tile.tokens):
             token = tile.first_token + member
             place, slice_ = token % queries.ne[1], token // queries.ne[1]
             for offset in loop(0, sizes.group):
                 row = member * sizes.group + offset
-                query = ggml.row(queries, place, head.number * sizes.group + offset, slice_).of(
-                    c_float
-                )
+                query_head = head.number * sizes.group + offset
+                query = ggml.row(queries, place, query_head, slice_).of(c_float)
                 for at in loop(0, sizes.key_width, lanes):
                     head.queries[row * sizes.key_width + at] = query.vector(at, lanes) * scale
-                state = self._state(head.slot, row)
+                state = self._state(head.bank, row)
                 state.best, state.total = _NO_SCORE, 0.0
                 for at in loop(0, sizes.value_width, lanes):
                     _sums(state)[at] = splat(0.0, lanes)
@@ -318,7 +319,7 @@ class _Attending:
         lists.rows[count], lists.bits[count] = lists.rows[count - 1], lists.bits[count - 1]
         for first, size in tiles(0, count + (count % 4 == 3), _ROW_TILES):
             rows = [lists.rows[first + offset] for offset in range(size)]
-            states = [self._state(head.slot, row) for row in rows]
+            states = [self._state(head.bank, row) for row in rows]
             queries = [head.queries + row * self._sizes.key_width for row in rows]
             best = self._score(tile, chunk, queries, lists.bits.vector(first, size), fetch_ahead)
             self._add_values(chunk.cells, states, self._weigh(chunk.cells, states, best))
@@ -329,7 +330,9 @@ class _Attending:
         """Fills the list of scores, with the rows of each cell in turn. Returns each row's best."""
         lanes, width, cells = self._lanes, self._sizes.key_width, chunk.cells
         rows = len(queries)
-        across, viewers = lanes // rows, tile.viewers + chunk.start
+        # One vector of scores has every row, for this many cells.
+        across = lanes // rows
+        viewers = tile.viewers + chunk.start
         cell_of_lane = [lane // rows for lane in range(lanes)]
         best = Variable(splat(_NO_SCORE, lanes))
         for first in loop(0, cells, across):
@@ -339,13 +342,14 @@ class _Attending:
                 parts = [query.vector(at, lanes) for query in queries]
                 for cell in range(across):
                     key = self._place(self._keys, at, first + cell).vector(0, lanes)
-                    for dot, part in zip(dots[cell * rows :], parts, strict=False):
+                    for row, part in enumerate(parts):
+                        dot = dots[cell * rows + row]
                         dot.set(fma(part, key, dot))
             scores = Variable(sum_each(dots))
             with when(self._softcap != 0.0):
                 tanh = 1.0 - 2.0 / (exp2(select(scores > 60.0, 60.0, scores)) + 1.0)
                 scores.set(tanh * (self._softcap * _LOG2_E))
-            seen = viewers.vector(first, across).pick(cell_of_lane) & _by_row(bits, lanes) != 0
+            seen = (viewers.vector(first, across).pick(cell_of_lane) & _by_row(bits, lanes)) != 0
             scores.set(select(seen & (vector_of(cell_of_lane) < cells - first), scores, -inf))
             self._lists.scores[first * rows] = scores
             best.set(maximum(scores, best))
@@ -386,23 +390,21 @@ class _Attending:
                 for at, total in zip(places, totals, strict=True):
                     _sums(state)[at] = total
 
-    def _finish(self, token: Value, head: Value, first_slot: Value) -> None:
+    def _finish(self, token: Value, head: Value, first_bank: Value) -> None:
         """Writes a token's rows for one K/V head. A sink takes weight, and has no value."""
         sizes, lanes, sinks = self._sizes, self._lanes, self._node.src[4]
         for offset in loop(0, sizes.group):
-            row, query_head = (
-                token % TILE_TOKENS * sizes.group + offset,
-                head * sizes.group + offset,
-            )
+            row = token % TILE_TOKENS * sizes.group + offset
+            query_head = head * sizes.group + offset
             sink = Variable(-inf)
             with when(sinks.given):
                 sink.set(sinks.data.of(c_float)[query_head] * _LOG2_E)
             best = Variable(maximum(sink, _NO_SCORE))
-            for slot in loop(first_slot, first_slot + sizes.parts):
-                best.set(maximum(self._state(slot, row).best, best))
+            for bank in loop(first_bank, first_bank + sizes.parts):
+                best.set(maximum(self._state(bank, row).best, best))
             total = Variable(exp2(splat(sink - best, 1))[0])
-            for slot in loop(first_slot, first_slot + sizes.parts):
-                state = self._state(slot, row)
+            for bank in loop(first_bank, first_bank + sizes.parts):
+                state = self._state(bank, row)
                 # From here on, `best` is what the part fades by.
                 state.best = exp2(splat(state.best - best, 1))[0]
                 total.add(state.total * state.best)
@@ -410,8 +412,8 @@ class _Attending:
             output = ggml.row(self._node, query_head, token).of(c_float)
             for at in loop(0, sizes.value_width, lanes):
                 joined = Variable(splat(0.0, lanes))
-                for slot in loop(first_slot, first_slot + sizes.parts):
-                    state = self._state(slot, row)
+                for bank in loop(first_bank, first_bank + sizes.parts):
+                    state = self._state(bank, row)
                     joined.set(fma(_sums(state).vector(at, lanes), state.best, joined))
                 output[at] = joined * inverse
 

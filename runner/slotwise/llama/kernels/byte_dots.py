@@ -46,6 +46,7 @@ class _Group(NamedTuple):
     number: Value
     words: list[Callable[[], Value]]
     scale: Callable[[], Value]
+    # Never read, if the format has none.
     minimum: Callable[[], Value]
 
 
@@ -88,7 +89,9 @@ class ByteDots:
     def unpack(self, panel: Panel, scratch: Pointer) -> None:
         """To a byte for each quant, and floats for the scales."""
         for group in self._packed_groups(panel):
-            parts = [*group.words, group.scale, *[group.minimum] * bool(self._format.minimum)]
+            parts = [*group.words, group.scale]
+            if self._format.minimum:
+                parts.append(group.minimum)
             for place, read in zip(self._places(scratch, group.number), parts, strict=False):
                 place[0] = read()
 
@@ -101,9 +104,8 @@ class ByteDots:
     ) -> list[Value]:
         format, groups = self._format, _BLOCK // self._format.group_weights
         sums = [Variable(splat(0.0, panel.rows)) for _ in tokens]
-        for group in (
-            self._unpacked_groups(panel, scratch) if scratch else self._packed_groups(panel)
-        ):
+        source = self._unpacked_groups(panel, scratch) if scratch else self._packed_groups(panel)
+        for group in source:
             each_step()
             inputs = [token.of(_InputBlock)[group.number // groups] for token in tokens]
             place = group.number % groups
@@ -121,11 +123,12 @@ class ByteDots:
         return list(sums)
 
     def _dots(self, group: _Group, inputs: list[Pointer], place: Value) -> list[Value]:
+        """Each token's integer dots with a group. `place` is the group's, in an input's block."""
         isa, format = self._isa, self._format
         starts = [0 if format.minimum else block.offsets[place] for block in inputs]
         totals = [[splat(start, isa.lanes)] * 2 for start in starts]
-        # Without VNNI, pairs of products are summed in 16 bits, which hold only so many.
-        run = 32767 // (2 * 127 * (2**format.bits - 1))
+        # Without VNNI, pairs of products are summed in 16 bits, which hold only so many words'.
+        most_words = 32767 // (2 * 127 * (2**format.bits - 1))
         pairs: dict[tuple[int, int], Value] = {}
         for word, read in enumerate(group.words):
             registers = halves(read())
@@ -136,7 +139,7 @@ class ByteDots:
                         total[half] = isa.pin(isa.add_quads(total[half], weights, four))
                         continue
                     products = byte_pairs(weights, four) + pairs.pop((token, half), 0)
-                    if (word + 1) % run and word + 1 < self._words:
+                    if (word + 1) % most_words and word + 1 < self._words:
                         pairs[token, half] = isa.pin(products)
                     else:
                         ones = splat(1, products.lanes).to(INT16)

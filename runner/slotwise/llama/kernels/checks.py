@@ -157,7 +157,7 @@ def _product(
 ) -> tuple[c_void_p, c_void_p]:
     rng, (columns, rows, *experts) = np.random.default_rng(0), shape
     most_rows = _SPEED_ROWS if tokens in _SPEED_TOKENS else _AGREEMENT_ROWS
-    # As ragged as the real rows are.
+    # Fewer rows than the real ones, but with as many left over after whole panels.
     rows = min(rows, most_rows + rows % most_rows % _AGREEMENT_ROWS)
     size = (*(min(count, _MOST_EXPERTS) for count in experts), rows, columns)
     data = random_weights(rng, format, *size)

@@ -51,12 +51,13 @@ class Format:
 
 def _q4_word(read: Read, word: int) -> Value:
     """The low nibbles are the first 16 weights, and the high ones the rest."""
-    return read("qs", word % 4) >> word // 4 * 4 & _LOW_NIBBLE
+    return (read("qs", word % 4) >> (word // 4 * 4)) & _LOW_NIBBLE
 
 
 def _q5_word(read: Read, word: int) -> Value:
     """Bit n of `qh` is the fifth bit of weight n. The product spreads four bits over four bytes."""
-    fifth = (read("qh", 0) >> 4 * word & 0xF) * 0x00204081 & _LOW_BIT
+    four_bits = (read("qh", 0) >> (4 * word)) & 0xF
+    fifth = (four_bits * 0x00204081) & _LOW_BIT
     return _q4_word(read, word) | fifth << 4
 
 
@@ -67,25 +68,33 @@ def _plain_minimum(read: Read, group: int) -> Value:
 def _q4_k_word(read: Read, word: int) -> Value:
     """Two groups share their bytes: the first has the low nibbles."""
     group = word // 8
-    return read("qs", group // 2 * 8 + word % 8) >> group % 2 * 4 & _LOW_NIBBLE
+    return (read("qs", group // 2 * 8 + word % 8) >> (group % 2 * 4)) & _LOW_NIBBLE
 
 
 def _q5_k_word(read: Read, word: int) -> Value:
-    return _q4_k_word(read, word) | (read("qh", word % 8) >> word // 8 & _LOW_BIT) << 4
+    """Bit n of a byte of `qh` is a fifth bit for group n."""
+    low = _q4_k_word(read, word)
+    fifth = (read("qh", word % 8) >> (word // 8)) & _LOW_BIT
+    return low | fifth << 4
 
 
-def _six_bits(read: Read, group: int, second: int) -> Value:
+def _six_bits(read: Read, group: int, *, of_minimum: bool) -> Value:
     """A group's scale, or its minimum. Those of the last four are split between two bytes."""
+    # A minimum's bits lie four bytes after its scale's, or four bits above them.
+    further = 4 if of_minimum else 0
     if group < 4:
-        return (read("scales", group + 4 * second) & 63).to(FLOAT)
-    low = read("scales", group + 4) >> 4 * second & 0xF
-    return (low | read("scales", group - 4 + 4 * second) >> 6 << 4).to(FLOAT)
+        return (read("scales", group + further) & 63).to(FLOAT)
+    low = (read("scales", group + 4) >> further) & 0xF
+    high = read("scales", group - 4 + further) >> 6
+    return (low | high << 4).to(FLOAT)
 
 
 def _q6_k_word(read: Read, word: int) -> Value:
+    """In each half of a block, two quarters share the bytes of `ql`, and all four those of `qh`."""
     half, quarter, place = word // 32, word // 8 % 4, word % 8
-    low = read("ql", 16 * half + quarter % 2 * 8 + place) >> quarter // 2 * 4 & _LOW_NIBBLE
-    return low | (read("qh", 8 * half + place) >> 2 * quarter & _LOW_TWO_BITS) << 4
+    low = (read("ql", 16 * half + quarter % 2 * 8 + place) >> (quarter // 2 * 4)) & _LOW_NIBBLE
+    high = (read("qh", 8 * half + place) >> (2 * quarter)) & _LOW_TWO_BITS
+    return low | high << 4
 
 
 _D, _M, _QH = ("d", Half, 1), ("m", Half, 1), ("qh", c_uint32, 1)
@@ -129,8 +138,8 @@ _Q4_K = Format(
     block_weights=256,
     bits=4,
     word=_q4_k_word,
-    scale=lambda read, group: read("d", 0) * _six_bits(read, group, second=0),
-    minimum=lambda read, group: read("dmin", 0) * _six_bits(read, group, second=1),
+    scale=lambda read, group: read("d", 0) * _six_bits(read, group, of_minimum=False),
+    minimum=lambda read, group: read("dmin", 0) * _six_bits(read, group, of_minimum=True),
 )
 _Q5_K = replace(
     _Q4_K,

@@ -72,7 +72,8 @@ def record(module: Any, isa: InstructionSet) -> None:
     with function(module, "hook", *kinds, returns=INT8) as (node, _, hook):
         # Nodes count on what earlier ones leave in the workspace. So a node that ggml skips may
         # not be taken, and nor may one that was refused when the graph first ran.
-        with when(node.flags & (ggml.COMPUTED | ggml.OFFERED) == ggml.COMPUTED):
+        is_due = (node.flags & (ggml.COMPUTED | ggml.OFFERED)) == ggml.COMPUTED
+        with when(is_due):
             node.flags |= ggml.OFFERED
             operation, codes = node.op, hook.operations
             with when((operation == codes.MUL_MAT) | (operation == codes.MUL_MAT_ID)):
@@ -85,8 +86,8 @@ def record(module: Any, isa: InstructionSet) -> None:
 def _offer_product(hook: Pointer, node: Pointer, isa: InstructionSet) -> None:
     weights, inputs, workspace = node.src[0], node.src[1], hook.workspace
     supported = _all(
-        # The remainder keeps the shift defined, as all these are worked out.
-        (weights.type < 64) & (hook.formats >> weights.type % 64 & 1 != 0),
+        # `&` works out both its sides, and a shift by 64 or more is undefined.
+        (weights.type < 64) & ((hook.formats >> (weights.type % 64)) & 1 != 0),
         (weights.op == hook.operations.NONE) & ~weights.view_src.given & weights.buffer.given,
         (weights.ne[3] == 1) & ((weights.ne[2] == 1) | (node.op == hook.operations.MUL_MAT_ID)),
         _has_float_rows(inputs),
@@ -102,6 +103,7 @@ def _offer_product(hook: Pointer, node: Pointer, isa: InstructionSet) -> None:
             scratch_bytes = products.scratch_bytes(node, hook.threads, isa)
             room = reserve(workspace.scratch, scratch_bytes)
             with when(room & reserve(workspace.inputs, products.inputs_bytes(node))):
+                # The last product may have left these very inputs, quantized for this format.
                 shared = (_note(inputs)[0] == hook.inputs_quantized) & inputs.extra.given
                 shared &= weights.type == hook.inputs_format
                 hook.inputs_quantized += ~shared

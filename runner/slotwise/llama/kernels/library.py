@@ -44,6 +44,7 @@ class Library:
         self._parts: dict[str, Any] = {}
 
     def address(self, part: str, name: str) -> int:
+        """Of a function or a variable. Its part is compiled and loaded when first asked for."""
         if part not in self._parts:
             code = self._object_code(part)
             machine = compiler.target_machine(self.isa)
@@ -80,6 +81,7 @@ class Library:
             if done.returncode:
                 last_words = done.stderr.decode(errors="replace").strip().splitlines()[-1:]
                 raise KernelError(": ".join(["slotwise's did not compile", *last_words]))
+            # The longest line is the compiler's own.
             return bytes.fromhex(max(done.stdout.splitlines(), key=len).decode())
 
         return cached(part, (self.isa, self.cpu, llvm.get_process_triple()), compile_apart)

@@ -16,6 +16,7 @@ _Size = TypeVar("_Size", int, Value)
 
 
 def packed_row_bytes(row_bytes: _Size) -> _Size:
+    """With the row's scale and sum."""
     return row_bytes + 8
 
 
@@ -42,6 +43,7 @@ class Panel:
         self.row_sums = start.of(c_int32) + rows
 
     def after(self, panels: Value) -> "Panel":
+        """The panel that lies so many further on."""
         columns = self.block_count * self.format.block_weights
         return Panel(self.format, self.rows, columns, self.start + panels * self.size_bytes)
 

@@ -49,17 +49,20 @@ class Dots(Protocol):
     tile_tokens: tuple[int, ...]
     # With more tokens than these, unpacking a panel once is quicker than in every tile.
     unpacks_above: int | None
-    # The columns in one step of `multiply`.
+    # `multiply` calls `each_step` once for this many columns.
     step_columns: int
 
     def adjust(self, panel: Panel) -> None:
         """Changes a panel that has just been packed."""
 
-    def input_bytes(self, columns: Value) -> Value: ...
+    def input_bytes(self, columns: Value) -> Value:
+        """The size of one token's inputs, once they are quantized."""
 
-    def quantize(self, floats: Pointer, columns: Value, target: Pointer) -> None: ...
+    def quantize(self, floats: Pointer, columns: Value, target: Pointer) -> None:
+        """Writes one token's inputs as `multiply` reads them."""
 
-    def unpack(self, panel: Panel, scratch: Pointer) -> None: ...
+    def unpack(self, panel: Panel, scratch: Pointer) -> None:
+        """Writes a panel in a form that is larger, and quicker to multiply."""
 
     def multiply(
         self,
@@ -170,9 +173,12 @@ class _Multiplication:
         return found
 
     def _route(self) -> None:
-        """A counting sort. Each expert's count sits one place on, and ends up as its end."""
+        """A counting sort. Expert n's routes end up between `ends[n]` and `ends[n + 1]`.
+
+        Until then, `ends[n + 1]` is where its next route goes. A choice of -1 gets zeros.
+        """
         ends, chosen = self._route_ends, self._choices.ne[0]
-        # The first layer of the experts has one input for each token, and the last one for each.
+        # Gate and up have one input for all of a token's experts. Down has one for each expert.
         inputs_a_token = self._inputs.ne[1]
 
         def choices() -> Iterator[tuple[Value, Value, Value]]:
@@ -223,13 +229,14 @@ class _Multiplication:
             by_tiles(None, dots.tile_tokens)
             return
         with when(stop - start <= dots.unpacks_above):
-            by_tiles(None, dots.tile_tokens[-3:])
+            # The widest tile is left out, as unpacking takes registers too.
+            by_tiles(None, [size for size in dots.tile_tokens if size <= 4])
         with when(stop - start > dots.unpacks_above):
             dots.unpack(panel, self._unpacked)
             by_tiles(self._unpacked, dots.tile_tokens)
 
     def _rows_of(self, route: Value) -> tuple[Value, Value]:
-        """Of the input and of the output."""
+        """A route's row of the inputs, and its row of the outputs."""
         input_row, output_row = Variable(route), Variable(route)
         with when(self._routed):
             input_row.set(self._routes[route].input)

@@ -60,8 +60,10 @@ def schedule_bytes(node: Pointer) -> Value:
 
 
 def _tile_bytes(pool: Value) -> Value:
+    """`pool` is a count of cells. At worst each is a chunk, and is in a tile's three lists."""
+    cell_bytes = sizeof(Chunk) + 3 * sizeof(c_uint32)
     # Viewers are read a whole vector at a time, so a line of them may follow the last.
-    return whole_lines(sizeof(_Counts) + pool * (sizeof(Chunk) + 3 * 4) + LINE_BYTES)
+    return whole_lines(sizeof(_Counts) + pool * cell_bytes + LINE_BYTES)
 
 
 class Tile:
@@ -79,6 +81,7 @@ class Tile:
 
     @classmethod
     def of(cls, node: Pointer, schedule: Pointer, index: Value) -> "Tile":
+        """A tile of a schedule that has been made."""
         return cls(node, schedule, index, schedule.of(c_int64)[0])
 
 
@@ -116,6 +119,7 @@ def _sort_cells(tile: Tile, pool: Value) -> None:
     ends = tile.counts.bucket_ends
 
     def bucket_of(viewers: Value) -> Value:
+        """By first viewer, and then with the most viewers first."""
         return (lowest_bit(viewers) + 1) * TILE_TOKENS - count_bits(viewers)
 
     for bucket in loop(0, _BUCKETS):

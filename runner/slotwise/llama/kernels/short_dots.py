@@ -81,7 +81,8 @@ class ShortDots:
             squares.set(fma(values, values, squares))
         head = target.of(_InputHead)
         head.scale = scale = intrinsic("sqrt", fold(add, squares)[0]) / _INPUT_LENGTH
-        order, inverse = [lane & ~3 | (0, 2, 1, 3)[lane % 4] for lane in range(16)], 1.0 / scale
+        order = [first + offset for first in range(0, 16, 4) for offset in (0, 2, 1, 3)]
+        inverse = 1.0 / scale
         for at in loop(0, columns, 16):
             shorts = rounded(floats.vector(at, 16) * inverse).to(INT16).pick(order)
             (head + 1).of(c_int16)[at] = shorts

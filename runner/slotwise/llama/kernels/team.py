@@ -30,7 +30,7 @@ LINE_BYTES = 64
 _SPINS = 2000
 
 
-class Line(Structure):
+class _CacheLine(Structure):
     """A number on a cache line of its own, so that writing it slows no other."""
 
     _fields_ = (("value", c_int64), ("padding", c_uint8 * (LINE_BYTES - 8)))
@@ -42,11 +42,11 @@ class Scratch(Structure):
 
 class Workspace(Structure):
     _fields_ = (
-        ("arrived", Line),
-        ("barriers_passed", Line),
-        ("claims", Line),
+        ("arrived", _CacheLine),
+        ("barriers_passed", _CacheLine),
+        ("claims", _CacheLine),
         # For each thread, whether it is in a kernel now.
-        ("busy", Line * MAX_THREADS),
+        ("busy", _CacheLine * MAX_THREADS),
         # Memory that lasts for one node.
         ("scratch", Scratch),
         # The last input that a product quantized, which the next product may share.
@@ -65,7 +65,10 @@ class Team:
         return count * self.thread // self.threads, count * (self.thread + 1) // self.threads
 
     def claim(self, count: Value) -> Iterator[Value]:
-        """Loops over pieces of work. Each goes to the first thread that is free."""
+        """Loops over pieces of work. Thread n starts on piece n, and the rest go to who is free.
+
+        All threads must call it, and meet at a barrier before they call it again.
+        """
         claims, piece = self.workspace.claims.field("value"), Variable(self.thread)
         for _ in as_long_as(lambda: piece < count):
             yield piece.now()
@@ -77,6 +80,7 @@ class Team:
                     claims[0] = 0
 
     def wait_for_all(self) -> None:
+        """A barrier. The last to arrive makes it ready for reuse, and lets the others go."""
         arrived = self.workspace.arrived.field("value")
         passed = self.workspace.barriers_passed.field("value")
         before, spins = passed.load_atomic(), Variable(0)

@@ -307,10 +307,11 @@ def rounded(floats: Value) -> Value:
 
 def exp2(x: Value) -> Value:
     """2**x to float precision, for x up to 127. It is 0 under 2**-64, as subnormals are slow."""
+    # Taylor's series gives 2**fraction, and the nearest whole number goes in a float's exponent.
     fraction, series = x - (x + _ROUNDER - _ROUNDER), splat(0.00015403530, x.lanes)
     for term in (0.0013333558, 0.0096181291, 0.055504109, 0.24022651, 0.69314718, 1.0):
         series = fma(series, fraction, term)
-    return select(x < -64.0, 0.0, series * (rounded(x) + 127 << 23).view(FLOAT))
+    return select(x < -64.0, 0.0, series * ((rounded(x) + 127) << 23).view(FLOAT))
 
 
 def count_bits(x: Value) -> Value:
