@@ -110,7 +110,7 @@ def test_outliers_cost_no_more_accuracy_than_they_cost_ggml(name):
 
 @pytest.mark.parametrize("name", NAMES)
 def test_products_share_a_quantized_input_only_while_it_is_still_there(name):
-    rng, formats = np.random.default_rng(6), ["Q8_0", "Q8_0", "Q8_0", "Q8_0", "Q6_K", "Q8_0"]
+    rng, formats = np.random.default_rng(6), ["Q8_0", "Q8_0", "Q8_0", "Q8_0", "Q4_1", "Q8_0"]
     inputs = [exact_inputs(rng, 5, 256) for _ in range(2)]
     kernels = Kernels(library(name), formats, attention=False, threads=2)
     with Graph() as graph:
