@@ -27,8 +27,7 @@ import anyio.lowlevel
 
 from slotwise.jobs.answers import Answers
 from slotwise.jobs.job import Job
-from slotwise.jobs.recipe import Recipe
-from slotwise.jobs.recipe_task import RecipeTask
+from slotwise.jobs.recipe import Recipe, RecipeTask
 from slotwise.supervisor.output import CompletionOutput, RequestOutput
 from slotwise_protocol.messages import Ready
 from slotwise_protocol.request import Options, Prompt

@@ -1,5 +1,7 @@
 """Why a request or a runner failed."""
 
+import re
+from collections.abc import Mapping
 from enum import StrEnum
 from typing import Literal
 
@@ -7,6 +9,15 @@ import msgspec
 
 # The exit status of a runner that crashed in slotwise's own CPU kernels.
 KERNEL_FAULT_STATUS = 86
+
+
+# Whose fault an error is, which decides what a job or a `map` does next.
+Blame = Literal[
+    "request",  # it would fail again
+    "chance",  # it failed alone, and another attempt may pass
+    "load",  # it was not taken, and can be sent again when there is room
+    "server",  # no other request would fare better
+]
 
 
 class ErrorCode(StrEnum):
@@ -26,6 +37,19 @@ class ErrorCode(StrEnum):
     KERNEL_FAULT = "kernel_fault"
     SLOW_READER = "slow_reader"
     UNAVAILABLE = "unavailable"
+
+    @property
+    def blame(self) -> Blame:
+        match self:
+            case "invalid_request" | "context_length_exceeded" | "template_error":
+                return "request"
+            case "decode_failed" | "internal_error" | "runner_died" | "slow_reader":
+                return "chance"
+        return "load" if self == "queue_full" else "server"
+
+    @property
+    def fails_one_request(self) -> bool:
+        return self.blame in ("request", "chance")
 
 
 class RunnerExit(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -48,6 +72,8 @@ class Problem(msgspec.Struct, frozen=True, omit_defaults=True):
     field: str | None = None
     retry_after_s: float | None = None
     exit: RunnerExit = _NO_EXIT
+    # Where the message is "field: cause".
+    cause: str | None = None
 
 
 class SlotwiseError(Exception):
@@ -60,13 +86,15 @@ class SlotwiseError(Exception):
         field: str | None = None,
         retry_after_s: float | None = None,
         exit: RunnerExit = _NO_EXIT,
+        cause: str | None = None,
     ) -> None:
-        super().__init__(code, message, field, retry_after_s, exit)
+        super().__init__(code, message, field, retry_after_s, exit, cause)
         self.code = code
         self.message = message
         self.field = field
         self.retry_after_s = retry_after_s
         self.exit = exit
+        self.cause = cause
 
     def __str__(self) -> str:
         return self.message
@@ -79,12 +107,16 @@ class SlotwiseError(Exception):
     def invalid(cls, error: msgspec.ValidationError) -> "SlotwiseError":
         """Turns a validation failure into a refusal that names the field."""
         cause, _, path = str(error).partition(" - at ")
-        field = path.rpartition("`$")[2].strip(".`") or None
-        return cls(ErrorCode.INVALID_REQUEST, f"{field}: {cause}" if field else cause, field)
+        field = path.rpartition("`$")[2].strip(".`")
+        return cls.refusal(field, cause) if field else cls(ErrorCode.INVALID_REQUEST, cause)
 
     @classmethod
     def refusal(cls, field: str, cause: str) -> "SlotwiseError":
-        return cls(ErrorCode.INVALID_REQUEST, f"{field}: {cause}", field)
+        return cls(ErrorCode.INVALID_REQUEST, f"{field}: {cause}", field, cause=cause)
+
+    @classmethod
+    def unsupported(cls, field: str) -> "SlotwiseError":
+        return cls.refusal(field, "not supported, and ignoring it would change the answer")
 
     @classmethod
     def overflow(cls, field: str, window: int, cause: str) -> "SlotwiseError":
@@ -97,6 +129,21 @@ class SlotwiseError(Exception):
         message = f"the queue is full: try again in {retry_after_s:.0f} s"
         return cls(ErrorCode.QUEUE_FULL, message, retry_after_s=retry_after_s)
 
+    def renamed(self, field: str) -> "SlotwiseError":
+        """The same error, of a field that the caller knows by this name."""
+        message = f"{field}: {self.cause}" if self.cause else self.message
+        return SlotwiseError(self.code, message, field, cause=self.cause)
+
+    def respelled(self, spellings: Mapping[str, str]) -> "SlotwiseError":
+        """`spellings` maps the wire's names to the caller's. `stop[1]` counts as `stop`."""
+        field = spellings.get(re.split(r"[.\[]", self.field or "")[0])
+        return self.renamed(field) if field else self
+
     @property
     def problem(self) -> Problem:
-        return Problem(self.code, self.message, self.field, self.retry_after_s, self.exit)
+        return Problem(
+            self.code, self.message, self.field, self.retry_after_s, self.exit, self.cause
+        )
+
+
+refusal = SlotwiseError.refusal

@@ -12,6 +12,9 @@ MAX_PROMPT_BYTES = 8 << 20
 
 Count = Annotated[int, Meta(ge=0, lt=2**31)]
 PositiveCount = Annotated[int, Meta(ge=1, lt=2**31)]
+CountOrAll = Annotated[int, Meta(ge=-1, lt=2**31)]
+Seed = Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)]
+Bias = Annotated[float, Meta(ge=-100, le=100)]
 Fraction = Annotated[float, Meta(ge=0, le=1)]
 Penalty = Annotated[float, Meta(ge=-2, le=2)]
 Window = Annotated[int, Meta(ge=2, lt=2**31)]
@@ -94,25 +97,41 @@ class OneOf(Struct, frozen=True, omit_defaults=True, tag="one_of"):
 Constraint = JsonSchema | Regex | OneOf
 
 
+def _flag(metavar: str | None, help: str) -> Meta:
+    return Meta(extra={"metavar": metavar, "help": help})
+
+
 class Options(Struct, frozen=True, kw_only=True, omit_defaults=True, forbid_unknown_fields=True):
-    max_tokens: PositiveCount | None = None
+    """Every front end takes its options from here. Those with a `_flag` are flags of the CLI."""
+
+    max_tokens: Annotated[PositiveCount | None, _flag("N", "Most tokens in an answer.")] = None
     n: Annotated[int, Meta(ge=1, le=1024)] = 1
-    stop: Annotated[tuple[StopString, ...], Meta(max_length=256)] = ()
+    stop: Annotated[
+        tuple[StopString, ...],
+        Meta(max_length=256),
+        _flag("TEXT", "End the answer before this text."),
+    ] = ()
     stop_token_ids: Annotated[tuple[Count, ...], Meta(max_length=256)] = ()
-    ignore_eos: bool = False
+    ignore_eos: Annotated[bool, _flag(None, "Never let the model stop.")] = False
     constraint: Constraint | None = None
 
-    seed: Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)] | None = None
-    temperature: Annotated[float, Meta(ge=0, le=100)] = 0.8
-    top_k: Count = 40
-    top_p: Fraction = 0.95
-    min_p: Fraction = 0.05
-    repeat_penalty: Annotated[float, Meta(ge=0.01, le=100)] = 1.0
-    repeat_last_n: Annotated[int, Meta(ge=-1, lt=2**31)] = 64
-    frequency_penalty: Penalty = 0.0
-    presence_penalty: Penalty = 0.0
+    seed: Annotated[Seed | None, _flag("S", "Source of all randomness.")] = None
+    temperature: Annotated[
+        float,
+        Meta(ge=0, le=100),
+        _flag("T", "0 takes the likeliest token. Unless it is given, the likeliest --choice wins."),
+    ] = 0.8
+    top_k: Annotated[Count, _flag("N", "Sample from the N likeliest; 0 is all.")] = 40
+    top_p: Annotated[Fraction, _flag("P", "Sample from this much probability.")] = 0.95
+    min_p: Annotated[Fraction, _flag("P", "Drop tokens under P times the likeliest.")] = 0.05
+    repeat_penalty: Annotated[
+        float, Meta(ge=0.01, le=100), _flag("X", "Above 1 discourages recent tokens.")
+    ] = 1.0
+    repeat_last_n: Annotated[CountOrAll, _flag("N", "How many tokens are recent; -1 is all.")] = 64
+    frequency_penalty: Annotated[Penalty, _flag("X", "Penalty for each use of a token.")] = 0.0
+    presence_penalty: Annotated[Penalty, _flag("X", "Penalty for any use of a token.")] = 0.0
     logit_bias: Annotated[
-        dict[Count, Annotated[float, Meta(ge=-100, le=100)]], Meta(max_length=4096)
+        dict[Count, Bias], Meta(max_length=4096), _flag("ID=BIAS", "Add to a token's logit.")
     ] = {}
 
     # How many alternatives to score beside each token. None scores nothing.
@@ -120,9 +139,11 @@ class Options(Struct, frozen=True, kw_only=True, omit_defaults=True, forbid_unkn
     prompt_logprobs: Alternatives | None = None
 
     window: Window | None = None
-    truncate: bool = False
-    shift: bool = False
-    keep: Annotated[int, Meta(ge=-1, lt=2**31)] | None = None
+    truncate: Annotated[bool, _flag(None, "Cut a prompt that is over the window.")] = False
+    shift: Annotated[bool, _flag(None, "At the window, drop old tokens and go on.")] = False
+    keep: Annotated[
+        CountOrAll | None, _flag("N", "First tokens that a shift keeps; -1 is the prompt.")
+    ] = None
 
     priority: Priority = 0
     cache_salt: Annotated[str, Meta(max_length=256)] = ""
@@ -131,7 +152,7 @@ class Options(Struct, frozen=True, kw_only=True, omit_defaults=True, forbid_unkn
     def checked(cls, **fields: Any) -> "Options":
         """Builds options from untrusted values. The plain constructor checks nothing."""
         try:
-            options = msgspec.convert(fields, cls)
+            options = msgspec.convert(fields, cls, str_keys=True)
         except msgspec.ValidationError as error:
             raise SlotwiseError.invalid(error) from None
         if isinstance(options.constraint, OneOf) and "temperature" not in fields:

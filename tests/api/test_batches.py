@@ -14,7 +14,7 @@ from msgspec.structs import replace
 
 from slotwise.api.batches.records import Batch, File
 from slotwise.api.batches.store import Store
-from slotwise.api.errors import HttpError
+from slotwise.request.openai import HttpError
 from tests.ollama_store import add_model
 from tests.server import serving
 from tests.waiting import block_until

@@ -147,7 +147,7 @@ def test_a_long_input_is_cut_only_when_asked(server, embed, client):
 
     with pytest.raises(ollama.ResponseError, match=r"128 tokens, but input\[1\] has 133"):
         client.embed("bert", [fits, long])
-    with pytest.raises(ollama.ResponseError, match="10 tokens, but prompt has 128"):
+    with pytest.raises(ollama.ResponseError, match=r"10 tokens, but the input has 128.* is prompt"):
         client.embeddings("bert", fits, options={"num_ctx": 10})
     for route in "/api/embed", "/api/embeddings":
         body = {"input": long, "prompt": long, "truncate": True}

@@ -6,13 +6,18 @@ import threading
 
 import anyio
 import pytest
+from msgspec import Raw
 
 from slotwise.api import catalog
-from slotwise.api.openai.endpoints import answer
+from slotwise.api.link import Link
+from slotwise.api.openai.endpoints import answer_line
+from slotwise.jobs.batch_lines import BatchLine
 from slotwise.models.installed import as_installed
+from slotwise.request.openai import error_status
 from slotwise.settings import Settings
 from slotwise.supervisor.local import provision_locally
 from slotwise.supervisor.supervisor import Supervisor
+from slotwise_protocol.errors import SlotwiseError
 from tests.ollama_store import add_model
 
 
@@ -21,8 +26,9 @@ async def ask(tiny_model):
     model = as_installed(str(tiny_model()), tiny_model())
     supervisor = Supervisor(model.path, Settings(threads=1, kv_tokens=256, slots=2))
 
-    async def ask(url, body, **more):
-        return await answer(url, json.dumps(body).encode(), supervisor, model, **more)
+    async def ask(url, body, seed=0, **more):
+        line = BatchLine(url, Raw(json.dumps(body)))
+        return await answer_line(Link(model, lambda: supervisor), line, seed, **more)
 
     async with anyio.create_task_group() as tasks:
         tasks.start_soon(supervisor.run, provision_locally)
@@ -37,19 +43,19 @@ async def test_each_url_answers_whichever_model_is_named(ask):
         ("/v1/completions", "text_completion", 3),
         ("/v1/embeddings", "list", 2),
     ):
-        status, reply = await ask(url, body | {"prompt": "Hi", "input": "Hi"}, priority=100)
-        assert (status, reply["object"], reply["usage"]["total_tokens"]) == (200, kind, tokens)
+        reply = await ask(url, body | {"prompt": "Hi", "input": "Hi"}, priority=100)
+        assert (reply["object"], reply["usage"]["total_tokens"]) == (kind, tokens)
 
 
 async def test_the_default_seed_yields_to_the_body_s(ask):
     async def text(default, **fields):
         body = {"prompt": "Hi", "ignore_eos": True, **fields}
-        return (await ask("/v1/completions", body, seed=default))[1]["choices"][0]["text"]
+        return (await ask("/v1/completions", body, seed=default))["choices"][0]["text"]
 
     assert await text(1) == await text(2, seed=1) != await text(2)
 
 
-async def test_a_refusal_is_a_status_and_a_body(ask):
+async def test_a_refusal_has_a_status_and_a_field(ask):
     for url, body, wanted in (
         ("/v1/images", {}, (404, None)),
         ("/v1/completions", [], (400, None)),
@@ -57,8 +63,9 @@ async def test_a_refusal_is_a_status_and_a_body(ask):
         ("/v1/completions", {"prompt": ["a", "a" * 256]}, (400, "prompt[1]")),
         ("/v1/chat/completions", {}, (400, "messages")),
     ):
-        status, reply = await ask(url, body)
-        assert (status, reply["error"]["param"]) == wanted
+        with pytest.raises(SlotwiseError) as refused:
+            await ask(url, body)
+        assert (error_status(refused.value), refused.value.field) == wanted
 
 
 async def test_a_burst_reads_a_model_once(tiny_model, tmp_path, monkeypatch):

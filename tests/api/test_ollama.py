@@ -9,7 +9,7 @@ from gguf import LlamaFileType
 
 from slotwise.api.facts import _FILE_TYPES
 from slotwise.api.ollama.requests import RequestOptions, TextRequest
-from slotwise.models.installed import as_installed
+from slotwise.request.defaults import NO_DEFAULTS
 from slotwise_protocol.request import Options
 from tests.ollama_store import add_model
 from tests.server import serving
@@ -166,8 +166,8 @@ def test_seeds_and_stop_strings(client):
     assert (stopped.response, stopped.done_reason) == (text.partition(stop)[0], "stop")
 
 
-def test_options_take_ollamas_defaults_and_names(tiny_model):
-    model = as_installed(str(tiny_model()), tiny_model())
+def test_options_take_ollamas_defaults_and_names():
+    model = NO_DEFAULTS
     assert TextRequest().options_for(model) == Options(top_p=0.9, min_p=0, keep=4, shift=True)
     given = RequestOptions(num_ctx=64.9, num_keep=-1, num_predict=-1, top_k=-1, priority=1)
     assert TextRequest(options=given, priority=2).options_for(model) == Options(

@@ -4,7 +4,7 @@ import random
 import pytest
 
 from slotwise.api.body import MAX_BODY_BYTES
-from slotwise.api.openai.messages import ChatFields
+from slotwise.request.openai import ChatFields
 from tests.server import serving
 
 CHAT, TEXT = "/v1/chat/completions", "/v1/completions"

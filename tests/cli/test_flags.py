@@ -4,7 +4,7 @@ from importlib.metadata import version
 import pytest
 import typer
 
-from slotwise.cli.flags import Generation, Loading
+from slotwise.cli.flags import GenerationFlags, Loading
 from slotwise.cli.main import app
 from slotwise.settings import Settings
 from slotwise_protocol.request import JsonSchema, OneOf, Options, Regex
@@ -40,7 +40,7 @@ def test_every_setting_has_a_flag_and_every_flag_a_variable():
         "load_timeout_s",
     }
     elsewhere |= {"constraint", "logprobs", "prompt_logprobs", "replicas"}
-    flags = {field.name for field in fields(Generation) + fields(Loading)}
+    flags = {field.name for field in fields(GenerationFlags) + fields(Loading)}
     assert {*Options.__struct_fields__, *Settings.__struct_fields__} - flags == elsewhere
     batch = typer.main.get_command(app).commands["batch"]
     variables = {p.opts[0]: p.envvar for p in batch.params if p.opts[0].startswith("-")}
@@ -50,21 +50,25 @@ def test_every_setting_has_a_flag_and_every_flag_a_variable():
 
 def test_flags_become_settings_and_options():
     assert Loading(tensor_split="2.3,1").settings() == Settings(tensor_split=(2.3, 1))
-    options = Generation(stop=["a"], logit_bias=["7=-5"], shift=False).options(shift=True)
+    options = GenerationFlags(stop=["a"], logit_bias=["7=-5"], shift=False).options({"shift": True})
     assert options == Options(stop=("a",), logit_bias={7: -5})
 
 
 def test_constraints(tmp_path):
     (schema := tmp_path / "schema.json").write_text('\ufeff{\n  "maximum": 1.10\n}\n')
-    assert Generation(schema=schema).options().constraint == JsonSchema('{"maximum":1.10}')
-    assert Generation(regex="a+").options().constraint == Regex("a+")
-    assert Generation(choice=["a", "b"]).options().constraint == OneOf(("a", "b"), likeliest=True)
-    assert Generation(choice=["a", "b"], temperature=0.8).options().constraint == OneOf(("a", "b"))
+    assert GenerationFlags(schema=schema).options({}).constraint == JsonSchema('{"maximum":1.10}')
+    assert GenerationFlags(regex="a+").options({}).constraint == Regex("a+")
+    assert GenerationFlags(choice=["a", "b"]).options({}).constraint == OneOf(
+        ("a", "b"), likeliest=True
+    )
+    assert GenerationFlags(choice=["a", "b"], temperature=0.8).options({}).constraint == OneOf(
+        ("a", "b")
+    )
     with pytest.raises(typer.BadParameter, match="only one"):
-        Generation(regex="a", choice=["a"]).options()
+        GenerationFlags(regex="a", choice=["a"]).options({})
     schema.write_text("{type: object}")
     with pytest.raises(typer.BadParameter, match=r"schema\.json: JSON is malformed"):
-        Generation(schema=schema).options()
+        GenerationFlags(schema=schema).options({})
 
 
 @pytest.mark.parametrize(

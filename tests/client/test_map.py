@@ -7,7 +7,7 @@ import pytest
 
 import slotwise
 from slotwise import ErrorCode, PromptError, SlotwiseError
-from slotwise.client.flight import Flight
+from slotwise.request.flight import Flight
 from slotwise.supervisor import backlog
 from tests.waiting import until
 
@@ -110,7 +110,7 @@ async def test_work_goes_on_behind_a_slow_item_up_to_a_limit(ordered):
         return item
 
     async def read():
-        return [each async for each in Flight(work, range(50), 2, 30, ordered).results()]
+        return [each async for each in Flight(work, range(50), lambda: 2, 30, ordered).results()]
 
     reading = asyncio.create_task(read())
     await settle()

@@ -5,7 +5,8 @@ import pytest
 
 from slotwise import SlotwiseError
 from slotwise.client import Choice
-from slotwise.client.prompts import Prompter
+from slotwise.client.inputs import PromptReader
+from slotwise.request.defaults import NO_DEFAULTS
 from slotwise_protocol.request import Chat, Message, Text, Tokens, Tool, ToolCall
 
 USER = Message("user", "hi")
@@ -22,7 +23,7 @@ USER = Message("user", "hi")
         (
             True,
             {"system": "s"},
-            [{"role": "developer", "content": None}],
+            [{"role": "developer", "content": ""}],
             Chat([Message("system")]),
         ),
         (True, {"think": False}, [USER], Chat([USER], think=False)),
@@ -30,7 +31,7 @@ USER = Message("user", "hi")
     ],
 )
 def test_what_a_prompt_becomes(has_template, keywords, given, prompt):
-    assert Prompter(has_template, **keywords)(given) == prompt
+    assert PromptReader(NO_DEFAULTS, has_template, **keywords)(given) == prompt
 
 
 def test_messages_in_the_style_of_openai():
@@ -40,9 +41,9 @@ def test_messages_in_the_style_of_openai():
         {"role": "assistant", "content": None, "reasoning_content": "hm", "tool_calls": [call]},
         {"role": "tool", "tool_call_id": "c1", "content": "2"},
     ]
-    assert Prompter(True)(messages).messages == [
+    assert PromptReader()(messages).messages == [
         USER,
-        Message("assistant", "", "hm", [ToolCall("c1", "f", '{"x": 1}')]),
+        Message("assistant", "", "hm", [ToolCall("c1", "f", '{"x":1}')]),
         Message("tool", "2", tool_call_id="c1"),
     ]
 
@@ -51,7 +52,7 @@ def test_an_answers_message_can_be_saved_and_sent_again():
     call = ToolCall("c1", "f", '{"x": 1}')
     choice = Choice("text", [], "tool_calls", 0, [], "thought", [call])
     saved = json.dumps([choice.message])
-    assert Prompter(True)(json.loads(saved)) == Chat(
+    assert PromptReader()(json.loads(saved)) == Chat(
         [Message("assistant", "text", "thought", [call])]
     )
 
@@ -69,8 +70,8 @@ def test_tools_as_dicts_and_classes():
 
     flat = {"name": "f", "description": "d", "parameters": {"type": "object"}}
     given = [flat, {"type": "function", "function": flat}, Weather, Undocumented]
-    first, second, weather, undocumented = Prompter(True, tools=given)("hi").tools
-    assert first == second == Tool("f", "d", '{"type": "object"}')
+    first, second, weather, undocumented = PromptReader(tools=given)("hi").tools
+    assert first == second == Tool("f", "d", '{"type":"object"}')
     assert (weather.name, weather.description) == ("Weather", "Looks up the weather.")
     assert json.loads(weather.parameters)["properties"] == {"city": {"type": "string"}}
     assert undocumented.description == ""
@@ -86,9 +87,9 @@ def test_tools_as_dicts_and_classes():
         ({}, [], "messages"),
         ({}, ["hi"], "messages"),
         ({}, [-1], "ids[0]"),
-        ({}, [{"role": "user", "content": [{"type": "image_url"}]}], "content[0].type"),
-        ({}, [{"role": "user", "content": "hi", "images": ["aGk="]}], "messages"),
-        ({}, [{"role": "user", "content": "hi", "audio": {"id": "a"}}], "messages"),
+        ({}, [{"role": "user", "content": [{"type": "image_url"}]}], "messages[0].content[0]"),
+        ({}, [{"role": "user", "content": "hi", "images": ["aGk="]}], "messages[0].images"),
+        ({}, [{"role": "user", "content": "hi", "audio": {"id": "a"}}], "messages[0].audio"),
         ({"raw": True}, [USER], "raw"),
         ({"raw": True, "system": "s"}, "hi", "system"),
         ({"think": True}, Text("hi"), "think"),
@@ -98,5 +99,5 @@ def test_tools_as_dicts_and_classes():
 )
 def test_a_bad_prompt_is_refused_by_field(keywords, given, field):
     with pytest.raises(SlotwiseError) as refusal:
-        Prompter(True, **keywords)(given)
+        PromptReader(**keywords)(given)
     assert refusal.value.field == field

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from slotwise import SlotwiseError
-from slotwise.client.seeds import derived_seed
+from slotwise.request.options import derived_seed
 
 
 def test_numpy_values_stand_for_pythons(blocking):

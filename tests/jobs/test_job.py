@@ -9,7 +9,7 @@ import duckdb
 import pytest
 
 from slotwise import client
-from slotwise.jobs import flight
+from slotwise.jobs import agenda
 from slotwise.jobs.job import Job
 from slotwise.jobs.task import Demand, Result
 from slotwise.models.fingerprint import fingerprint
@@ -175,7 +175,7 @@ async def test_a_slow_row_idles_no_other_and_few_are_in_flight(
         ended.append(text)
         return await tell_the_seed(text, options)
 
-    monkeypatch.setattr(flight, "MAX_BYTES", max_bytes)
+    monkeypatch.setattr(agenda, "MAX_BYTES", max_bytes)
     bench.script = script
     await bench.run(max_queue=max_queue, n=2, prompt="{{id}}")
     assert max(live) == 2
@@ -219,7 +219,7 @@ async def test_another_kind_of_task_runs_on_the_engine(bench):
 
 
 async def test_a_real_runner_computes_each_shuffled_document_once(bench, model, monkeypatch):
-    monkeypatch.setattr(flight, "MAX_ROWS", 4)
+    monkeypatch.setattr(agenda, "MAX_ROWS", 4)
     documents = [letter * 200 for letter in "abcdefghijkl"]
     bench.given([{"prompt": f"{text} {question}"} for question in range(4) for text in documents])
     before = model.stats

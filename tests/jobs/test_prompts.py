@@ -11,7 +11,7 @@ from slotwise_protocol.request import Chat, Message, Text, Tool, ToolCall
 SYSTEM, USER = Message("system", "S"), Message("user", "hi")
 TURN = '{"role": "user", "content": "hi"}'
 TOOL = {"type": "function", "function": {"name": "f", "parameters": {"type": "object"}}}
-TOOLS = [Tool("f", "", '{"type": "object"}')]
+TOOLS = [Tool("f", "", '{"type":"object"}')]
 
 
 def prompt_of(line, **recipe):
@@ -89,7 +89,11 @@ def test_prompts(line, recipe, expected):
         ('{"messages": []}', None, "messages"),
         (f'{{"messages": [{TURN}]}}', "Tell me more.", "would not see the chat in `messages`"),
         ('{"prompt": "hi", "images": ["a.png"]}', None, "`images` is not supported"),
-        ('{"messages": [{"role": "user", "content": "", "audio": "a"}]}', None, "audio. is not"),
+        (
+            '{"messages": [{"role": "user", "content": "", "audio": "a"}]}',
+            None,
+            "audio: not supported",
+        ),
         ('{"prompt": "hi", "functions": [{"name": "f"}]}', None, "`functions` is not supported"),
         ('{"prompt": "hi", "system": "S"}', None, "`system` would not reach"),
         ('{"prompt": "hi", "tools": ["hammer"]}', None, "tools.*rename it"),
@@ -126,7 +130,7 @@ def test_messages_take_the_openai_form():
         {"role": "user", "content": [{"type": "text", "text": "hi"}]},
         {"role": "assistant", "content": None, "tool_calls": [call]},
     ]
-    called = Message("assistant", tool_calls=[ToolCall("c", "f", '{"x": 0.5}')])
+    called = Message("assistant", tool_calls=[ToolCall("c", "f", '{"x":0.5}')])
     assert prompt_of(json.dumps({"messages": messages}), system="no") == Chat(
         [SYSTEM, USER, called]
     )

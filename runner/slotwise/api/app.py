@@ -14,10 +14,10 @@ from slotwise.api.body import BODIES, Bodies
 from slotwise.api.connection import CONNECTION, Connection
 from slotwise.api.dashboard import routes as dashboard
 from slotwise.api.dashboard.pace import PACE, Pace
-from slotwise.api.errors import HttpError, error_response
 from slotwise.api.guard import GUARD, Guard
+from slotwise.api.responses import LATE_ERROR, error_response
 from slotwise.api.service import SERVICE, USAGE, Service
-from slotwise.api.streaming import LATE_ERROR
+from slotwise.request.openai import HttpError
 from slotwise_protocol.errors import ErrorCode, SlotwiseError
 
 log = logging.getLogger(__name__)

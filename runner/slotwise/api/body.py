@@ -9,7 +9,7 @@ import anyio
 import msgspec
 from aiohttp import web
 
-from slotwise.api.errors import HttpError
+from slotwise.request.openai import HttpError
 from slotwise_protocol.errors import SlotwiseError
 
 T = TypeVar("T")

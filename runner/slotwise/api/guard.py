@@ -10,7 +10,7 @@ from aiohttp import web
 
 from slotwise.api.config import ServerConfig
 from slotwise.api.dashboard import page
-from slotwise.api.errors import HttpError
+from slotwise.request.openai import HttpError
 
 _LOCAL_ORIGIN = re.compile(
     r"https?://(localhost|127\.0\.0\.1|0\.0\.0\.0|\[::1\])(:\d+)?"

@@ -4,13 +4,14 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any
+from functools import cached_property
 
 from slotwise.api.metrics import Metrics, Timeline
-from slotwise.api.refusals import refusal, renamed
 from slotwise.models.installed import Installed
+from slotwise.request.defaults import ModelDefaults
+from slotwise.request.vectors import embed_fields
 from slotwise.supervisor.supervisor import RequestStream, Supervisor
-from slotwise_protocol.errors import ErrorCode, SlotwiseError
+from slotwise_protocol.errors import ErrorCode, SlotwiseError, refusal
 from slotwise_protocol.messages import Embedded, Ready
 from slotwise_protocol.request import Options, Prompt, Text, Tokens
 
@@ -42,6 +43,10 @@ class Link:
     # One for each prompt so far.
     streams: list[RequestStream] = field(default_factory=list)
 
+    @cached_property
+    def defaults(self) -> ModelDefaults:
+        return ModelDefaults.of(self.model)
+
     @contextmanager
     def generate(self, prompt: Prompt, options: Options, streamed: bool) -> Iterator[RequestStream]:
         """Submits a request. Leaving the block cancels it, as when the client has gone."""
@@ -55,13 +60,13 @@ class Link:
             finally:
                 self._record(stream, len(stream.prompt), stream.completion_tokens)
 
-    async def embed(self, inputs: Mapping[str, Text | Tokens], **fields: Any) -> list[Embedded]:
+    async def embed(self, inputs: Mapping[str, Text | Tokens], options: Options) -> list[Embedded]:
         """`inputs` holds each under the name that its caller knows it by."""
         timeline, replies = _Timeline(time.monotonic()), []
         timeline.error = SlotwiseError(ErrorCode.CANCELLED, "the request was cancelled")
         try:
             with self._asking() as supervisor:
-                replies = await supervisor.embed(inputs.values(), **fields)
+                replies = await supervisor.embed(inputs.values(), **embed_fields(options))
             timeline.error = None
             return replies
         except SlotwiseError as error:
@@ -87,7 +92,7 @@ class Link:
             with self._asking() as supervisor:
                 return await supervisor.detokenize(ids)
         except SlotwiseError as error:
-            raise renamed(error, {"ids": field}) from None
+            raise error.respelled({"ids": field}) from None
 
     @contextmanager
     def _asking(self) -> Iterator[Supervisor]:
@@ -110,7 +115,8 @@ def _naming_input(error: SlotwiseError, names: list[str]) -> SlotwiseError:
     root, _, index = (error.field or "").partition("[")
     if root != "input":
         return error
-    name = names[int(index.removesuffix("]"))]
-    error = renamed(error, {"input": name})
-    # Ollama's errors have no place for a field but their text.
-    return SlotwiseError(error.code, error.message.replace("the input has", f"{name} has"), name)
+    named = error.renamed(names[int(index.removesuffix("]"))])
+    if not named.cause and named.field != "input":
+        # Ollama's errors have no place for a field but their text.
+        named.message += f" The input is {named.field}."
+    return named

@@ -1,10 +1,74 @@
-"""Whole JSON responses."""
+"""Whole responses, streamed ones, and errors as the caller's dialect words them."""
+
+import math
+from collections.abc import AsyncGenerator, Callable
+from contextlib import aclosing
 
 import msgspec
 from aiohttp import web
+
+from slotwise.jobs.rows import json_line
+from slotwise.request import openai
+from slotwise_protocol.errors import ErrorCode, SlotwiseError
+
+# For the log: how a stream ended after its status had been sent.
+LATE_ERROR = web.RequestKey("late_error", SlotwiseError)
 
 
 def json_response(body: object, status: int = 200) -> web.Response:
     return web.Response(
         body=msgspec.json.encode(body), status=status, content_type="application/json"
     )
+
+
+def error_response(path: str, error: SlotwiseError) -> web.Response:
+    is_busy = error.code == ErrorCode.QUEUE_FULL and _speaks_ollama(path)
+    response = json_response(
+        _error_body(path, error), 503 if is_busy else openai.error_status(error)
+    )
+    if response.status in (429, 503):
+        response.headers["Retry-After"] = str(math.ceil(error.retry_after_s or 1))
+    elif response.status == 401:
+        response.headers["WWW-Authenticate"] = "Bearer"
+    return response
+
+
+async def stream_response(
+    request: web.Request,
+    content_type: str,
+    chunks: AsyncGenerator[bytes, None],
+    frame: Callable[[object], bytes],
+) -> web.StreamResponse:
+    """An error before the first chunk gets its status. A later one is the last chunk."""
+    async with aclosing(chunks):
+        first = await anext(chunks)
+        response = web.StreamResponse(
+            headers={
+                "Content-Type": content_type,
+                "Cache-Control": "no-cache",
+                "X-Accel-Buffering": "no",
+            }
+        )
+        await response.prepare(request)
+        await response.write(first)
+        try:
+            async for chunk in chunks:
+                await response.write(chunk)
+        except SlotwiseError as error:
+            request[LATE_ERROR] = error
+            await response.write(frame(_error_body(request.path, error)))
+        return response
+
+
+async def stream_lines(
+    request: web.Request, lines: AsyncGenerator[bytes, None]
+) -> web.StreamResponse:
+    return await stream_response(request, "application/x-ndjson", lines, json_line)
+
+
+def _speaks_ollama(path: str) -> bool:
+    return path.startswith("/api/")
+
+
+def _error_body(path: str, error: SlotwiseError) -> object:
+    return {"error": error.message} if _speaks_ollama(path) else openai.error_body(error)

@@ -11,12 +11,11 @@ from slotwise.api.config import ServerConfig
 from slotwise.api.connection import CONNECTION
 from slotwise.api.link import Link
 from slotwise.api.metrics import Metrics
-from slotwise.api.refusals import refusal
 from slotwise.models import installed
 from slotwise.models.installed import Installed
 from slotwise.supervisor.manager import ModelManager
 from slotwise.supervisor.supervisor import Supervisor
-from slotwise_protocol.errors import ErrorCode, SlotwiseError
+from slotwise_protocol.errors import ErrorCode, SlotwiseError, refusal
 
 MAX_NAME_LENGTH = 512
 

@@ -5,17 +5,16 @@ from msgspec import Struct
 
 from slotwise.api.body import read_body
 from slotwise.api.link import Link
-from slotwise.api.openai.messages import ChatFields
-from slotwise.api.refusals import lacking, refusal, renamed
 from slotwise.api.responses import json_response
 from slotwise.api.service import SERVICE
-from slotwise.models.installed import Installed
-from slotwise_protocol.errors import SlotwiseError
+from slotwise.request.defaults import ModelDefaults
+from slotwise.request.openai import ChatFields
+from slotwise_protocol.errors import SlotwiseError, refusal
 from slotwise_protocol.request import Count, Prompt, Text
 
 routes = web.RouteTableDef()
 
-_LACKING = ("chat_template", "return_token_strs", "with_pieces")
+_UNSUPPORTED = ("chat_template", "return_token_strs", "with_pieces")
 
 
 class TokenizeFields(ChatFields):
@@ -38,14 +37,14 @@ class DetokenizeFields(Struct):
 async def tokenize(request: web.Request) -> web.Response:
     fields = await read_body(request, TokenizeFields)
     link = await _link(request, fields.model)
-    field, prompt = _prompt(fields, link.model)
+    field, prompt = _prompt(fields, link.defaults)
     # vLLM adds the BOS token unless told not to, and llama-server only if told to.
     choices = (fields.add_special_tokens, fields.add_special, field != "content")
     add_special = next(choice for choice in choices if choice is not None)
     try:
         ids = await link.tokenize(prompt, add_special)
     except SlotwiseError as error:
-        raise renamed(error, fields.spellings() | {"prompt": field}) from None
+        raise error.respelled(fields.spellings() | {"prompt": field}) from None
     info = await link.loaded()
     return json_response({"count": len(ids), "max_model_len": info.window, "tokens": ids})
 
@@ -81,17 +80,17 @@ async def _link(request: web.Request, name: str | None) -> Link:
     return service.link(request, await service.find(name))
 
 
-def _prompt(fields: TokenizeFields, model: Installed) -> tuple[str, Prompt]:
+def _prompt(fields: TokenizeFields, defaults: ModelDefaults) -> tuple[str, Prompt]:
     """The prompt, and the field that it came in."""
-    for name in _LACKING:
+    for name in _UNSUPPORTED:
         if getattr(fields, name):
-            raise lacking(name)
+            raise SlotwiseError.unsupported(name)
     if fields.parse_special is False:
-        raise lacking("parse_special")
+        raise SlotwiseError.unsupported("parse_special")
     if fields.prompt is not None:
         return "prompt", Text(fields.prompt)
     if fields.content is not None:
         return "content", Text(fields.content)
     if fields.messages is None:
         raise refusal("prompt", "one of prompt, content and messages is required")
-    return "messages", fields.chat(model)
+    return "messages", fields.chat(defaults)

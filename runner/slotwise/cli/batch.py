@@ -1,16 +1,16 @@
 """slotwise batch"""
 
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from functools import cache, partial
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from slotwise.cli import status
 from slotwise.cli.flags import (
-    Generation,
+    GenerationFlags,
     Loading,
     ModelName,
     Replicas,
@@ -20,6 +20,13 @@ from slotwise.cli.flags import (
     with_groups,
 )
 
+if TYPE_CHECKING:
+    from slotwise.jobs.batch_lines import Send
+    from slotwise.supervisor.supervisor import Supervisor
+
+_RECIPE_FLAGS = {"prompt", "prompt_file", "n", "output_column", "dry_run"} | {
+    field.name for field in fields(GenerationFlags) if field.name != "seed"
+}
 # The job bounds what it sends, so the queue need not.
 _MAX_CHOICES = 1_000_000
 
@@ -64,7 +71,7 @@ def batch(
         bool, flag("--overwrite", None, "Discard the output and start again.")
     ] = False,
     log: Annotated[Path | None, flag("--log", "FILE", "Append progress to this file too.")] = None,
-    generation: Generation,
+    generation: GenerationFlags,
     ray: Annotated[
         str | None, flag("--ray", "ADDRESS", "Run on this Ray cluster: HOST:PORT, or auto.")
     ] = None,
@@ -72,48 +79,73 @@ def batch(
     loading: Loading,
 ) -> None:
     """Answer every row of a file. The same command resumes a job that was stopped."""
-    from slotwise.cli.batch_job import answer_rows, identify, open_input, provisioner_for
-    from slotwise.cli.dry_run import show_trial
-    from slotwise.cli.progress import Reading, Report
+    from slotwise.cli.progress import ReadProgress, Report, show_dry_run
     from slotwise.cli.pull import fetch
+    from slotwise.client.opening import model_defaults
+    from slotwise.jobs import launch
+    from slotwise.jobs.dry_run import DryRun
+    from slotwise.jobs.formats import read_rows
     from slotwise.jobs.job import Job
-    from slotwise.jobs.recipe import Recipe
-    from slotwise.jobs.recipe_task import RecipeTask
+    from slotwise.jobs.recipe import Recipe, RecipeTask
 
     settings = loading.settings(replicas=1 if dry_run else replicas, max_queue=_MAX_CHOICES)
+    defaults, given = model_defaults(model, settings), generation.given()
     recipe = Recipe(
         prompt=text_of("--prompt", rows.prompt, rows.prompt_file),
         system=generation.system,
         raw=generation.raw,
         think=generation.think,
         output_column=rows.output_column,
-        options=generation.options(n=rows.n),
+        options=generation.options(defaults.options, n=rows.n),
+        defaults=defaults,
     )
     if output is None and not dry_run:
         raise bad_flag("--output", "give the file to write, as in -o answers.jsonl")
-    reading = context.with_resource(closing(Reading(source)))
-    task, found = open_input(context, source, recipe, reading)
-    if dry_run and isinstance(task, RecipeTask):
-        raise typer.Exit(show_trial(model, source, reading, found, task, rows.limit, settings))
+    reading = context.with_resource(closing(ReadProgress(source)))
+    by_recipe = RecipeTask(recipe, [*given, "window"] if settings.ctx else given)
+    reader = context.with_resource(closing(read_rows(source, by_recipe.wanted_columns)))
+    task, found = launch.choose_task(by_recipe, reading.counting(reader), given.get("seed"))
+    if task is not by_recipe:
+        _refuse_recipe_flags(context)
+    if dry_run:
+        trial = DryRun(source, found, by_recipe, rows.limit)
+        reading.close()
+        show_dry_run(trial, fetch(model), settings)
+        raise typer.Exit(status.ROWS_FAILED if trial.failures else 0)
     assert output
     if log and log.resolve() in (source.resolve(), output.resolve()):
         raise bad_flag("--log", "it needs a file of its own")
-    provisioner = provisioner_for(context, model, ray)
+    provisioner = context.with_resource(launch.provisioning(model, ray))
     model_path = cache(lambda: fetch(model))
-    job = Job(
-        source,
-        output,
-        task,
-        partial(identify, reading, model_path, output),
-        limit=rows.limit,
-        retries=rows.retries,
-        overwrite=overwrite,
-        rows=found,
-    )
+
+    def identify() -> str:
+        reading.close()  # a job asks once it has read its input
+        return launch.identify(model_path(), output)
+
+    how: dict[str, Any] = {"limit": rows.limit, "retries": rows.retries, "overwrite": overwrite}
+    job = Job(source, output, task, identify, rows=found, **how)
     with closing(job), Report(job, task.seed, log) as report:
         if job.tally.done < job.tally.total:
-            answer_rows(job, task, model, model_path(), settings, provisioner, report)
+            sender = partial(_line_sender, model, model_path())
+            with launch.started(job, model_path(), settings, provisioner, sender) as (work, loaded):
+                report.follow(work, loaded)
         job.finish()
         report.summary()
     if job.tally.failures:
         raise typer.Exit(status.ROWS_FAILED)
+
+
+def _refuse_recipe_flags(context: typer.Context) -> None:
+    for option in context.command.params:
+        origin = context.get_parameter_source(option.name or "")
+        if option.name in _RECIPE_FLAGS and origin and origin.name != "DEFAULT":
+            cause = "it does not apply to OpenAI batch lines, which each hold a whole request"
+            raise bad_flag("/".join(option.opts + option.secondary_opts), cause)
+
+
+def _line_sender(name: str, path: Path, supervisor: "Supervisor") -> "Send":
+    from slotwise.api.link import Link
+    from slotwise.api.openai.endpoints import answer_line
+    from slotwise.models.installed import as_installed
+
+    return partial(answer_line, Link(as_installed(name, path), lambda: supervisor))

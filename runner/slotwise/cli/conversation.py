@@ -6,20 +6,28 @@ from queue import SimpleQueue
 
 from msgspec.structs import asdict
 
-from slotwise.cli.flags import Generation
+from slotwise.cli.flags import GenerationFlags
 from slotwise.cli.stdout import escape_output
 from slotwise.client.host import Host
-from slotwise_protocol.errors import ErrorCode, SlotwiseError
+from slotwise.client.inputs import PromptLike
+from slotwise_protocol.errors import SlotwiseError
 from slotwise_protocol.messages import Delta
-from slotwise_protocol.request import Chat, Message, Options, Text
+from slotwise_protocol.request import Message, Options
 
 
 class Conversation:
-    def __init__(self, host: Host, options: Options, flags: Generation) -> None:
-        system, self._think = flags.system, flags.think
-        self._host, self._options = host, options
-        self._history = [] if system is None else [Message("system", system)]
-        self._raw = flags.raw or (system is None and host.model.info.chat_template is None)
+    def __init__(self, host: Host, options: Options, flags: GenerationFlags) -> None:
+        self._host = host
+        self._history: list[Message] = []
+        has_template = host.model.info.chat_template is not None
+        self._raw = flags.raw or not (has_template or flags.system is not None)
+        think = None if self._raw else flags.think
+        self._keywords = asdict(options)
+        self._keywords |= {
+            "system": flags.system,
+            "raw": flags.raw,
+            "think": think,
+        }
         escape_output()
 
     def chat(self) -> None:
@@ -39,7 +47,7 @@ class Conversation:
                 print()
                 return
             except SlotwiseError as error:
-                if error.code is ErrorCode.UNAVAILABLE:
+                if error.code.blame == "server":
                     raise
                 _note(error.message)
 
@@ -49,7 +57,7 @@ class Conversation:
         deltas: SimpleQueue[Delta | None] = SimpleQueue()
         said: list[Delta] = []
         thinking = False
-        prompt = Text(text) if self._raw else Chat(turns, think=self._think)
+        prompt = turns if self._history and not self._raw else text
         work = self._host.start(lambda: self._stream(prompt, deltas))
         try:
             work.add_done_callback(lambda _: deltas.put(None))
@@ -68,8 +76,8 @@ class Conversation:
                 print(flush=True)
                 _report(said)
 
-    async def _stream(self, prompt: Chat | Text, deltas: SimpleQueue[Delta | None]) -> None:
-        async with self._host.model.stream(prompt, **asdict(self._options)) as stream:
+    async def _stream(self, prompt: PromptLike, deltas: SimpleQueue[Delta | None]) -> None:
+        async with self._host.model.stream(prompt, **self._keywords) as stream:
             first = await anext(stream)
             if stream.truncated_tokens:
                 _note(f"truncated: {stream.truncated_tokens:,} tokens did not fit the window")

@@ -2,20 +2,30 @@
 
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass, is_dataclass
 from pathlib import Path
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, TypeVar, cast
 
 import msgspec
 import typer
+from msgspec import inspect as kinds
 
+from slotwise.request.options import merge_options
 from slotwise.settings import KernelChoice, KvType, Settings
 from slotwise_protocol.errors import SlotwiseError
 from slotwise_protocol.request import Constraint, JsonSchema, OneOf, Options, Regex
 
 _T = TypeVar("_T")
-_DEFAULT = Options()
+
+_FLAG_TYPES: dict[type, Any] = {
+    kinds.BoolType: bool,
+    kinds.IntType: int,
+    kinds.FloatType: float,
+    kinds.VarTupleType: list[str],
+    kinds.DictType: list[str],
+}
 
 ModelName = Annotated[
     str,
@@ -63,11 +73,35 @@ class Loading:
             shares = [float(s) for s in self.tensor_split.split(",")] if self.tensor_split else []
         except ValueError:
             raise bad_flag("--tensor-split", "expected numbers, such as 3,1") from None
-        return _checked(Settings.checked, asdict(self) | {"tensor_split": shares} | more)
+        with _naming_flag():
+            return Settings.checked(**asdict(self) | {"tensor_split": shares} | more)
+
+
+def _with_option_flags(group: type[_T]) -> type[_T]:
+    """Adds a field for each option that declares a flag. It is None unless the flag is given."""
+    for option in cast(kinds.StructType, kinds.type_info(Options)).fields:
+        if not (isinstance(option.type, kinds.Metadata) and option.type.extra):
+            continue
+        kind, help = option.type.type, option.type.extra["help"]
+        name = "--" + option.name.replace("_", "-")
+        python_type = _FLAG_TYPES[
+            type(kind.types[0] if isinstance(kind, kinds.UnionType) else kind)
+        ]
+        if python_type is bool:
+            name += f"/--no-{name[2:]}"
+        elif python_type == list[str]:
+            help += " Repeatable."
+        elif option.default is not None:
+            help += f"  [default: {option.default}]"
+        details = flag(name, option.type.extra["metavar"], help)
+        group.__annotations__[option.name] = Annotated[python_type | None, details]
+        setattr(group, option.name, None)
+    return group
 
 
 @dataclass
-class Generation:
+@_with_option_flags
+class GenerationFlags:
     system: Annotated[
         str | None, flag("--system", "TEXT", "The system message. In a batch, a template.")
     ] = None
@@ -87,56 +121,6 @@ class Generation:
         list[str] | None, flag("--choice", "TEXT", "Answer with one of these. Repeatable.")
     ] = None
     raw: Annotated[bool, flag("--raw", None, "Send the prompt without the chat template.")] = False
-    max_tokens: Annotated[int | None, flag("--max-tokens", "N", "Most tokens in an answer.")] = None
-    stop: Annotated[
-        list[str] | None, flag("--stop", "TEXT", "End the answer before this text. Repeatable.")
-    ] = None
-    ignore_eos: Annotated[bool, flag("--ignore-eos", None, "Never let the model stop.")] = False
-    seed: Annotated[int | None, flag("--seed", "S", "Source of all randomness.")] = None
-    temperature: Annotated[
-        float | None,
-        flag(
-            "--temperature",
-            "T",
-            f"0 takes the likeliest token. Unless it is given: {_DEFAULT.temperature}, "
-            "and the likeliest --choice wins.",
-        ),
-    ] = None
-    top_k: Annotated[int, flag("--top-k", "N", "Sample from the N likeliest; 0 is all.")] = (
-        _DEFAULT.top_k
-    )
-    top_p: Annotated[float, flag("--top-p", "P", "Sample from this much probability.")] = (
-        _DEFAULT.top_p
-    )
-    min_p: Annotated[float, flag("--min-p", "P", "Drop tokens under P times the likeliest.")] = (
-        _DEFAULT.min_p
-    )
-    repeat_penalty: Annotated[
-        float, flag("--repeat-penalty", "X", "Above 1 discourages recent tokens.")
-    ] = _DEFAULT.repeat_penalty
-    repeat_last_n: Annotated[
-        int, flag("--repeat-last-n", "N", "How many tokens are recent; -1 is all.")
-    ] = _DEFAULT.repeat_last_n
-    frequency_penalty: Annotated[
-        float, flag("--frequency-penalty", "X", "Penalty for each use of a token.")
-    ] = _DEFAULT.frequency_penalty
-    presence_penalty: Annotated[
-        float, flag("--presence-penalty", "X", "Penalty for any use of a token.")
-    ] = _DEFAULT.presence_penalty
-    logit_bias: Annotated[
-        list[str] | None, flag("--logit-bias", "ID=BIAS", "Add to a token's logit. Repeatable.")
-    ] = None
-    truncate: Annotated[
-        bool | None,
-        flag("--truncate/--no-truncate", None, "Cut a prompt that is over the window."),
-    ] = None
-    shift: Annotated[
-        bool | None,
-        flag("--shift/--no-shift", None, "At the window, drop old tokens and go on."),
-    ] = None
-    keep: Annotated[
-        int | None, flag("--keep", "N", "First tokens that a shift keeps; -1 is the prompt.")
-    ] = None
 
     def __post_init__(self) -> None:
         self.system = text_of("--system", self.system, self.system_file)
@@ -144,17 +128,22 @@ class Generation:
             if self.raw and value is not None:
                 raise bad_flag(name, "it needs the chat template, which --raw leaves out")
 
-    def options(self, **defaults: Any) -> Options:
-        """`defaults` fill in what no flag has set."""
-        given = {name: value for name, value in asdict(self).items() if value is not None}
-        fields = {name: given[name] for name in Options.__struct_fields__ if name in given}
-        fields["constraint"] = self._constraint()
-        try:
-            pairs = (entry.split("=") for entry in self.logit_bias or ())
-            fields["logit_bias"] = {int(token): float(bias) for token, bias in pairs}
-        except ValueError:
-            raise bad_flag("--logit-bias", "expected ID=BIAS, such as 50256=-100") from None
-        return _checked(Options.checked, defaults | fields)
+    def given(self) -> dict[str, Any]:
+        """The options that flags have set."""
+        values = {name: getattr(self, name, None) for name in Options.__struct_fields__}
+        values["constraint"] = self._constraint()
+        if entries := values["logit_bias"]:
+            try:
+                pairs = (entry.split("=") for entry in entries)
+                values["logit_bias"] = {int(token): float(bias) for token, bias in pairs}
+            except ValueError:
+                raise bad_flag("--logit-bias", "expected ID=BIAS, such as 50256=-100") from None
+        return {name: value for name, value in values.items() if value not in (None, [])}
+
+    def options(self, defaults: Mapping[str, Any], **more: Any) -> Options:
+        """`defaults` fill in what neither a flag nor `more` has set."""
+        with _naming_flag():
+            return merge_options(self.given() | more, defaults)
 
     def _constraint(self) -> Constraint | None:
         if sum(value is not None for value in (self.schema, self.regex, self.choice)) > 1:
@@ -215,10 +204,10 @@ def _read(name: str, path: Path) -> str:
         raise bad_flag(name, f"{path} is not UTF-8 text") from None
 
 
-def _checked(build: Callable[..., _T], fields: dict[str, Any]) -> _T:
+@contextmanager
+def _naming_flag() -> Iterator[None]:
     try:
-        return build(**fields)
+        yield
     except SlotwiseError as error:
-        field, _, cause = error.message.partition(": ")
-        name = field.partition("[")[0].removesuffix("_s").replace("_", "-")
-        raise bad_flag("-n" if name == "n" else f"--{name}", cause) from None
+        name = (error.field or "").partition("[")[0].removesuffix("_s").replace("_", "-")
+        raise bad_flag("-n" if name == "n" else f"--{name}", error.cause or error.message) from None

@@ -1,4 +1,4 @@
-"""What a batch job says on standard error, and in its log."""
+"""What a batch job says on standard error and in its log, and what a dry run prints."""
 
 import logging
 import sys
@@ -16,11 +16,15 @@ from typing import Self
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
+from slotwise.cli.stdout import escape_output
 from slotwise.client import Model
+from slotwise.jobs.batch_lines import LinesTask
+from slotwise.jobs.dry_run import DryRun
 from slotwise.jobs.formats import name_of
 from slotwise.jobs.job import Job
-from slotwise.jobs.lines_task import LinesTask
 from slotwise.jobs.rows import Row
+from slotwise.settings import Settings
+from slotwise_protocol.request import Options
 
 _LOGGER = logging.getLogger("slotwise")
 _REDRAW_S = 0.5
@@ -58,7 +62,7 @@ def repeating(line: Callable[[], str]) -> Iterator[None]:
         speaker.join()
 
 
-class Reading(ExitStack):
+class ReadProgress(ExitStack):
     """Says how much of the input has been read, until it is closed."""
 
     def __init__(self, source: Path) -> None:
@@ -206,3 +210,32 @@ def counted(count: int, noun: str = "row") -> str:
 def by_cause(failures: Counter[str], verb: str) -> str:
     causes = ", ".join(f"{count:,} {cause}" for cause, count in failures.most_common())
     return f"{failures.total():,} {verb} ({causes})" if causes else f"none {verb}"
+
+
+def show_dry_run(trial: DryRun, path: Path, settings: Settings) -> None:
+    with repeating(lambda: f"Counting tokens: {trial.rows:,}/{trial.total:,} rows"):
+        trial.count_tokens(path, settings)
+    escape_output()
+    for position, (count, text) in trial.prompts.items():
+        print(f"--- row {position}: {count:,} tokens ---\n{text}")
+    print(f"--- {counted(trial.total)}, window {trial.window:,} ---")
+    if trial.lengths:
+        _show_lengths(trial, trial.task.recipe.options)
+    for position, note in trial.notes.items():
+        print(f"row {position}: {note}")
+    print(f"{by_cause(trial.failures, 'would fail').capitalize()}. Nothing was written.")
+
+
+def _show_lengths(trial: DryRun, options: Options) -> None:
+    lengths, window = trial.lengths, trial.window
+    tokens = sum(length * rows for length, rows in lengths.items())
+    print(
+        f"{tokens:,} prompt tokens: {min(lengths):,} to {max(lengths):,} a row, "
+        f"{tokens / lengths.total():,.0f} on average."
+    )
+    room = 0 if options.shift else options.max_tokens or 0
+    if tight := sum(rows for length, rows in lengths.items() if window - room < length < window):
+        print(f"With less room than --max-tokens: {counted(tight)}.")
+    if over := sum(rows for length, rows in lengths.items() if length >= window):
+        way_out = "--truncate cuts them" if options.truncate else "use a larger --ctx or --truncate"
+        print(f"Over the window: {counted(over)}; {way_out}.")

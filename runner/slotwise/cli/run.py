@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from slotwise.cli.flags import Generation, Loading, ModelName, bad_flag, with_groups
+from slotwise.cli.flags import GenerationFlags, Loading, ModelName, bad_flag, with_groups
 
 
 @with_groups
@@ -17,22 +17,24 @@ def run(
         str | None,
         typer.Argument(metavar="PROMPT", help="Without it: piped input, or else a chat."),
     ] = None,
-    generation: Generation,
+    generation: GenerationFlags,
     loading: Loading,
 ) -> None:
     """Stream one answer, or chat in the terminal."""
     from slotwise.cli.conversation import Conversation
     from slotwise.cli.pull import fetch
     from slotwise.client.host import Host
+    from slotwise.client.opening import model_defaults
 
     settings = loading.settings(replicas=1)
     chatting = prompt is None and sys.stdin.isatty()
-    options = generation.options(shift=True, truncate=chatting)
+    defaults = model_defaults(model, settings)
+    options = generation.options({"shift": True, "truncate": chatting, **defaults.options})
     if prompt is None and not chatting:
         prompt = sys.stdin.buffer.read().decode("utf-8-sig")
     if prompt is not None and not prompt.strip():
         raise bad_flag("PROMPT", "it is empty")
-    with closing(Host(fetch(model), settings, use_uvloop=True)) as host:
+    with closing(Host(fetch(model), settings, use_uvloop=True, defaults=defaults)) as host:
         conversation = Conversation(host, options, generation)
         if prompt is None:
             conversation.chat()

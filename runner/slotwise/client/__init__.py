@@ -1,8 +1,7 @@
 """slotwise from Python: `with slotwise.open(MODEL) as model`, or `async with`."""
 
-from slotwise.client.answer import Answer, AnswerError, Choice
+from slotwise.client.answer import Answer, AnswerError, Choice, PromptError
 from slotwise.client.blocking import BlockingModel
-from slotwise.client.flight import PromptError
 from slotwise.client.model import Model
 from slotwise.client.opening import load, open
 

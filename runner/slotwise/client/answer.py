@@ -5,8 +5,9 @@ from typing import TYPE_CHECKING, Any, Generic, cast
 
 from msgspec.structs import asdict
 
+from slotwise.request.prompts import call_as_dict
 from slotwise.supervisor.output import CompletionOutput, RequestOutput
-from slotwise_protocol.messages import CallDelta
+from slotwise_protocol.errors import SlotwiseError
 from slotwise_protocol.request import ToolCall
 
 if TYPE_CHECKING:
@@ -24,6 +25,15 @@ Parser = Callable[[str], T]
 
 class AnswerError(ValueError):
     """A choice was asked for its value, and has none."""
+
+
+class PromptError(SlotwiseError):
+    """The failure of one prompt among many."""
+
+    position: int
+
+    def __str__(self) -> str:
+        return f"prompt {self.position}: {self.message}"
 
 
 class Choice(CompletionOutput, Generic[T], frozen=True, kw_only=True):
@@ -73,11 +83,6 @@ class Answer(RequestOutput, Generic[T], frozen=True):
     @property
     def message(self) -> dict[str, Any]:
         return self.choices[0].message
-
-
-def call_as_dict(call: ToolCall | CallDelta) -> dict[str, Any]:
-    function = {"name": call.name, "arguments": call.arguments}
-    return {"id": call.id, "type": "function", "function": function}
 
 
 def parsed(answer: RequestOutput, parse: Parser[T] | None, position: int = 0) -> Answer[T]:

@@ -8,18 +8,16 @@ from contextlib import contextmanager
 from queue import SimpleQueue
 from typing import TYPE_CHECKING, Any, Generic, Literal, Self, Unpack, overload
 
-from slotwise.client.answer import Answer, T
-from slotwise.client.asking import Asking, Prompts, Schema, Stream
-from slotwise.client.checks import check_many
-from slotwise.client.flight import Flight, PromptError
+from slotwise.client.answer import Answer, PromptError, T
 from slotwise.client.host import Host, result
+from slotwise.client.inputs import PromptLike, check_many
 from slotwise.client.keywords import EmbedKeywords, Keywords, PromptKeywords
-from slotwise.client.model import Status
-from slotwise.client.prompts import PromptLike
+from slotwise.client.model import Asking, ModelStatus, Prompts, Schema, Stream
+from slotwise.request.flight import Flight
 from slotwise_protocol.messages import Delta
 
 if TYPE_CHECKING:
-    from slotwise.client.vectors import Vectors
+    from slotwise.client.model import Vectors
 
 _END = object()
 
@@ -42,11 +40,11 @@ class BlockingStream(Generic[T]):
         return self._host.call(self._stream.answer)
 
 
-class BlockingModel(Status):
+class BlockingModel(ModelStatus):
     """Any number of threads may call it at once. Ctrl-C cancels the call that it interrupts."""
 
     def __init__(self, host: Host) -> None:
-        super().__init__(host.model.supervisor)
+        super().__init__(host.model.supervisor, host.model.defaults)
         self._host = host
         self._model = host.model
         # Also at exit, and when a notebook cell that runs again drops its earlier model.
@@ -72,7 +70,7 @@ class BlockingModel(Status):
         self, prompt: PromptLike, *, schema: Schema[T] = None, **keywords: Unpack[Keywords]
     ) -> Iterator[BlockingStream[T]]:
         """Yields a stream of deltas. Leaving the block cancels the request."""
-        asking = Asking(self.supervisor, self.info, schema, keywords)
+        asking = Asking(self, schema, keywords)
         stream = self._host.call(lambda: asking.stream(prompt))
         try:
             yield BlockingStream(self._host, stream)
@@ -111,7 +109,7 @@ class BlockingModel(Status):
         **keywords: Unpack[Keywords],
     ) -> Generator[Answer[T] | PromptError]:
         """Answers each prompt, reading them lazily. Closing or dropping it cancels the rest."""
-        asking = Asking(self.supervisor, self.info, schema, keywords)
+        asking = Asking(self, schema, keywords)
         return self._results(asking.map(prompts, ordered, return_exceptions))
 
     def embed(self, texts: str | Iterable[str], **keywords: Unpack[EmbedKeywords]) -> "Vectors":
@@ -128,7 +126,9 @@ class BlockingModel(Status):
     def detokenize(self, ids: Sequence[int]) -> str:
         return self._host.call(lambda: self._model.detokenize(ids))
 
-    def _results(self, flight: Flight[PromptLike, Answer[T]]) -> Generator[Answer[T] | PromptError]:
+    def _results(
+        self, flight: Flight[PromptLike, Answer[T] | PromptError]
+    ) -> Generator[Answer[T] | PromptError]:
         """Pulls the input on the caller's thread: it may block, or call this very model."""
         inbox: SimpleQueue[Future[Any]] = SimpleQueue()
         prompts: Iterator[PromptLike] = iter(())

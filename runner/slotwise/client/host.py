@@ -17,6 +17,7 @@ from typing import TypeVar
 from anyio.from_thread import start_blocking_portal
 
 from slotwise.client.model import running
+from slotwise.request.defaults import NO_DEFAULTS, ModelDefaults
 from slotwise.settings import Settings
 from slotwise.supervisor.local import provision_locally
 from slotwise.supervisor.supervisor import Provisioner
@@ -32,6 +33,7 @@ class Host:
         settings: Settings,
         provisioner: Provisioner = provision_locally,
         use_uvloop: bool = False,
+        defaults: ModelDefaults = NO_DEFAULTS,
     ) -> None:
         """uvloop is for a process with one model: no two of its loops can spawn at once."""
         self._process_id = os.getpid()
@@ -47,7 +49,9 @@ class Host:
             stack.callback(portal.call, portal.stop, True)
             self._loop = portal.call(asyncio.get_running_loop)
             self._thread = portal.call(threading.current_thread)
-            loading = portal.wrap_async_context_manager(running(path, settings, provisioner))
+            loading = portal.wrap_async_context_manager(
+                running(path, settings, provisioner, defaults)
+            )
             self.model = stack.enter_context(loading)
             self._stack = stack.pop_all()
 

@@ -1,31 +1,56 @@
 """A loaded model, for async code."""
 
-from collections.abc import AsyncGenerator, AsyncIterator, Iterable, Sequence
-from contextlib import asynccontextmanager, closing
+from array import array
+from collections.abc import (
+    AsyncGenerator,
+    AsyncIterable,
+    AsyncIterator,
+    Awaitable,
+    Callable,
+    Iterable,
+    Mapping,
+    Sequence,
+)
+from contextlib import aclosing, asynccontextmanager, closing
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal, Unpack, overload
+from typing import TYPE_CHECKING, Any, Generic, Literal, Self, Unpack, overload
 
 import anyio
+from msgspec.structs import replace
 
-from slotwise.client.answer import Answer, T
-from slotwise.client.asking import Asking, Prompts, Schema, Stream
-from slotwise.client.checks import checked
-from slotwise.client.flight import PromptError
+from slotwise.client import schemas
+from slotwise.client.answer import Answer, Parser, PromptError, T, parsed
+from slotwise.client.inputs import PromptLike, PromptReader, builtin, check_many, checked
 from slotwise.client.keywords import EmbedKeywords, Keywords, PromptKeywords
-from slotwise.client.prompts import Prompter, PromptLike
+from slotwise.request.defaults import NO_DEFAULTS, ModelDefaults
+from slotwise.request.flight import Flight, In, Out
+from slotwise.request.options import derived_seed, merge_options, one_constraint
+from slotwise.request.vectors import embed_fields, raw_vector
 from slotwise.settings import Settings
 from slotwise.supervisor.local import provision_locally
-from slotwise.supervisor.supervisor import Provisioner, Supervisor
-from slotwise_protocol.messages import Ready, Stats
-from slotwise_protocol.request import Tokens
+from slotwise.supervisor.supervisor import Provisioner, RequestStream, Supervisor
+from slotwise_protocol.errors import SlotwiseError, refusal
+from slotwise_protocol.messages import Delta, Ready, Stats
+from slotwise_protocol.request import JsonSchema, OneOf, Regex, Text, Tokens
 
 if TYPE_CHECKING:
-    from slotwise.client.vectors import Vectors
+    import numpy
+    from numpy.typing import NDArray
+
+    Vectors = NDArray[numpy.float32]
+
+_EMBEDDINGS_IN_FLIGHT = 256
+
+Schema = type[T] | Mapping[str, Any] | None
+Prompts = Iterable[PromptLike] | AsyncIterable[PromptLike]
+
+# How many finished choices may wait in `map` behind one that is slow.
+MAX_HELD_CHOICES = 65_536
 
 
-class Status:
-    def __init__(self, supervisor: Supervisor) -> None:
-        self.supervisor = supervisor
+class ModelStatus:
+    def __init__(self, supervisor: Supervisor, defaults: ModelDefaults = NO_DEFAULTS) -> None:
+        self.supervisor, self.defaults = supervisor, defaults
 
     @property
     def info(self) -> Ready:
@@ -51,18 +76,18 @@ class Status:
         return self.supervisor.pid
 
 
-class Model(Status):
+class Model(ModelStatus):
     async def generate(
         self, prompt: PromptLike, *, schema: Schema[T] = None, **keywords: Unpack[Keywords]
     ) -> Answer[T]:
-        return await Asking(self.supervisor, self.info, schema, keywords).generate(prompt)
+        return await Asking(self, schema, keywords).generate(prompt)
 
     @asynccontextmanager
     async def stream(
         self, prompt: PromptLike, *, schema: Schema[T] = None, **keywords: Unpack[Keywords]
-    ) -> AsyncIterator[Stream[T]]:
+    ) -> AsyncIterator["Stream[T]"]:
         """Yields a stream of deltas. Leaving the block cancels the request."""
-        asking = Asking(self.supervisor, self.info, schema, keywords)
+        asking = Asking(self, schema, keywords)
         with closing(await asking.stream(prompt)) as stream:
             yield stream
 
@@ -98,7 +123,7 @@ class Model(Status):
         **keywords: Unpack[Keywords],
     ) -> AsyncGenerator[Answer[T] | PromptError]:
         """Answers each prompt, reading them lazily. Closing or dropping it cancels the rest."""
-        asking = Asking(self.supervisor, self.info, schema, keywords)
+        asking = Asking(self, schema, keywords)
         return asking.map(prompts, ordered, return_exceptions).results()
 
     async def embed(
@@ -106,13 +131,36 @@ class Model(Status):
     ) -> "Vectors":
         """A row for each text, or one vector for one text."""
         # Imported here: numpy would weigh on every process that only makes text.
-        from slotwise.client.vectors import embed
+        import numpy as np
 
-        return await embed(self.supervisor, texts, **keywords)
+        items = [texts] if isinstance(texts, str) else texts
+        check_many(items, "texts")
+        if unknown := keywords.keys() - EmbedKeywords.__annotations__:
+            raise refusal(min(unknown), "there is no such keyword")
+        normalize = keywords.pop("normalize", True)
+        fields = embed_fields(merge_options(builtin(keywords), self.defaults.options))
+
+        async def embed_one(text: str, _: int) -> "array[float]":
+            try:
+                (reply,) = await self.supervisor.embed(
+                    [Text(checked(text, str, "input"))], **fields
+                )
+            except SlotwiseError as error:
+                raise error.respelled({"input": "input"}) from None
+            return raw_vector(reply)
+
+        width = _EMBEDDINGS_IN_FLIGHT
+        flight = Flight(_naming_position(embed_one), items, lambda: width, width, ordered=True)
+        async with aclosing(flight.results()) as results:
+            rows = [np.asarray(row, np.float32) async for row in results]
+        vectors: Vectors = np.stack(rows) if rows else np.empty((0, 0), np.float32)
+        if normalize:
+            vectors /= np.linalg.norm(vectors, axis=1, keepdims=True).clip(min=1e-12)
+        return vectors.ravel() if isinstance(texts, str) else vectors
 
     async def tokenize(self, prompt: PromptLike, **keywords: Unpack[PromptKeywords]) -> list[int]:
         """The ids that `generate` would run, chat template included."""
-        prompter = Prompter(bool(self.info.chat_template), **keywords)
+        prompter = PromptReader(self.defaults, bool(self.info.chat_template), **keywords)
         return await self.supervisor.tokenize(prompter(prompt))
 
     async def detokenize(self, ids: Sequence[int]) -> str:
@@ -121,7 +169,10 @@ class Model(Status):
 
 @asynccontextmanager
 async def running(
-    path: Path, settings: Settings, provisioner: Provisioner = provision_locally
+    path: Path,
+    settings: Settings,
+    provisioner: Provisioner = provision_locally,
+    defaults: ModelDefaults = NO_DEFAULTS,
 ) -> AsyncIterator[Model]:
     """Loads a model in a process of its own, which ends with the block."""
     supervisor = Supervisor(path, settings)
@@ -129,7 +180,7 @@ async def running(
         async with anyio.create_task_group() as tasks:
             tasks.start_soon(supervisor.run, provisioner)
             await supervisor.loaded()
-            yield Model(supervisor)
+            yield Model(supervisor, defaults)
             tasks.cancel_scope.cancel()
     except BaseExceptionGroup as group:
         # The task group is our own affair: callers get their exception as they raised it.
@@ -139,3 +190,102 @@ async def running(
     else:
         return
     raise error
+
+
+class Stream(Generic[T]):
+    """Iterate it for deltas. `answer` waits for the whole, and drops deltas that are unread."""
+
+    def __init__(self, call: RequestStream, parse: Parser[T] | None) -> None:
+        self._call = call
+        self._parse = parse
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Delta:
+        return await anext(self._call)
+
+    def __getattr__(self, name: str) -> Any:
+        """The request's counts and times so far."""
+        return getattr(self._call, name)
+
+    async def answer(self) -> Answer[T]:
+        return parsed(await self._call.answer(), self._parse)
+
+    def close(self) -> None:
+        self._call.__exit__()
+
+
+class Asking(Generic[T]):
+    """A call's schema and keywords, checked once and applied to any number of prompts."""
+
+    def __init__(self, model: "ModelStatus", schema: Schema[T], keywords: Keywords) -> None:
+        fields: dict[str, Any] = dict(keywords)
+        shaping = {
+            name: fields.pop(name) for name in PromptKeywords.__annotations__ & fields.keys()
+        }
+        self._supervisor = model.supervisor
+        self._slots = sum(runner.slots for runner in model.supervisor.runners)
+        self._prompter = PromptReader(model.defaults, bool(model.info.chat_template), **shaping)
+        self._options = merge_options(_given(schema, **fields), model.defaults.options)
+        self._parse: Parser[Any] | None = None
+        if schema is not None:
+            self._parse = schemas.parser(schema)
+        elif constraint := self._options.constraint:
+            self._parse = schemas.parser({}) if isinstance(constraint, JsonSchema) else str
+
+    async def generate(self, prompt: PromptLike, position: int | None = None) -> Answer[T]:
+        options = self._options
+        if position is not None and options.seed is not None:
+            options = replace(options, seed=derived_seed(options.seed, position))
+        with self._supervisor.submit(self._prompter(prompt), options) as call:
+            return parsed(await call.answer(), self._parse, position or 0)
+
+    async def stream(self, prompt: PromptLike) -> Stream[T]:
+        call = self._supervisor.submit(self._prompter(prompt), self._options, True, paced=True)
+        return Stream(call, self._parse)
+
+    def map(
+        self, prompts: Prompts, ordered: bool, return_exceptions: bool
+    ) -> Flight[PromptLike, Answer[T] | PromptError]:
+        check_many(prompts, "prompts")
+        n = self._options.n
+        # Twice the slots, so that a freed slot finds a request waiting.
+        width = 2 * -(-max(self._slots, 1) // n)
+        work = _naming_position(self.generate, return_exceptions)
+        return Flight(work, prompts, lambda: width, MAX_HELD_CHOICES // n, ordered)
+
+
+def _naming_position(
+    work: Callable[[In, int], Awaitable[Out]], return_exceptions: bool = False
+) -> Callable[[In, int], Awaitable[Out | PromptError]]:
+    async def named(item: In, position: int) -> Out | PromptError:
+        try:
+            return await work(item, position)
+        except SlotwiseError as error:
+            if not error.code.fails_one_request:
+                raise
+            failure = PromptError(error.code, error.message, error.field)
+        failure.position = position
+        if return_exceptions:
+            return failure
+        raise failure
+
+    return named
+
+
+def _given(schema: object, regex: Any = None, choices: Any = None, **fields: Any) -> dict[str, Any]:
+    ways = {
+        "schema": None if schema is None else JsonSchema(schemas.schema_text(schema)),
+        "regex": None if regex is None else Regex(checked(regex, str, "regex")),
+        "choices": None if choices is None else OneOf(checked(choices, tuple[str, ...], "choices")),
+        "constraint": fields.get("constraint"),
+    }
+    fields["constraint"] = one_constraint(ways)[1]
+    fields = dict(builtin(fields))
+    for name in "stop", "logit_bias":
+        if fields.get(name) is None:
+            fields.pop(name, None)
+    if isinstance(fields.get("stop"), str):
+        fields["stop"] = [fields["stop"]]
+    return fields

@@ -11,9 +11,12 @@ from slotwise.client.blocking import BlockingModel
 from slotwise.client.host import Host
 from slotwise.client.keywords import SettingsKeywords
 from slotwise.client.model import Model, running
+from slotwise.models.installed import find
 from slotwise.models.progress import progress_lines
 from slotwise.models.resolve import resolve
+from slotwise.request.defaults import NO_DEFAULTS, ModelDefaults
 from slotwise.settings import Settings
+from slotwise_protocol.errors import SlotwiseError
 
 ModelName = str | os.PathLike[str]
 
@@ -21,7 +24,8 @@ ModelName = str | os.PathLike[str]
 def load(model: ModelName, **settings: Unpack[SettingsKeywords]) -> BlockingModel:
     """A model that stays until it is closed or dropped, or the interpreter exits."""
     checked = Settings.checked(**settings)
-    return BlockingModel(Host(resolve(os.fspath(model), progress_lines()), checked))
+    path = resolve(os.fspath(model), progress_lines())
+    return BlockingModel(Host(path, checked, defaults=model_defaults(model, checked)))
 
 
 def open(model: ModelName, **settings: Unpack[SettingsKeywords]) -> "Opening":
@@ -46,8 +50,9 @@ class Opening:
         path = await anyio.to_thread.run_sync(
             _fetch_until_cancelled, self._name, abandon_on_cancel=True
         )
+        defaults = await anyio.to_thread.run_sync(model_defaults, self._name, settings)
         self._stack = AsyncExitStack()
-        return await self._stack.enter_async_context(running(path, settings))
+        return await self._stack.enter_async_context(running(path, settings, defaults=defaults))
 
     async def __aexit__(self, *error: Any) -> None:
         await self._stack.__aexit__(*error)
@@ -58,6 +63,21 @@ class Opening:
             raise AttributeError(
                 f"no {name!r}: slotwise.open needs a with block; see slotwise.load"
             )
+
+
+def model_defaults(name: ModelName, settings: Settings) -> ModelDefaults:
+    """Those of the model that `name` resolves to. It downloads nothing."""
+    try:
+        model = find(name := os.fspath(name))
+    except SlotwiseError:
+        return NO_DEFAULTS  # `resolve` says what is wrong
+    # A file of that name comes before Ollama's model.
+    if not model or model.source != "ollama" or resolve(name) != model.path:
+        return NO_DEFAULTS
+    defaults = ModelDefaults.of(model)
+    if settings.ctx:
+        defaults.options.pop("window", None)  # the caller's own window ranks above num_ctx
+    return defaults
 
 
 def _fetch_until_cancelled(model: ModelName) -> Path:

@@ -8,13 +8,18 @@ earliest row: the output is in input order, and would otherwise wait for a whole
 
 import sqlite3
 import struct
-from collections.abc import Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from zlib import crc32
 
 from slotwise.jobs.rows import Row
 from slotwise.jobs.task import Attempt, Demand
+from slotwise.request.flight import Flight, Out
 
 STRETCH_ROWS = 512
+# In flight, both for each runner.
+MAX_ROWS = 512  # twice the most slots, so that a freed slot finds a row waiting
+MAX_BYTES = 96 << 20  # well under the supervisor's own limit
+_RUNNER_CAPACITY = 1 << 48
 _BLOCK_BYTES = 64
 _HASH_BYTES = 4  # a collision only costs a prefill
 _BRANCH = struct.Struct(">IQ")
@@ -68,6 +73,25 @@ class Agenda:
         query = "SELECT rows.* FROM turns CROSS JOIN rows USING (position) ORDER BY turns.rowid"
         for *row, number, earlier_lines, choices, size_bytes in self._database.execute(query):
             yield Attempt(Row(*row), number, earlier_lines), Demand(b"", choices, size_bytes)
+
+    def flight(
+        self,
+        work: Callable[[Attempt], Awaitable[Out]],
+        max_choices: int,
+        runners: Callable[[], int] = lambda: 1,
+    ) -> Flight[tuple[Attempt, Demand], Out]:
+        """Keeps a bounded number of rows at the model. They end in any order."""
+
+        def weigh(entry: tuple[Attempt, Demand]) -> int:
+            """By the limit that the row takes the largest share of."""
+            demand = entry[1]
+            shares = (1, MAX_ROWS), (demand.choices, max_choices), (demand.size_bytes, MAX_BYTES)
+            return max(_RUNNER_CAPACITY * part // whole for part, whole in shares)
+
+        def capacity() -> int:
+            return _RUNNER_CAPACITY * max(1, runners())
+
+        return Flight(lambda entry, _: work(entry[0]), self, capacity, weigh=weigh)
 
     def close(self) -> None:
         self._database.close()

@@ -7,28 +7,18 @@ from typing import Any, Self
 import msgspec
 
 from slotwise.client import Model
-from slotwise.client.answer import call_as_dict
 from slotwise.jobs.chaining import own_columns
-from slotwise.jobs.recipe_task import RecipeTask
+from slotwise.jobs.recipe import RecipeTask
 from slotwise.jobs.rows import Row, RowError, decode_columns, excerpt, json_line, refusal
 from slotwise.jobs.task import Attempt, Result
+from slotwise.request.prompts import build_prompt, call_as_dict
 from slotwise.supervisor.output import CompletionOutput, RequestOutput
 from slotwise.text.thinking import tags_in
-from slotwise_protocol.errors import ErrorCode, SlotwiseError
+from slotwise_protocol.errors import SlotwiseError
 from slotwise_protocol.messages import Ready
-from slotwise_protocol.request import Chat, JsonSchema, Message, Options, Prompt, Text
+from slotwise_protocol.request import Chat, JsonSchema, Options, Prompt, Text
 
 Generate = Callable[[Prompt, Options], Awaitable[RequestOutput]]
-
-# Any other error is not the row's doing. With each, whether it may be chance.
-ROW_FAULTS = {
-    ErrorCode.INVALID_REQUEST: False,
-    ErrorCode.CONTEXT_LENGTH_EXCEEDED: False,
-    ErrorCode.TEMPLATE_ERROR: False,
-    ErrorCode.DECODE_FAILED: True,
-    ErrorCode.INTERNAL_ERROR: True,
-    ErrorCode.RUNNER_DIED: True,
-}
 
 
 @dataclass
@@ -61,10 +51,8 @@ class Answers:
         return cls(task, model.info, generate)
 
     def prompt(self, row: Row) -> Prompt:
-        prompt = self._prompter(row)
-        if not isinstance(prompt, str):
-            return prompt
-        return Chat([Message("user", prompt)]) if self._info.chat_template else Text(prompt)
+        has_template = bool(self._info.chat_template)
+        return build_prompt(self._prompter(row), self._recipe.defaults, has_template)
 
     async def check(self) -> None:
         """Refuses what would fail every row."""
@@ -74,6 +62,8 @@ class Answers:
         for flag, value in (("--system", recipe.system), ("--think/--no-think", recipe.think)):
             if value is not None and not info.chat_template:
                 raise refusal(f"{flag} needs a chat template, and this model has none")
+        if not recipe.raw:
+            build_prompt("", recipe.defaults, bool(info.chat_template))
         if recipe.think and not self._thinks:
             raise refusal("--think: this model's chat template has no thinking")
         if max(recipe.options.logit_bias, default=0) >= info.vocabulary:
@@ -87,7 +77,7 @@ class Answers:
                 flag = next(
                     f for f in ("--schema", "--regex", "--choice") if recipe.flags()[f] is not None
                 )
-                raise refusal(f"{flag}: {error.message.removeprefix('constraint: ')}") from None
+                raise refusal(f"{flag}: {error.cause or error}") from None
 
     async def __call__(self, attempt: Attempt) -> Result:
         """A later attempt keeps the choices that were answered in full, and asks for the others."""
@@ -101,9 +91,9 @@ class Answers:
         except RowError as error:
             outcomes = [_Outcome(error=error)] * len(wanted)
         except SlotwiseError as error:
-            if error.code not in ROW_FAULTS:
+            if not error.code.fails_one_request:
                 raise
-            by_chance = ROW_FAULTS[error.code]
+            by_chance = error.code.blame == "chance"
             outcomes = [_Outcome(error=RowError(error.code.value, error.message))] * len(wanted)
         else:
             tokens, by_chance = (answer.prompt_tokens, answer.completion_tokens), True

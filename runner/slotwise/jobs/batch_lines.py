@@ -1,27 +1,36 @@
-"""OpenAI's batch lines, `{custom_id, method, url, body}`, and the result lines that answer them."""
+"""The kind of job whose rows are OpenAI's batch lines, `{custom_id, method, url, body}`."""
 
 import secrets
-from collections.abc import Iterable, Iterator
+from collections.abc import Awaitable, Callable, Collection, Iterable, Iterator
 from contextlib import suppress
 from hashlib import blake2b
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import msgspec
 from msgspec import Raw
 
 from slotwise.jobs.rows import Row, RowError, decode_columns, excerpt, json_line, refusal
-from slotwise.jobs.task import Result
+from slotwise.jobs.task import Attempt, Demand, Result
+from slotwise.request.openai import Json, error_body, error_status
+from slotwise.request.options import derived_seed
+from slotwise_protocol.errors import SlotwiseError
 
-Json = dict[str, Any]
+# Takes a line and the seed for a body that has none. It gives the body of the response, or an error
+# that fails this row alone whatever its code.
+Send = Callable[["BatchLine", int], Awaitable[Json | SlotwiseError]]
+
+# A body is held many times over, and its bytes must leave most of a shared queue to others.
+_BODY_WEIGHT = 12
+_CHOICE_WEIGHT = 4
 
 
-class Line(msgspec.Struct):
+class BatchLine(msgspec.Struct):
     url: str
     body: Raw
     method: str = "POST"
 
     @classmethod
-    def of(cls, row: Row) -> "Line":
+    def of(cls, row: Row) -> "BatchLine":
         if row.broken:
             raise RowError("broken_row", row.broken)
         try:
@@ -88,28 +97,29 @@ def is_batch_line(row: Row) -> bool:
     return isinstance(url, str) and url.startswith("/") and isinstance(body, dict)
 
 
-def answered(row: Row, status: int, body: Json, error: Json | None = None) -> Result:
-    key = secrets.token_hex(12)
-    line = {
-        "id": f"batch_req_{key}",
-        "custom_id": row.columns.get("custom_id"),
-        "response": {"status_code": status, "request_id": f"req_{key}", "body": body},
-        "error": error,
-    }
-    lines = json_line(line)
-    if status == 200:
-        usage = body["usage"]
-        return Result(lines, usage["prompt_tokens"], usage.get("completion_tokens", 0))
-    cause, message = str(body["error"]["code"]), body["error"]["message"]
-    place = f"row {row.position}: "
-    by_chance = status >= 500 or cause == "runner_died"
-    return Result(lines, 0, 0, cause, place + message.removeprefix(place), by_chance)
+def answered(row: Row, body: Json) -> Result:
+    usage = body["usage"]
+    lines = _result_line(row, 200, body)
+    return Result(lines, usage["prompt_tokens"], usage.get("completion_tokens", 0))
+
+
+def failed(row: Row, error: SlotwiseError) -> Result:
+    lines = _result_line(row, error_status(error), error_body(error))
+    by_chance = error.code.blame == "chance"
+    return Result(lines, 0, 0, error.code.value, f"row {row.position}: {error}", by_chance)
 
 
 def not_run(row: Row, error: RowError, status: int = 400) -> Result:
     detail = {"code": error.cause, "message": f"row {row.position}: {error}"}
     body = {"error": detail | {"type": "invalid_request_error", "param": None}}
-    return answered(row, status, body, detail)
+    return Result(_result_line(row, status, body, detail), 0, 0, error.cause, detail["message"])
+
+
+def _result_line(row: Row, status: int, body: Json, error: Json | None = None) -> bytes:
+    key = secrets.token_hex(12)
+    response = {"status_code": status, "request_id": f"req_{key}", "body": body}
+    head = {"id": f"batch_req_{key}", "custom_id": row.columns.get("custom_id")}
+    return json_line(head | {"response": response, "error": error})
 
 
 def has_failed(result_line: bytes) -> bool:
@@ -120,3 +130,61 @@ def _value(fields: dict[str, Raw], name: str) -> object:
     with suppress(KeyError, msgspec.DecodeError, RecursionError):
         return msgspec.json.decode(fields[name])
     return None
+
+
+class _LinesSettings(msgspec.Struct):
+    seed: int
+
+
+class LinesTask:
+    kind = "openai"
+    wanted_columns: Collection[str] = ()
+
+    def __init__(self, seed: int | None = None, endpoint: str | None = None) -> None:
+        self.seed = secrets.randbits(32) if seed is None else seed
+        self._seed_given = seed is not None
+        self._endpoint = endpoint
+
+    def settings(self) -> str:
+        return msgspec.json.encode(_LinesSettings(self.seed)).decode()
+
+    def resume(self, settings: str) -> list[str]:
+        earlier = msgspec.json.decode(settings, type=_LinesSettings).seed
+        if self._seed_given and earlier != self.seed:
+            return [f"--seed was {earlier} and is now {self.seed}"]
+        self.seed = earlier
+        return []
+
+    def demand(self, row: Row) -> Demand:
+        line = self.line(row)
+        fields, choices = decode_columns(line.body), min(line.choices, 2**20)
+        prompt = b"".join(fields.get(name, b"") for name in ("model", "messages", "prompt"))
+        weight = max(_BODY_WEIGHT, _CHOICE_WEIGHT * choices)
+        return Demand(prompt, choices, len(row.source) * weight)
+
+    def count_cut(self, lines: bytes) -> int:
+        choices = msgspec.json.decode(lines)["response"]["body"].get("choices", ())
+        return sum(choice["finish_reason"] == "length" for choice in choices)
+
+    def can_improve(self, lines: bytes) -> bool:
+        return False  # each line has its own limit
+
+    async def answer(self, send: Send, attempt: Attempt) -> Result:
+        row = attempt.row
+        seed = derived_seed(self.seed, row.position, attempt.number)
+        try:
+            reply = await send(self.line(row), seed)
+        except RowError as error:
+            return not_run(row, error)
+        except SlotwiseError as error:
+            if not error.code.fails_one_request:
+                raise
+            reply = error
+        return failed(row, reply) if isinstance(reply, SlotwiseError) else answered(row, reply)
+
+    def line(self, row: Row) -> BatchLine:
+        line = BatchLine.of(row)
+        if self._endpoint and line.url != self._endpoint:
+            cause = f"url: {excerpt(line.url)} is not this batch's endpoint, {self._endpoint}"
+            raise RowError("mismatched_url", cause)
+        return line

@@ -3,14 +3,13 @@
 import os
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, aclosing, closing, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import anyio
 
 from slotwise.jobs.agenda import Agenda
-from slotwise.jobs.flight import fly
 from slotwise.jobs.formats import STDIN, name_of, read_rows
 from slotwise.jobs.journal import Journal, State
 from slotwise.jobs.output import Output
@@ -19,7 +18,6 @@ from slotwise.jobs.recorder import Recorder
 from slotwise.jobs.rows import Row, refusal
 from slotwise.jobs.survey import survey
 from slotwise.jobs.task import CUT_MARK, Answerer, Attempt, Result, Task
-from slotwise_protocol.errors import ErrorCode, SlotwiseError
 
 SHOWN_ERRORS = 5
 _NOT_WRITTEN = {".csv", ".tsv", ".xlsx", ".gz", ".zst"}
@@ -106,19 +104,26 @@ class Job:
         """Cancelling it saves the rows that have ended. `max_choices` is for each runner."""
         recorder = Recorder(await anyio.to_thread.run_sync(self._begin), self.output)
 
-        async def work(attempt: Attempt) -> None:
-            last = max(attempt.number - 1, 0) + self._retries
-            result = await self._ask(answer, attempt)
-            while result.worth_retrying and attempt.number < last:
-                attempt = Attempt(attempt.row, attempt.number + 1, result.lines)
-                result = await self._ask(answer, attempt)
-            self.tally.add(result)
-            if CUT_MARK in result.lines:
-                self.tally.cut += self.task.count_cut(result.lines)
-            await recorder.add(attempt, result)
+        async def ask(attempt: Attempt) -> Result:
+            result: Result = await flight.when_there_is_room(lambda: answer(attempt))
+            tally.retries += attempt.number > 0
+            tally.prompt_tokens += result.prompt_tokens
+            tally.completion_tokens += result.completion_tokens
+            return result
 
-        async with recorder.saving():
-            await fly(self._agenda, work, max_choices, runners)
+        async def work(attempt: Attempt) -> tuple[Attempt, Result]:
+            last = max(attempt.number - 1, 0) + self._retries
+            while (result := await ask(attempt)).worth_retrying and attempt.number < last:
+                attempt = Attempt(attempt.row, attempt.number + 1, result.lines)
+            return attempt, result
+
+        tally, flight = self.tally, self._agenda.flight(work, max_choices, runners)
+        async with recorder.saving(), aclosing(flight.results()) as results:
+            async for attempt, result in results:
+                tally.add(result)
+                if CUT_MARK in result.lines:
+                    tally.cut += self.task.count_cut(result.lines)
+                await recorder.add(attempt, result)
 
     def finish(self) -> None:
         """Once every row is done, whether or not this run had any left."""
@@ -145,20 +150,6 @@ class Job:
             self._journal = Journal.create(self.output.journal_path, state)
             self._stack.callback(self._journal.close)
         return self._journal
-
-    async def _ask(self, answer: Answerer, attempt: Attempt) -> Result:
-        while True:
-            try:
-                result = await answer(attempt)
-                break
-            except SlotwiseError as error:
-                if error.code is not ErrorCode.QUEUE_FULL:  # which others can fill, in a server
-                    raise
-                await anyio.sleep(error.retry_after_s or 0)
-        self.tally.retries += attempt.number > 0
-        self.tally.prompt_tokens += result.prompt_tokens
-        self.tally.completion_tokens += result.completion_tokens
-        return result
 
     def _refuse_if(self, *changes: str | bool | None) -> None:
         if named := [change for change in changes if isinstance(change, str)]:

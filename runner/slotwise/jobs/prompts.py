@@ -7,24 +7,24 @@ from functools import cached_property
 from typing import Any, cast
 
 import msgspec
-from msgspec.structs import replace
 
-from slotwise.client import prompts as client
+from slotwise.client.inputs import PromptReader
 from slotwise.jobs.chaining import earlier_error
 from slotwise.jobs.recipe import Recipe
 from slotwise.jobs.rows import Row, RowError, refusal
 from slotwise.jobs.template import Template, listing
+from slotwise.request.prompts import build_prompt
 from slotwise_protocol.errors import SlotwiseError
-from slotwise_protocol.request import Chat, Message, Text
+from slotwise_protocol.request import Chat, Text
 
 RowPrompt = str | Chat | Text
 
 _OWN = ("messages", "prompt")
-_UNSUPPORTED = (*client.MEDIA, "image", "video", "videos", "functions")
+_UNSUPPORTED = ("images", "audio", "image", "video", "videos", "functions")
 _TOOLS = ("tools", "tool_choice", "parallel_tool_calls")
 
 _values = msgspec.json.Decoder(float_hook=float)
-_to_prompt = client.Prompter(has_template=True)
+_to_prompt = PromptReader()
 
 
 class Prompter:
@@ -57,7 +57,7 @@ class Prompter:
             given = self._template.render(row) if self._template else _own_prompt(row)
             if self._is_constant and self._recipe.version > 1:
                 self._check_no_chat(row)
-            prompt = self._text(row, given) if isinstance(given, str) else self._chat(row, given)
+            prompt = self._shaped(row, given)
             if self._template or self._recipe.version == 1:
                 return prompt
             return _with_own_fields(row, prompt)
@@ -75,23 +75,20 @@ class Prompter:
                     "Add the turn to each chat, and leave --prompt out",
                 )
 
-    def _text(self, row: Row, text: str) -> RowPrompt:
-        if not text.strip():
+    def _shaped(self, row: Row, given: str | Chat) -> RowPrompt:
+        """Text that no flag shapes stays text, until the model says whether it has a template."""
+        recipe = self._recipe
+        if isinstance(given, Chat):
+            if recipe.raw:
+                raise RowError("bad_column", "--raw needs text, and this row holds messages")
+        elif not given.strip():
             raise RowError("bad_column", "the prompt is empty")
-        if self._recipe.raw:
-            return Text(text)
-        if self._recipe.system is None and self._recipe.think is None:
-            return text
-        return self._chat(row, Chat([Message("user", text)]))
-
-    def _chat(self, row: Row, chat: Chat) -> Chat:
-        if self._recipe.raw:
-            raise RowError("bad_column", "--raw needs text, and this row holds messages")
-        messages = chat.messages
-        if self._recipe.system is not None and messages[0].role != "system":
-            system = self._system.render(row) if self._system else self._recipe.system
-            messages = [Message("system", system), *messages]
-        return replace(chat, messages=messages, think=self._recipe.think)
+        elif not recipe.raw and recipe.system is None and recipe.think is None:
+            return given
+        has_own = isinstance(given, Chat) and given.messages[0].role == "system"
+        system = self._system.render(row) if self._system and not has_own else recipe.system
+        chat: dict[str, Any] = {} if recipe.think is None else {"think": recipe.think}
+        return cast(RowPrompt, build_prompt(given, system=system, raw=recipe.raw, **chat))
 
 
 def _own_prompt(row: Row) -> str | Chat:
@@ -118,7 +115,7 @@ def _with_own_fields(row: Row, prompt: RowPrompt) -> RowPrompt:
     """Adds what an OpenAI request has beside its messages."""
     if not (fields := _filled(row, ("system", *_TOOLS))):
         return prompt
-    chat = Chat([Message("user", prompt)]) if isinstance(prompt, str) else prompt
+    chat = build_prompt(prompt)
     if "system" in fields and not (isinstance(chat, Chat) and chat.messages[0].role == "system"):
         raise _unread("`system` would not reach the model without --system '{{system}}'")
     if "tools" not in fields:
@@ -131,7 +128,7 @@ def _with_own_fields(row: Row, prompt: RowPrompt) -> RowPrompt:
         match choice:
             case {"function": {"name": name}}:
                 keywords |= {"tool_choice": None, "forced_tool": name}
-        return cast(Chat, client.Prompter(True, tools=tools, **keywords)(chat))
+        return cast(Chat, PromptReader(tools=tools, **keywords)(chat))
     except SlotwiseError as error:
         raise _unread(error.message) from None
 

@@ -16,8 +16,8 @@ from slotwise.api.batches.lane import Lane, other_model
 from slotwise.api.batches.records import Batch, Fault, Faults
 from slotwise.api.batches.run import Run
 from slotwise.api.batches.store import Store
-from slotwise.api.errors import HttpError
 from slotwise.api.service import Service
+from slotwise.request.openai import HttpError
 from slotwise_protocol.errors import ErrorCode, SlotwiseError
 
 log = logging.getLogger(__name__)

@@ -8,19 +8,19 @@ import anyio
 
 from slotwise.api.batches.records import Batch
 from slotwise.api.body import MAX_BODY_BYTES
-from slotwise.api.errors import error_body, error_status
-from slotwise.api.openai.endpoints import answer
+from slotwise.api.link import Link
+from slotwise.api.openai.endpoints import answer_line
 from slotwise.api.service import Service
-from slotwise.jobs.batch_lines import Json, Line
+from slotwise.jobs.batch_lines import BatchLine
 from slotwise.jobs.rows import RowError
 from slotwise.models.installed import Installed
+from slotwise.request.openai import Json
 from slotwise.supervisor.manager import ResidentModel
 from slotwise_protocol.errors import ErrorCode, SlotwiseError
 
 _LAST_PRIORITY = 1000
 # A model that was used this lately is not pushed out for a batch.
 _QUIET_S = 10.0
-_WAIT_S = 0.5
 
 
 class Lane:
@@ -30,33 +30,35 @@ class Lane:
         self.max_choices = max(1, service.config.settings.max_queue // 4)
         self._flying: dict[anyio.CancelScope, ResidentModel] = {}
         self._pushed_out: set[Path] = set()
-        # By name, the response for a model that did not load, so that each row need not try it.
-        self._unloadable: dict[str, tuple[int, Json]] = {}
+        # By name, the error of a model that did not load, so that each row need not try it.
+        self._unloadable: dict[str, SlotwiseError] = {}
 
-    async def send(self, line: Line, seed: int) -> tuple[int, Json]:
-        body, choices = bytes(line.body), line.choices
-        if len(body) > MAX_BODY_BYTES:
+    async def send(self, line: BatchLine, seed: int) -> Json | SlotwiseError:
+        choices = line.choices
+        if len(line.body) > MAX_BODY_BYTES:
             raise RowError("invalid_request", f"the body is over {MAX_BODY_BYTES:,} bytes")
         if choices > self.max_choices:
             cause = f"it asks for {choices:,} answers, and a batch may queue {self.max_choices:,}"
             raise RowError("invalid_request", f"{cause}, a quarter of --max-queue")
         name = line.model
         if name not in self._batch.models:
-            error = await self._why_unbound(name)
-            return error_status("/v1", error), error_body("/v1", error)
+            return await self._why_unbound(name)
         if name in self._unloadable:
             return self._unloadable[name]
         model = await self._bound(name)
-        status, reply = await self._ask(model, line.url, body, choices, seed)
-        if status == 200:
-            self._batch.answered.add(name)
-        elif (code := reply["error"]["code"]) in (ErrorCode.LOAD_FAILED, ErrorCode.BAD_MODEL):
+        try:
+            reply = await self._ask(model, line, choices, seed)
+        except SlotwiseError as error:
             # A model that has loaded before can load again, so the batch waits for it.
             served = model is self._service.config.served
-            if name in self._batch.answered or (served and code == ErrorCode.LOAD_FAILED):
-                raise SlotwiseError(ErrorCode.UNAVAILABLE, reply["error"]["message"])
-            self._unloadable[name] = status, reply
-        return status, reply
+            may_load = name in self._batch.answered or (
+                served and error.code == ErrorCode.LOAD_FAILED
+            )
+            if may_load or error.code not in (ErrorCode.LOAD_FAILED, ErrorCode.BAD_MODEL):
+                raise
+            return self._unloadable.setdefault(name, error)
+        self._batch.answered.add(name)
+        return reply
 
     async def _why_unbound(self, name: str) -> SlotwiseError:
         try:
@@ -73,26 +75,19 @@ class Lane:
                 return model
         raise other_model(name)
 
-    async def _ask(
-        self, model: Installed, url: str, body: bytes, choices: int, seed: int
-    ) -> tuple[int, Json]:
-        while True:
-            while not self._has_room(model, choices):
-                await anyio.sleep(_WAIT_S)
-            supervisor, metrics = self._service.supervisor(model), self._service.metrics
+    async def _ask(self, model: Installed, line: BatchLine, choices: int, seed: int) -> Json:
+        if self._has_room(model, choices):
+            supervisor = self._service.supervisor(model)
+            link = Link(model, lambda: supervisor, self._service.metrics)
             resident = self._manager.resident(model.path)
             assert resident
             with anyio.CancelScope() as scope:
                 self._flying[scope] = resident
                 try:
-                    return await answer(
-                        *(url, body, supervisor, model),
-                        priority=_LAST_PRIORITY,
-                        seed=seed,
-                        metrics=metrics,
-                    )
+                    return await answer_line(link, line, seed, _LAST_PRIORITY)
                 finally:
                     del self._flying[scope]
+        raise SlotwiseError.queue_full()
 
     def give_way(self) -> None:
         """Takes back the rows that hold up an unloading or crowd a queue. They are sent again."""

@@ -19,11 +19,10 @@ from slotwise.api.batches.store import Store
 from slotwise.api.batches.upload import receive
 from slotwise.api.batches.validation import validate
 from slotwise.api.body import read_body
-from slotwise.api.errors import HttpError
 from slotwise.api.openai.endpoints import ENDPOINTS
-from slotwise.api.refusals import refusal
 from slotwise.api.responses import json_response
-from slotwise_protocol.errors import SlotwiseError
+from slotwise.request.openai import HttpError
+from slotwise_protocol.errors import SlotwiseError, refusal
 
 _Short = Annotated[str, Meta(max_length=512)]
 

@@ -11,10 +11,9 @@ from slotwise.api.batches.lane import Lane
 from slotwise.api.batches.pacing import paced
 from slotwise.api.batches.records import Batch, Counts, File, now
 from slotwise.api.batches.store import Store
-from slotwise.jobs.batch_lines import has_failed, not_run
+from slotwise.jobs.batch_lines import LinesTask, has_failed, not_run
 from slotwise.jobs.formats import read_rows
 from slotwise.jobs.job import Job
-from slotwise.jobs.lines_task import LinesTask
 from slotwise.jobs.rows import Row, RowError
 from slotwise.jobs.task import Attempt, Demand, Result
 

@@ -15,7 +15,7 @@ from typing import IO, TypeVar
 import msgspec
 
 from slotwise.api.batches.records import VERSION, Batch, File, Record
-from slotwise.api.errors import HttpError
+from slotwise.request.openai import HttpError
 
 R = TypeVar("R", bound=Record)
 

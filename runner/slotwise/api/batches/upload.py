@@ -12,8 +12,8 @@ from anyio.to_thread import run_sync
 from slotwise.api.batches.records import File
 from slotwise.api.batches.store import Store
 from slotwise.api.body import READ_TIMEOUT_S
-from slotwise.api.errors import HttpError
-from slotwise.api.refusals import refusal
+from slotwise.request.openai import HttpError
+from slotwise_protocol.errors import refusal
 
 MAX_FILE_BYTES = 200 << 20
 MAX_LINES = 50_000

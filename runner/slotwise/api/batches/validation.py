@@ -6,9 +6,8 @@ from pathlib import Path
 from slotwise.api.batches.pacing import paced
 from slotwise.api.batches.records import Batch, Fault
 from slotwise.api.batches.upload import MAX_LINES
-from slotwise.jobs.batch_lines import Ids
+from slotwise.jobs.batch_lines import Ids, LinesTask
 from slotwise.jobs.formats import read_rows
-from slotwise.jobs.lines_task import LinesTask
 from slotwise.jobs.rows import RowError
 from slotwise_protocol.errors import SlotwiseError
 

@@ -11,8 +11,8 @@ from slotwise.api.ollama.generate import load_or_unload
 from slotwise.api.ollama.requests import ModelRequest
 from slotwise.api.responses import json_response
 from slotwise.api.service import SERVICE
-from slotwise.api.vectors import MAX_INPUTS, as_json, raw_vector, unit_vectors
 from slotwise.models.installed import Installed
+from slotwise.request.vectors import MAX_INPUTS, as_json, raw_vector, unit_vectors
 from slotwise_protocol.messages import Embedded
 from slotwise_protocol.request import Count, Text
 
@@ -63,11 +63,9 @@ async def legacy(request: web.Request) -> web.Response:
 async def _embedded(
     request: web.Request, body: ModelRequest, model: Installed, inputs: dict[str, Text]
 ) -> list[Embedded]:
-    options = body.options_for(model)
+    link = request.app[SERVICE].link(request, model, body.keep_alive_s)
+    options = body.options_for(link.defaults)
     if not inputs:
         await load_or_unload(request, model, body.keep_alive_s)
         return []
-    link = request.app[SERVICE].link(request, model, body.keep_alive_s)
-    return await link.embed(
-        inputs, truncate=options.truncate, window=options.window, priority=options.priority
-    )
+    return await link.embed(inputs, options)

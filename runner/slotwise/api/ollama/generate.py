@@ -4,17 +4,14 @@ from aiohttp import web
 from msgspec.structs import replace
 
 from slotwise.api.body import read_body
-from slotwise.api.defaults import with_model_messages
 from slotwise.api.link import Link
-from slotwise.api.ollama.ndjson import stream_lines
 from slotwise.api.ollama.prompt import prompt_of, system_tokens
 from slotwise.api.ollama.replies import Reply
 from slotwise.api.ollama.requests import ChatRequest, GenerateRequest, TextRequest
-from slotwise.api.refusals import renamed
-from slotwise.api.responses import json_response
+from slotwise.api.responses import json_response, stream_lines
 from slotwise.api.service import SERVICE
-from slotwise.api.tools import to_tools
 from slotwise.models.installed import Installed
+from slotwise.request.prompts import build_prompt, read_chat, read_tools
 from slotwise_protocol.errors import SlotwiseError
 from slotwise_protocol.request import Options, Prompt
 
@@ -44,8 +41,8 @@ async def chat(request: web.Request) -> web.StreamResponse:
     if not body.messages:
         reason = await load_or_unload(request, link.model, body.keep_alive_s)
         return json_response(reply.done(reason))
-    turns = with_model_messages(link.model, body.turns(), body.system)
-    prompt = replace(body.chat(turns), tools=to_tools(body.tools))
+    chat, system = replace(read_chat(body.messages), tools=read_tools(body.tools)), body.system
+    prompt = build_prompt(chat, link.defaults, system=system or None, **body.chat_fields())
     return await _answer(request, body, link, prompt, options, reply)
 
 
@@ -65,8 +62,8 @@ async def load_or_unload(request: web.Request, model: Installed, keep_alive_s: f
 async def _resolve(request: web.Request, body: TextRequest) -> tuple[Link, Options]:
     body.check()
     service = request.app[SERVICE]
-    model = await service.find(body.model)
-    return service.link(request, model, body.keep_alive_s), body.options_for(model)
+    link = service.link(request, await service.find(body.model), body.keep_alive_s)
+    return link, body.options_for(link.defaults)
 
 
 async def _answer(
@@ -87,4 +84,6 @@ async def _answer(
             return json_response(await reply.whole(stream, cold))
     except SlotwiseError as error:
         prompt_field = "messages" if reply.chat else "prompt"
-        raise renamed(error, {"prompt": prompt_field, "constraint": body.constraint()[0]}) from None
+        raise error.respelled(
+            {"prompt": prompt_field, "constraint": body.constraint()[0]}
+        ) from None

@@ -4,8 +4,8 @@ from importlib.metadata import version as installed_version
 
 from aiohttp import web
 
-from slotwise.api.errors import HttpError
 from slotwise.api.responses import json_response
+from slotwise.request.openai import HttpError
 
 routes = web.RouteTableDef()
 
@@ -14,7 +14,7 @@ API_VERSION = "0.24.0"
 _VERSION = {"version": API_VERSION, "slotwise": installed_version("slotwise")}
 
 _READ_ONLY = "it reads Ollama's store but never changes it. Use the `ollama` command"
-_LACKING = ("create", "copy", "delete", "push", "blobs")
+_UNSUPPORTED = ("create", "copy", "delete", "push", "blobs")
 
 
 @routes.get("/")
@@ -28,8 +28,8 @@ async def version(request: web.Request) -> web.Response:
 
 
 @routes.route("*", "/api/blobs/{digest}")
-@routes.route("*", f"/api/{{route:{'|'.join(_LACKING)}}}")
-async def lacking(request: web.Request) -> web.Response:
+@routes.route("*", f"/api/{{route:{'|'.join(_UNSUPPORTED)}}}")
+async def unsupported(request: web.Request) -> web.Response:
     route = request.match_info.get("route", "blobs")
     # Not 404, which clients take to mean that the model must be pulled.
     raise HttpError(400, f"slotwise has no /api/{route}: {_READ_ONLY}")

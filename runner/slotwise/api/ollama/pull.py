@@ -11,9 +11,8 @@ from aiohttp import web
 
 from slotwise.api.body import read_body
 from slotwise.api.catalog import Catalog
-from slotwise.api.ollama.ndjson import stream_lines
 from slotwise.api.ollama.requests import PullRequest
-from slotwise.api.responses import json_response
+from slotwise.api.responses import json_response, stream_lines
 from slotwise.api.service import SERVICE, Service, check_name
 from slotwise.jobs.rows import json_line
 from slotwise.models import resolve

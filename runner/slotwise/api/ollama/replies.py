@@ -8,12 +8,11 @@ import msgspec
 
 from slotwise.api.scores import token_scores
 from slotwise.jobs.rows import json_line
+from slotwise.request.openai import Json
 from slotwise.supervisor.output import RequestOutput
 from slotwise.supervisor.supervisor import RequestStream
 from slotwise_protocol.messages import Score
 from slotwise_protocol.request import ToolCall
-
-Json = dict[str, object]
 
 
 @dataclass(frozen=True)

@@ -3,30 +3,27 @@
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
-from msgspec.structs import replace
 
-from slotwise.api.constraints import (
-    JSON_MODE,
-    Schema,
-    at_temperature,
-    one_of,
-    only_one,
-    regex,
-    schema,
-)
-from slotwise.api.defaults import model_options
 from slotwise.api.duration import seconds
-from slotwise.api.parameters import Extras, Parameters, option_fields
-from slotwise.api.refusals import lacking, refusal
-from slotwise.api.scores import alternatives
-from slotwise.api.tools import ToolEntries, to_calls
-from slotwise.models.installed import Installed
-from slotwise_protocol.request import Chat, Constraint, Count, Message, Options
+from slotwise.request.defaults import OLLAMA, ModelDefaults, ollama_options
+from slotwise.request.options import (
+    JSON_MODE,
+    SchemaValue,
+    alternatives,
+    json_schema,
+    merge_options,
+    one_constraint,
+    one_of,
+    regex,
+)
+from slotwise.request.prompts import ChatMessage, ToolEntries
+from slotwise_protocol.errors import SlotwiseError, refusal
+from slotwise_protocol.request import Constraint, Count, Options
 
-_DEFAULTS = Options(temperature=0.8, top_k=40, top_p=0.9, min_p=0.0, keep=4, shift=True)
+_DEFAULTS = {"temperature": 0.8, "top_k": 40, "top_p": 0.9, "min_p": 0.0, "keep": 4, "shift": True}
 
 
-class RequestOptions(Parameters, kw_only=True):
+class RequestOptions(OLLAMA.struct):  # type: ignore[misc,name-defined]
     mirostat: float | None = None
     typical_p: float | None = None
     tfs_z: float | None = None
@@ -34,25 +31,9 @@ class RequestOptions(Parameters, kw_only=True):
     choice: list[str] | None = None
 
 
-class ChatMessage(Struct):
-    role: Annotated[str, Meta(pattern=r"^[A-Za-z_]{1,32}\Z")]
-    content: str | None = None
-    thinking: str | None = None
-    tool_calls: ToolEntries | None = None
-    tool_call_id: str | None = None
-    tool_name: str | None = None
-    images: Any = None
-    audio: Any = None
-
-    def turn(self, field: str) -> Message:
-        return Message(
-            self.role.lower(),
-            self.content or "",
-            reasoning=self.thinking,
-            tool_calls=to_calls(self.tool_calls, f"{field}.tool_calls"),
-            tool_call_id=self.tool_call_id,
-            name=self.tool_name,
-        )
+class OllamaMessage(ChatMessage):
+    def __post_init__(self) -> None:
+        self.content = self.content or ""  # Ollama's clients leave out an empty one.
 
 
 class Named(Struct):
@@ -64,10 +45,18 @@ class PullRequest(Named):
     stream: bool | None = None
 
 
-class ModelRequest(Extras, kw_only=True):
+class ModelRequest(Struct, kw_only=True):
     model: str | None = None
     options: RequestOptions | None = None
     keep_alive: float | str | None = None
+    # These may stand among the options or beside them.
+    top_k: Any = None
+    min_p: Any = None
+    ignore_eos: Any = None
+    priority: Any = None
+    truncate: Any = None
+    shift: Any = None
+    cache_salt: Any = None
 
     @property
     def keep_alive_s(self) -> float | None:
@@ -76,14 +65,16 @@ class ModelRequest(Extras, kw_only=True):
         except ValueError as error:
             raise refusal("keep_alive", str(error)) from None
 
-    def options_for(self, model: Installed) -> Options:
-        asked = option_fields(self.options or Extras(), "options.") | option_fields(self)
-        return replace(_DEFAULTS, **model_options(model) | asked)
+    def options_for(self, defaults: ModelDefaults) -> Options:
+        return merge_options(self._given(), _DEFAULTS | defaults.options)
+
+    def _given(self) -> dict[str, Any]:
+        return ollama_options(self.options, "options.") | ollama_options(self)
 
 
 class TextRequest(ModelRequest, kw_only=True):
     stream: bool | None = None
-    format: Schema = None
+    format: SchemaValue = None
     regex: str | None = None
     choice: list[str] | None = None
     think: bool | Literal["low", "medium", "high", "max"] | None = None
@@ -100,20 +91,19 @@ class TextRequest(ModelRequest, kw_only=True):
             if getattr(self.options, name, None) not in (None, neutral):
                 raise refusal(f"options.{name}", f"slotwise supports only {neutral}")
 
-    def options_for(self, model: Installed) -> Options:
-        options = super().options_for(model)
+    def _given(self) -> dict[str, Any]:
         logprobs = alternatives(self.logprobs, self.top_logprobs)
-        temperature = self.options.temperature if self.options else None
-        constraint = at_temperature(self.constraint()[1], temperature)
-        return replace(options, constraint=constraint, logprobs=logprobs)
+        return super()._given() | {"constraint": self.constraint()[1], "logprobs": logprobs}
 
     def constraint(self) -> tuple[str, Constraint | None]:
         if self.format and self.format != "json" and not isinstance(self.format, dict):
             raise refusal("format", 'it must be "json" or a JSON Schema object')
         options = self.options or RequestOptions()
-        return only_one(
+        return one_constraint(
             {
-                "format": JSON_MODE if self.format == "json" else schema(self.format, "format"),
+                "format": JSON_MODE
+                if self.format == "json"
+                else json_schema(self.format, "format"),
                 "regex": regex(self.regex),
                 "choice": one_of(self.choice),
                 "options.regex": regex(options.regex),
@@ -121,10 +111,10 @@ class TextRequest(ModelRequest, kw_only=True):
             }
         )
 
-    def chat(self, messages: list[Message]) -> Chat:
+    def chat_fields(self) -> dict[str, Any]:
         if isinstance(self.think, str):
-            return Chat(messages, think=True, reasoning_effort=self.think)
-        return Chat(messages, think=self.think)
+            return {"think": True, "reasoning_effort": self.think}
+        return {"think": self.think}
 
 
 class GenerateRequest(TextRequest, kw_only=True):
@@ -145,21 +135,16 @@ class GenerateRequest(TextRequest, kw_only=True):
 
 
 class ChatRequest(TextRequest, kw_only=True):
-    messages: Annotated[list[ChatMessage], Meta(max_length=10_000)] | None = None
+    messages: Annotated[list[OllamaMessage], Meta(max_length=10_000)] | None = None
     prompt: Any = None
 
     def check(self) -> None:
         super().check()
         if self.prompt and not self.messages:
             raise refusal("prompt", "send it to /api/generate, or give messages")
-        for index, message in enumerate(self.messages or ()):
-            _refuse_set(message, "images", "audio", prefix=f"messages[{index}].")
-
-    def turns(self) -> list[Message]:
-        return [each.turn(f"messages[{at}]") for at, each in enumerate(self.messages or ())]
 
 
-def _refuse_set(given: Struct, *names: str, prefix: str = "") -> None:
+def _refuse_set(given: Struct, *names: str) -> None:
     for name in names:
         if getattr(given, name) not in (None, "", [], False):
-            raise lacking(prefix + name)
+            raise SlotwiseError.unsupported(name)

@@ -2,10 +2,10 @@
 
 from slotwise.api.link import Link
 from slotwise.api.openai.generation import Generation
-from slotwise.api.openai.messages import ChatFields
-from slotwise.api.openai.replies import Json, Reply
+from slotwise.api.openai.replies import Reply
 from slotwise.api.scores import token_scores
-from slotwise.client.answer import call_as_dict
+from slotwise.request.openai import ChatFields, Json
+from slotwise.request.prompts import call_as_dict
 from slotwise.supervisor.output import CompletionOutput
 from slotwise.supervisor.supervisor import RequestStream
 from slotwise_protocol.messages import CallDelta, Delta
@@ -37,8 +37,8 @@ class ChatReply(Reply):
 
 
 def chat_generation(fields: ChatFields, link: Link) -> Generation:
-    prompts, reply = {"messages": fields.chat(link.model)}, ChatReply(fields, link.model)
-    return Generation(link, prompts, fields.options(link.model), fields.spellings(), reply)
+    prompts, reply = {"messages": fields.chat(link.defaults)}, ChatReply(fields, link.model)
+    return Generation(link, prompts, fields.options(link.defaults), fields.spellings(), reply)
 
 
 def _reasoning(source: CompletionOutput | Delta) -> Json:

@@ -5,15 +5,14 @@ from collections import defaultdict
 from msgspec.structs import replace
 
 from slotwise.api.link import Link
-from slotwise.api.openai.fields import Fields
 from slotwise.api.openai.generation import Generation
-from slotwise.api.openai.prompts import Prompts, named_prompts
-from slotwise.api.openai.replies import Json, Reply
+from slotwise.api.openai.replies import Reply
 from slotwise.api.openai.transcript import Transcript
-from slotwise.api.refusals import refusal
 from slotwise.models.installed import Installed
+from slotwise.request.openai import Json, TextFields, named_prompts
 from slotwise.supervisor.output import CompletionOutput
 from slotwise.supervisor.supervisor import RequestStream
+from slotwise_protocol.errors import refusal
 from slotwise_protocol.messages import Delta
 from slotwise_protocol.request import Text
 
@@ -22,15 +21,6 @@ DEFAULT_MAX_TOKENS = 16
 MAX_CHOICES = 1024
 # Over all choices.
 MAX_ECHO_CHARS = 16 << 20
-
-
-class TextFields(Fields):
-    prompt: Prompts = None
-    echo: bool | None = None
-
-    @property
-    def only_echoes(self) -> bool:
-        return bool(self.echo) and self.max_tokens == 0 and self.max_completion_tokens is None
 
 
 class TextReply(Reply):
@@ -69,7 +59,7 @@ class TextReply(Reply):
 async def text_generation(fields: TextFields, link: Link) -> Generation:
     # The runner always makes a token, which the reply then leaves out.
     asked = replace(fields, max_tokens=1) if fields.only_echoes else fields
-    options = asked.options(link.model, DEFAULT_MAX_TOKENS)
+    options = asked.options(link.defaults, DEFAULT_MAX_TOKENS)
     prompts = named_prompts(fields.prompt, "prompt", MAX_CHOICES // options.n)
     echoes: list[str | None] = []
     if fields.echo:

@@ -1,16 +1,13 @@
 """/v1/embeddings."""
 
 import base64
-from typing import Literal
-
-from msgspec import Struct
 
 from slotwise.api.link import Link
-from slotwise.api.openai.prompts import Prompts, named_prompts
-from slotwise.api.openai.replies import Json
-from slotwise.api.refusals import refusal
-from slotwise.api.vectors import MAX_INPUTS, as_json, unit_vectors
-from slotwise_protocol.request import PositiveCount, Priority, Tokens, Window
+from slotwise.request.openai import OPENAI, EmbeddingFields, Json, named_prompts
+from slotwise.request.options import merge_options
+from slotwise.request.vectors import MAX_INPUTS, as_json, unit_vectors
+from slotwise_protocol.errors import refusal
+from slotwise_protocol.request import Tokens
 
 _FOREIGN_IDS = (
     "token ids from another tokenizer would give a vector of nonsense. Send text: in LangChain's "
@@ -19,27 +16,12 @@ _FOREIGN_IDS = (
 )
 
 
-class EmbeddingFields(Struct):
-    model: str | None = None
-    input: Prompts = None
-    own_token_ids: bool | None = None
-    encoding_format: Literal["float", "base64"] | None = None
-    dimensions: PositiveCount | None = None
-    num_ctx: Window | None = None
-    truncate: bool | None = None
-    priority: Priority | None = None
-
-
 async def embeddings(fields: EmbeddingFields, link: Link) -> Json:
     inputs = named_prompts(fields.input, "input", MAX_INPUTS)
     if not fields.own_token_ids and any(isinstance(each, Tokens) for each in inputs.values()):
         raise refusal("input", _FOREIGN_IDS)
-    replies = await link.embed(
-        inputs,
-        truncate=bool(fields.truncate),
-        window=fields.num_ctx,
-        priority=fields.priority or 0,
-    )
+    options = merge_options(OPENAI.read(fields), link.defaults.options)
+    replies = await link.embed(inputs, options)
     vectors, data = await unit_vectors(replies, fields.dimensions), []
     for index, (reply, vector) in enumerate(zip(replies, vectors, strict=True)):
         packed = fields.encoding_format == "base64"

@@ -8,10 +8,10 @@ from dataclasses import dataclass
 import anyio
 
 from slotwise.api.link import Link
-from slotwise.api.openai.replies import DONE, Json, Reply
-from slotwise.api.refusals import refusal, renamed
+from slotwise.api.openai.replies import DONE, Reply
+from slotwise.request.openai import Json
 from slotwise.supervisor.supervisor import RequestStream
-from slotwise_protocol.errors import ErrorCode, SlotwiseError
+from slotwise_protocol.errors import ErrorCode, SlotwiseError, refusal
 from slotwise_protocol.request import Options, Prompt
 
 # Scores take twenty times the memory while they are spelled out, so large answers take turns.
@@ -56,7 +56,7 @@ class Generation:
             except SlotwiseError as error:
                 named = zip(self.prompts, streams, strict=True)
                 failed = next((name for name, stream in named if stream.error is error), "prompt")
-                raise renamed(error, self.spellings | {"prompt": failed}) from None
+                raise error.respelled(self.spellings | {"prompt": failed}) from None
 
     async def chunks(self, streams: list[RequestStream]) -> AsyncGenerator[bytes, None]:
         reply = self.reply

@@ -9,14 +9,12 @@ from typing import ClassVar
 import anyio.lowlevel
 import msgspec
 
-from slotwise.api.openai.fields import Fields
 from slotwise.jobs.rows import escape_breaks, json_line
 from slotwise.models.installed import Installed
+from slotwise.request.openai import CompletionFields, Json
 from slotwise.supervisor.output import CompletionOutput, RequestOutput
 from slotwise.supervisor.supervisor import RequestStream
 from slotwise_protocol.messages import Delta
-
-Json = dict[str, object]
 
 DONE = b"data: [DONE]\n\n"
 _SILENCE = Delta(0, 0, "", [])
@@ -32,9 +30,9 @@ class Reply(ABC):
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]
 
-    def __init__(self, fields: Fields, model: Installed) -> None:
+    def __init__(self, fields: CompletionFields, model: Installed) -> None:
         self.streamed = bool(fields.stream)
-        self.include_usage = fields.include_usage
+        self.include_usage = bool(fields.stream_options and fields.stream_options.include_usage)
         self._head: Json = {
             "id": f"{self.id_prefix}-{secrets.token_hex(12)}",
             "object": self.chunk_object if self.streamed else self.whole_object,

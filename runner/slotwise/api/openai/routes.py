@@ -6,15 +6,12 @@ from aiohttp import web
 
 from slotwise.api.body import read_bytes
 from slotwise.api.openai import endpoints
-from slotwise.api.openai.embeddings import EmbeddingFields
-from slotwise.api.openai.messages import ChatFields
 from slotwise.api.openai.rate_limits import find_model
 from slotwise.api.openai.replies import event
-from slotwise.api.refusals import refusal
-from slotwise.api.responses import json_response
+from slotwise.api.responses import json_response, stream_response
 from slotwise.api.service import SERVICE
-from slotwise.api.streaming import stream_response
-from slotwise_protocol.errors import SlotwiseError
+from slotwise.request.openai import ChatFields, EmbeddingFields
+from slotwise_protocol.errors import SlotwiseError, refusal
 
 
 async def respond(request: web.Request) -> web.StreamResponse:

@@ -16,49 +16,48 @@ from dataclasses import dataclass, field
 from itertools import count
 from typing import Any, Generic, TypeVar
 
-from slotwise_protocol.errors import ErrorCode, SlotwiseError
+from slotwise_protocol.errors import SlotwiseError
 
-Item = TypeVar("Item")
-Result = TypeVar("Result")
+In = TypeVar("In")
+Out = TypeVar("Out")
 
 # A queue that others have filled gives no sign when it has room.
 _RETRY_S = 0.05
 
 
-class PromptError(SlotwiseError):
-    """The failure of one prompt among many."""
-
-    position: int
-
-    def __str__(self) -> str:
-        return f"prompt {self.position}: {self.message}"
-
-
 @dataclass
-class Flight(Generic[Item, Result]):
-    work: Callable[[Item, int], Awaitable[Result]]
-    items: Iterable[Item] | AsyncIterable[Item]
-    width: int
-    max_held: int
-    ordered: bool = True
-    return_exceptions: bool = False
+class Flight(Generic[In, Out]):
+    """`work` gets an item and its position. An error of it is raised in its result's place."""
+
+    work: Callable[[In, int], Awaitable[Out]]
+    items: Iterable[In] | AsyncIterable[In]
+    # For the weights of all running and ready items. One that is heavier still runs alone.
+    capacity: Callable[[], int]
+    max_held: int = 1
+    ordered: bool = False
+    weigh: Callable[[In], int] = lambda _: 1
 
     _running: dict[int, asyncio.Task[None]] = field(default_factory=dict)
-    _held: dict[int, Result | Exception] = field(default_factory=dict)
-    _ready: deque[Result | Exception] = field(default_factory=deque)
+    # Results, each with its item's weight.
+    _held: dict[int, tuple[Out | Exception, int]] = field(default_factory=dict)
+    _ready: deque[tuple[Out | Exception, int]] = field(default_factory=deque)
+    _weight: int = 0
     _released: int = 0
-    _refused: int = 0
     _feeder: asyncio.Task[None] | None = None
     _changed: asyncio.Event = field(default_factory=asyncio.Event)
+    # Items that met a full queue, the line that they wait in, and whether it was full just now.
+    _refused: int = 0
+    _line: asyncio.Lock = field(default_factory=asyncio.Lock)
+    _was_full: bool = False
 
-    async def results(self) -> AsyncGenerator[Result | PromptError]:
+    async def results(self) -> AsyncGenerator[Out]:
         try:
             while (result := await self.next()) is not None:
                 yield result
         finally:
             self.close()
 
-    async def next(self) -> Result | PromptError | None:
+    async def next(self) -> Out | None:
         """None at the end."""
         if not self._feeder:
             self._feeder = asyncio.create_task(self._feed())
@@ -69,11 +68,10 @@ class Flight(Generic[Item, Result]):
                 self._feeder.result()
                 return None
             await self._changed.wait()
-        result = self._ready.popleft()
+        result, weight = self._ready.popleft()
+        self._weight -= weight
         self._notify()
         if isinstance(result, Exception):
-            if self.return_exceptions and isinstance(result, PromptError):
-                return result
             raise result
         return result
 
@@ -86,47 +84,54 @@ class Flight(Generic[Item, Result]):
     async def _feed(self) -> None:
         items = aiter(self.items) if isinstance(self.items, AsyncIterable) else _lifted(self.items)
         for position in count():
-            while (
-                self._refused
-                or len(self._running) + len(self._ready) >= self.width
-                or len(self._held) >= self.max_held
-            ):
+            while not self._has_room():
                 await self._changed.wait()
             try:
                 item = await anext(items)
             except StopAsyncIteration:
                 return
-            self._running[position] = asyncio.create_task(self._run(item, position))
+            weight = self.weigh(item)
+            while self._weight and self._weight + weight > self.capacity():
+                await self._changed.wait()
+            self._weight += weight
+            self._running[position] = asyncio.create_task(self._run(item, position, weight))
             # Lets the task meet the queue's limits before more is pulled.
             await asyncio.sleep(0)
 
-    async def _run(self, item: Item, position: int) -> None:
-        result: Result | Exception
+    def _has_room(self) -> bool:
+        is_stalled = self._refused or len(self._held) >= self.max_held
+        return not is_stalled and self._weight < self.capacity()
+
+    async def _run(self, item: In, position: int, weight: int) -> None:
+        result: Out | Exception
         try:
-            result = await self._when_there_is_room(item, position)
+            result = await self.when_there_is_room(lambda: self.work(item, position))
         except Exception as error:
-            result = _placed(error, position)
+            result, self.max_held = error, 0  # nothing after it will be read
         del self._running[position]
-        if isinstance(result, Exception) and not self.return_exceptions:
-            # Nothing after it will be read.
-            self.max_held = 0
-        self._held[position if self.ordered else self._released] = result
+        self._weight -= weight
+        self._held[position if self.ordered else self._released] = result, weight
         while self._released in self._held:
             self._ready.append(self._held.pop(self._released))
+            self._weight += self._ready[-1][1]
             self._released += 1
         self._notify()
 
-    async def _when_there_is_room(self, item: Item, position: int) -> Result:
+    async def when_there_is_room(self, ask: Callable[[], Awaitable[Any]]) -> Any:
+        """Asks again while the queue is full. Only the first in line polls it."""
         while True:
             try:
-                return await self.work(item, position)
+                return await ask()
             except SlotwiseError as error:
-                if error.code != ErrorCode.QUEUE_FULL:
+                if error.code.blame != "load":
                     raise
-            self._refused += 1
-            with suppress(TimeoutError):
-                async with asyncio.timeout(_RETRY_S):
-                    await self._changed.wait()
+            self._refused, self._was_full = self._refused + 1, True
+            async with self._line:
+                if self._was_full:
+                    with suppress(TimeoutError):
+                        async with asyncio.timeout(_RETRY_S):
+                            await self._changed.wait()
+                self._was_full = False
             self._refused -= 1
             # The feeder wakes after this task has tried again.
             if not self._refused:
@@ -137,15 +142,6 @@ class Flight(Generic[Item, Result]):
         self._changed.clear()
 
 
-async def _lifted(items: Iterable[Item]) -> AsyncGenerator[Item]:
+async def _lifted(items: Iterable[In]) -> AsyncGenerator[In]:
     for item in items:
         yield item
-
-
-def _placed(error: Exception, position: int) -> Exception:
-    """A model that has gone is no prompt's fault, and ends the whole."""
-    if not isinstance(error, SlotwiseError) or error.code == ErrorCode.UNAVAILABLE:
-        return error
-    placed = PromptError(error.code, error.message, error.field)
-    placed.position = position
-    return placed

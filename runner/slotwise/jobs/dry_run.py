@@ -1,0 +1,76 @@
+"""A dry run: every prompt is rendered and counted, and nothing is written."""
+
+from collections import Counter
+from collections.abc import Iterable
+from contextlib import aclosing, closing
+from pathlib import Path
+
+from slotwise.client.host import Host
+from slotwise.client.model import Model
+from slotwise.jobs.agenda import Agenda
+from slotwise.jobs.answers import Answers
+from slotwise.jobs.formats import name_of
+from slotwise.jobs.recipe import RecipeTask
+from slotwise.jobs.rows import Row, RowError
+from slotwise.jobs.survey import survey
+from slotwise.jobs.task import Attempt
+from slotwise.settings import Settings
+from slotwise_protocol.errors import ErrorCode, SlotwiseError
+
+SHOWN_PROMPTS = 3
+SHOWN_ROWS = 20
+
+
+class DryRun:
+    """Opening it reads the input. Another thread may watch `rows` while it counts."""
+
+    def __init__(
+        self, source: Path, rows: Iterable[Row], task: RecipeTask, limit: int | None
+    ) -> None:
+        self.task, self._agenda = task, Agenda()
+        self.total = survey(name_of(source), rows, task, self._agenda, limit).rows
+        self.rows = self.window = 0
+        self.lengths = Counter[int]()  # rows by their prompt's tokens
+        self.failures = Counter[str]()
+        # These hold the earliest rows only, by position.
+        self.prompts: dict[int, tuple[int, str]] = {}
+        self.notes: dict[int, str] = {}
+
+    def count_tokens(self, path: Path, settings: Settings) -> None:
+        with closing(self._agenda), closing(Host(path, settings, use_uvloop=True)) as host:
+            host.call(lambda: self._count(host.model, settings.max_queue))
+
+    async def _count(self, model: Model, max_choices: int) -> None:
+        answers, options = Answers.of(self.task, model), self.task.recipe.options
+        await answers.check()
+        self.window = min(model.info.window, options.window or model.info.window)
+        first: dict[int, list[int]] = {}
+
+        async def tokenize(attempt: Attempt) -> tuple[int, list[int] | RowError]:
+            try:
+                return attempt.row.position, await model.tokenize(answers.prompt(attempt.row))
+            except RowError as error:
+                return attempt.row.position, error
+            except SlotwiseError as error:
+                if not error.code.fails_one_request:
+                    raise
+                return attempt.row.position, RowError(error.code.value, error.message)
+
+        async with aclosing(self._agenda.flight(tokenize, max_choices).results()) as results:
+            async for position, ids in results:
+                self.rows += 1
+                if isinstance(ids, RowError):
+                    self.failures[ids.cause] += 1
+                    self._note(position, str(ids))
+                    continue
+                self.lengths[len(ids)] += 1
+                first = dict(sorted((first | {position: ids}).items())[:SHOWN_PROMPTS])
+                if len(ids) >= self.window:
+                    self._note(position, f"{len(ids):,} tokens do not fit the window")
+                    if not options.truncate:
+                        self.failures[ErrorCode.CONTEXT_LENGTH_EXCEEDED.value] += 1
+        for position, ids in first.items():
+            self.prompts[position] = len(ids), await model.detokenize(ids)
+
+    def _note(self, position: int, text: str) -> None:
+        self.notes = dict(sorted((self.notes | {position: text}).items())[:SHOWN_ROWS])

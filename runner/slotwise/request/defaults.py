@@ -1,0 +1,64 @@
+"""What a model brings to every request: in Ollama's store, the contents of its Modelfile."""
+
+import math
+from typing import Any, Self
+
+import msgspec
+
+from slotwise.models.installed import Installed
+from slotwise.request.options import Dialect
+from slotwise_protocol.errors import ErrorCode, SlotwiseError
+from slotwise_protocol.request import Message
+
+_INTEGERS = ("window", "keep", "max_tokens", "top_k", "priority", "seed", "repeat_last_n")
+_FILL_THE_WINDOW = -2
+
+
+def _from_ollama(option: str, value: Any) -> Any:
+    # Ollama takes a float for any integer, and drops its fraction.
+    if option in _INTEGERS and isinstance(value, float) and math.isfinite(value):
+        value = int(value)
+    match option, value:
+        case ("window", 0) | ("max_tokens", 0 | -1 | -2) | ("seed", -1):
+            return None
+        case "top_k", -1:
+            return 0
+    return value
+
+
+OLLAMA = Dialect(
+    {"window": ("num_ctx",), "keep": ("num_keep",), "max_tokens": ("num_predict",), "n": ()},
+    _from_ollama,
+)
+
+
+def ollama_options(source: object, prefix: str = "") -> dict[str, Any]:
+    """Of a request to Ollama's API, or of a Modelfile."""
+    fills = getattr(source, "num_predict", None) == _FILL_THE_WINDOW
+    return ({"shift": False} if fills else {}) | OLLAMA.read(source, prefix)
+
+
+class ModelDefaults(msgspec.Struct, frozen=True, omit_defaults=True):
+    """They rank above a front end's defaults, and below the request. Job journals store them."""
+
+    options: dict[str, Any] = {}
+    system: str | None = None
+    messages: list[Message] = []
+    # Whether Ollama would give the model more than the bare prompt.
+    needs_template: bool = False
+
+    @classmethod
+    def of(cls, model: Installed) -> Self:
+        if model.source != "ollama":
+            return cls()
+        try:
+            options = ollama_options(msgspec.convert(model.parameters, OLLAMA.struct))
+            messages = msgspec.convert(model.messages, list[Message])
+        except (msgspec.ValidationError, SlotwiseError) as error:
+            message = f"the Modelfile of {model.name} cannot be used: {error}"
+            raise SlotwiseError(ErrorCode.BAD_MODEL, message, "model") from None
+        bare = "".join((model.template or "").split()) in ("", "{{.Prompt}}")
+        return cls(options, model.system, messages, bool(model.system or messages) or not bare)
+
+
+NO_DEFAULTS = ModelDefaults()

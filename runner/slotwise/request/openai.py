@@ -1,0 +1,346 @@
+"""The bodies of OpenAI's requests, with what vLLM and llama-server add, and of its errors."""
+
+from functools import cache
+from typing import Annotated, Any, Literal
+
+import msgspec
+from msgspec import Meta, Struct
+
+from slotwise.request.defaults import ModelDefaults
+from slotwise.request.options import (
+    JSON_MODE,
+    Dialect,
+    SchemaValue,
+    alternatives,
+    json_schema,
+    merge_options,
+    one_constraint,
+    one_of,
+    regex,
+)
+from slotwise.request.prompts import (
+    ChatMessage,
+    ToolEntries,
+    ToolEntry,
+    build_prompt,
+    read_chat,
+    read_tools,
+)
+from slotwise_protocol.errors import ErrorCode, SlotwiseError, refusal
+from slotwise_protocol.request import (
+    Constraint,
+    Count,
+    Options,
+    PositiveCount,
+    Priority,
+    Prompt,
+    Text,
+    Tokens,
+    Window,
+)
+
+Json = dict[str, Any]
+Prompts = str | Annotated[list[str | Count | list[Count]], Meta(min_length=1)] | None
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+
+_DEFAULTS = {"temperature": 1.0, "top_p": 1.0, "min_p": 0.0, "top_k": 40}
+# What templates call the switch for thinking.
+_SWITCHES = ("enable_thinking", "thinking")
+
+# False also stands for 0 and 0.0.
+_OFF: tuple[object, ...] = (False, "", "none", [], {})
+_OFF_WHEN_EMPTY = """
+    tools functions n_probs suffix audio web_search_options
+    reasoning reasoning_effort think chat_template chat_template_kwargs documents
+    grammar structural_tag guided_grammar guided_whitespace_pattern regex choice format
+    mirostat mirostat_mode dry_multiplier xtc_probability dynatemp_range top_a samplers
+    min_tokens bad_words allowed_token_ids include_stop_str_in_output
+    prompt_logprobs truncate_prompt_tokens use_beam_search lora echo
+"""
+# Each would change the answer, unless it has one of these values. A field that only tunes one of
+# them, such as dry_base, does nothing while that one is off.
+_NEUTRAL: dict[str, tuple[object, ...]] = dict.fromkeys(_OFF_WHEN_EMPTY.split(), _OFF) | {
+    "tool_choice": (*_OFF, "auto"),
+    "function_call": (*_OFF, "auto"),
+    "modalities": (*_OFF, ["text"]),
+    "typical_p": (*_OFF, 1),
+    "tfs_z": (*_OFF, 1),
+    "top_n_sigma": (*_OFF, -1),
+    "skip_special_tokens": (True,),
+}
+
+# What will fail again is a 4xx, since clients retry a 5xx.
+_STATUSES = {
+    ErrorCode.INVALID_REQUEST: 400,
+    ErrorCode.CONTEXT_LENGTH_EXCEEDED: 400,
+    ErrorCode.TEMPLATE_ERROR: 400,
+    ErrorCode.BAD_MODEL: 400,
+    ErrorCode.MODEL_NOT_FOUND: 404,
+    ErrorCode.RUNNER_DIED: 422,
+    ErrorCode.QUEUE_FULL: 429,
+    ErrorCode.LOAD_FAILED: 503,
+    ErrorCode.UNAVAILABLE: 503,
+}
+_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+
+
+def _from_openai(option: str, value: Any) -> Any:
+    match option, value:
+        case ("max_tokens", -1 | -2) | ("seed", -1):
+            return None
+        case "top_k", -1:
+            return 0
+        case "stop", str():
+            return [value] if value else []
+        case "stop", list():
+            return [string for string in value if string != ""]
+        case "logit_bias", list() if all(map(_is_pair, value)):
+            # llama-server's pairs, in which false bans a token.
+            return {token: -100 if bias is False else bias for token, bias in value}
+    return value
+
+
+def _is_pair(item: object) -> bool:
+    return isinstance(item, list) and len(item) == 2 and isinstance(item[0], int)
+
+
+OPENAI = Dialect(
+    {
+        "max_tokens": ("max_completion_tokens", "max_tokens", "n_predict"),
+        "repeat_penalty": ("repeat_penalty", "repetition_penalty"),
+        "window": ("num_ctx",),
+        "keep": ("n_keep",),
+    },
+    _from_openai,
+)
+
+
+class NamedSchema(Struct):
+    """`strict` is not read: a schema is always enforced."""
+
+    schema: SchemaValue = None
+
+
+class ResponseFormat(Struct):
+    type: Literal["text", "json_object", "json_schema"] | None = None
+    json_schema: NamedSchema | None = None
+    schema: SchemaValue = None
+
+    def constraints(self) -> dict[str, Constraint | None]:
+        if self.type == "text":
+            return {}
+        given = {
+            "response_format.json_schema.schema": (self.json_schema or NamedSchema()).schema,
+            "response_format.schema": self.schema,
+        }
+        found: dict[str, Constraint | None] = {
+            field: constraint
+            for field, value in given.items()
+            if (constraint := json_schema(value, field))
+        }
+        if not found and self.type == "json_schema":
+            raise refusal("response_format.json_schema.schema", "a JSON Schema is required")
+        return found or {"response_format": JSON_MODE if self.type else None}
+
+
+class StructuredOutputs(Struct):
+    json: SchemaValue = None
+    json_object: bool | None = None
+    regex: str | None = None
+    choice: list[str] | None = None
+    grammar: Any = None
+    structural_tag: Any = None
+    whitespace_pattern: Any = None
+
+    def constraints(self) -> dict[str, Constraint | None]:
+        for name in ("grammar", "structural_tag", "whitespace_pattern"):
+            if getattr(self, name):
+                raise SlotwiseError.unsupported(f"structured_outputs.{name}")
+        return {
+            "structured_outputs.json": json_schema(self.json, "structured_outputs.json"),
+            "structured_outputs.json_object": JSON_MODE if self.json_object else None,
+            "structured_outputs.regex": regex(self.regex),
+            "structured_outputs.choice": one_of(self.choice),
+        }
+
+
+class StreamOptions(Struct):
+    include_usage: bool | None = None
+
+
+class CompletionFields(OPENAI.struct):  # type: ignore[misc,name-defined]
+    """What chat and text completions share, beside the options."""
+
+    model: str | None = None
+    stream: bool | None = None
+    stream_options: StreamOptions | None = None
+    best_of: int | None = None
+    logprobs: bool | int | None = None
+    top_logprobs: int | None = None
+
+    response_format: ResponseFormat | None = None
+    structured_outputs: StructuredOutputs | None = None
+    json_schema: SchemaValue = None
+    guided_json: SchemaValue = None
+    guided_regex: str | None = None
+    guided_choice: list[str] | None = None
+
+    def options(self, defaults: ModelDefaults, max_tokens: int | None = None) -> Options:
+        """The request's values, over the model's own, over the dialect's."""
+        given = OPENAI.read(self)
+        given["logprobs"] = alternatives(self.logprobs, self.top_logprobs)
+        given["constraint"] = self._constraint()[1]
+        options = merge_options(given, {"max_tokens": max_tokens, **_DEFAULTS, **defaults.options})
+        if not 0 <= (self.best_of or 0) <= options.n:
+            raise refusal("best_of", "choices are not ranked, so it can only be n")
+        return options
+
+    def spellings(self) -> dict[str, str]:
+        """The caller's names for what the runner may refuse."""
+        return {"constraint": self._constraint()[0]}
+
+    def _constraint(self) -> tuple[str, Constraint | None]:
+        return one_constraint(
+            {
+                **(self.response_format.constraints() if self.response_format else {}),
+                **(self.structured_outputs.constraints() if self.structured_outputs else {}),
+                "json_schema": json_schema(self.json_schema, "json_schema"),
+                "guided_json": json_schema(self.guided_json, "guided_json"),
+                "guided_regex": regex(self.guided_regex),
+                "guided_choice": one_of(self.guided_choice),
+            }
+        )
+
+
+class ChatFields(CompletionFields):
+    messages: list[ChatMessage] | None = None
+    system: str | None = None
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool | None = None
+
+    tools: ToolEntries | None = None
+    tool_choice: Literal["auto", "none", "required"] | ToolEntry | None = None
+    parallel_tool_calls: bool | None = None
+
+    reasoning_effort: Effort | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
+    think: bool | None = None
+
+    def chat(self, defaults: ModelDefaults) -> Prompt:
+        chat = read_chat(self.messages)
+        if chat.messages:
+            self._check_ending(chat.messages[-1].is_continued)
+        choice, forced = self.tool_choice or "auto", None
+        if isinstance(choice, ToolEntry):
+            forced, choice = choice.checked("tool_choice").name, "required"
+        _, think = self._switch()
+        return build_prompt(
+            chat,
+            defaults,
+            system=self.system or None,
+            tools=read_tools(self.tools),
+            tool_choice=choice,
+            forced_tool=forced,
+            parallel_tools=self.parallel_tool_calls is not False,
+            think=think,
+            reasoning_effort=self.reasoning_effort if think and self._effort_thinks else None,
+        )
+
+    def spellings(self) -> dict[str, str]:
+        return super().spellings() | {"think": self._switch()[0]}
+
+    @property
+    def _effort_thinks(self) -> bool | None:
+        return None if self.reasoning_effort is None else self.reasoning_effort != "none"
+
+    def _switch(self) -> tuple[str, bool | None]:
+        """Whether to think, and the field that says so. The first that is set wins."""
+        switches: dict[str, bool | None] = {}
+        for name, value in (self.chat_template_kwargs or {}).items():
+            field = f"chat_template_kwargs.{name[:64]}"
+            if value is not None and name not in _SWITCHES:
+                raise SlotwiseError.unsupported(field)
+            if not isinstance(value, bool | None):
+                raise refusal(field, "true or false is required")
+            switches[field] = value
+        switches |= {"think": self.think, "reasoning_effort": self._effort_thinks}
+        return next((pair for pair in switches.items() if pair[1] is not None), ("think", None))
+
+    def _check_ending(self, continued: bool) -> None:
+        """vLLM's two switches pass when they say what happens anyway."""
+        rule = "a final assistant message is always continued, and any other is always answered"
+        if self.add_generation_prompt is continued:
+            raise refusal("add_generation_prompt", rule)
+        if self.continue_final_message is (not continued):
+            raise refusal("continue_final_message", rule)
+
+
+class TextFields(CompletionFields):
+    prompt: Prompts = None
+    echo: bool | None = None
+
+    @property
+    def only_echoes(self) -> bool:
+        return bool(self.echo) and self.max_tokens == 0 and self.max_completion_tokens is None
+
+
+class EmbeddingFields(Struct):
+    model: str | None = None
+    input: Prompts = None
+    own_token_ids: bool | None = None
+    encoding_format: Literal["float", "base64"] | None = None
+    dimensions: PositiveCount | None = None
+    num_ctx: Window | None = None
+    truncate: bool | None = None
+    priority: Priority | None = None
+
+
+def named_prompts(given: Prompts, field: str, most: int) -> dict[str, Text | Tokens]:
+    """Each prompt, under the name that a refusal gives it."""
+    if given is None:
+        raise refusal(field, "a string, a token array or a list of either is required")
+    if isinstance(given, str):
+        return {field: Text(given)}
+    if ids := [item for item in given if isinstance(item, int)]:
+        if len(ids) < len(given):
+            raise refusal(field, "a token array holds nothing but token ids")
+        return {field: Tokens(ids)}
+    if len(given) > most:
+        raise refusal(field, f"the list has {len(given):,} items, and this request takes {most:,}")
+    return {
+        f"{field}[{at}]": Text(item) if isinstance(item, str) else Tokens(item)
+        for at, item in enumerate(given)
+        if not isinstance(item, int)
+    }
+
+
+@cache
+def unsupported_fields(known: tuple[str, ...]) -> type[Struct]:
+    """Those that would change the answer, and that the route with the fields `known` has not."""
+    names = [name for name in _NEUTRAL if name not in known]
+    return msgspec.defstruct("UnsupportedFields", [(name, Any, None) for name in names])
+
+
+def refuse_unless_neutral(fields: Struct) -> None:
+    for name, value in msgspec.structs.asdict(fields).items():
+        if value is not None and value not in _NEUTRAL[name]:
+            raise SlotwiseError.unsupported(name)
+
+
+class HttpError(SlotwiseError):
+    """A refusal that has to do with HTTP itself."""
+
+    def __init__(self, status: int, message: str) -> None:
+        super().__init__(ErrorCode.INVALID_REQUEST, message)
+        self.status = status
+
+
+def error_status(error: SlotwiseError) -> int:
+    return error.status if isinstance(error, HttpError) else _STATUSES.get(error.code, 500)
+
+
+def error_body(error: SlotwiseError) -> Json:
+    status = error_status(error)
+    kind = _TYPES.get(status, "invalid_request_error" if status < 500 else "server_error")
+    code = "invalid_api_key" if status == 401 else error.code
+    return {"error": {"message": error.message, "type": kind, "param": error.field, "code": code}}

@@ -1,0 +1,170 @@
+"""From text, or from messages and tools in OpenAI's form, to the prompt that the runner takes."""
+
+from collections.abc import Sequence
+from itertools import takewhile
+from typing import Annotated, Any
+
+from msgspec import UNSET, Meta, Struct, UnsetType
+from msgspec.structs import replace
+
+from slotwise.request.defaults import NO_DEFAULTS, ModelDefaults
+from slotwise.request.options import json_text
+from slotwise_protocol.errors import ErrorCode, SlotwiseError, refusal
+from slotwise_protocol.messages import CallDelta
+from slotwise_protocol.request import Chat, Message, Prompt, Text, Tool, ToolCall
+
+MAX_MESSAGES = 10_000
+MAX_TOOLS = 256
+
+
+def build_prompt(
+    given: str | Prompt,
+    defaults: ModelDefaults = NO_DEFAULTS,
+    has_template: bool = True,
+    system: str | None = None,
+    raw: bool = False,
+    **chat: Any,
+) -> Prompt:
+    """Text becomes a user's turn, unless it is `raw` or the model has no template.
+
+    `chat` holds fields of `Chat`.
+    """
+    needs_chat = "system" if system is not None else next(iter(chat), None)
+    if isinstance(given, str):
+        if not (raw or has_template) and (system is not None or defaults.needs_template):
+            message = (
+                "the model needs a chat template for this, and its GGUF has none. slotwise cannot "
+                "run a Modelfile's TEMPLATE: write the whole prompt and set raw, or pull a GGUF "
+                "that has a template"
+            )
+            raise SlotwiseError(ErrorCode.TEMPLATE_ERROR, message, "model")
+        plain = raw or not (has_template or needs_chat)
+        given = Text(given) if plain else Chat([Message("user", given)])
+    if isinstance(given, Chat):
+        if raw:
+            raise refusal("raw", "it needs text, and this prompt holds messages")
+        return replace(given, messages=_with_defaults(given.messages, defaults, system), **chat)
+    if needs_chat:
+        raise refusal(needs_chat, "it needs a chat, and this prompt is raw text or ids")
+    return given
+
+
+def _with_defaults(
+    messages: list[Message], defaults: ModelDefaults, system: str | None
+) -> list[Message]:
+    """The caller's system prompt or else the model's, the model's messages, then the caller's."""
+    own = list(takewhile(lambda message: message.role == "system", messages))
+    system = defaults.system if system is None else system
+    first = own if own or system is None else [Message("system", system)]
+    whole = [*first, *defaults.messages, *messages[len(own) :]]
+    if not messages or len(whole) > MAX_MESSAGES:
+        raise refusal("messages", f"1 to {MAX_MESSAGES:,} messages are required")
+    return whole
+
+
+class FunctionSpec(Struct):
+    """As it is declared, called or chosen."""
+
+    name: Annotated[str, Meta(min_length=1, max_length=256)]
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+    strict: bool | None = None
+    arguments: dict[str, Any] | str | None = None
+
+    def tool(self, field: str) -> Tool:
+        parameters = self.parameters or {"type": "object", "properties": {}}
+        text = json_text(parameters, f"{field}.parameters")
+        return Tool(self.name, self.description or "", text, bool(self.strict))
+
+
+class ToolEntry(Struct):
+    type: str | None = None
+    id: str | None = None
+    function: FunctionSpec | None = None
+
+    def checked(self, field: str) -> FunctionSpec:
+        if self.type and self.type != "function":
+            raise refusal(f"{field}.type", f"only functions are supported, not {self.type[:32]!r}")
+        if self.function is None:
+            raise refusal(f"{field}.function", "an object with a name is required")
+        return self.function
+
+    def call(self, field: str) -> ToolCall:
+        function = self.checked(field)
+        arguments = json_text(function.arguments or {}, f"{field}.function.arguments")
+        return ToolCall(self.id or "", function.name, arguments)
+
+
+ToolEntries = Annotated[list[ToolEntry], Meta(max_length=MAX_TOOLS)]
+
+
+def read_tools(entries: Sequence[ToolEntry] | None) -> list[Tool]:
+    return [
+        entry.checked(f"tools[{at}]").tool(f"tools[{at}].function")
+        for at, entry in enumerate(entries or ())
+    ]
+
+
+class ContentPart(Struct):
+    type: str
+    text: str | None = None
+
+    def checked(self, field: str) -> str:
+        if self.type != "text":
+            raise refusal(field, f"only text parts are supported, not {self.type[:32]!r}")
+        if self.text is None:
+            raise refusal(f"{field}.text", "a string is required")
+        return self.text
+
+
+class ChatMessage(Struct):
+    """OpenAI's message, with the names that vLLM and Ollama have for some of its fields."""
+
+    role: Annotated[str, Meta(pattern=r"^[A-Za-z_]{1,32}\Z")]
+    content: str | list[ContentPart] | UnsetType | None = UNSET
+    refusal: str | None = None
+    reasoning: str | None = None
+    reasoning_content: str | None = None
+    thinking: str | None = None
+    tool_calls: ToolEntries | None = None
+    tool_call_id: str | None = None
+    name: str | None = None
+    tool_name: str | None = None
+    # These are here to be refused.
+    function_call: Any = None
+    images: Any = None
+    audio: Any = None
+
+    def message(self, field: str) -> Message:
+        for name in ("function_call", "images", "audio"):
+            if getattr(self, name):
+                raise SlotwiseError.unsupported(f"{field}.{name}")
+        # Few templates know the developer role, and those that do read a system message as it.
+        role = "system" if self.role.lower() == "developer" else self.role.lower()
+        reasoning = self.reasoning or self.reasoning_content or self.thinking
+        absent = self.content is UNSET and not (self.tool_calls or reasoning or self.refusal)
+        if absent or (self.content is None and role in ("user", "system")):
+            raise refusal(f"{field}.content", f'a message with the role "{role}" has no "content"')
+        content = self.content or self.refusal or ""
+        if isinstance(content, list):
+            parts = (part.checked(f"{field}.content[{at}]") for at, part in enumerate(content))
+            content = "\n".join(parts)
+        entries = enumerate(self.tool_calls or ())
+        calls = [entry.call(f"{field}.tool_calls[{at}]") for at, entry in entries]
+        name_given = self.name or self.tool_name
+        return Message(role, content, reasoning, calls, self.tool_call_id, name_given)
+
+
+def read_chat(messages: Sequence[ChatMessage | Message] | None) -> Chat:
+    return Chat(
+        [
+            each if isinstance(each, Message) else each.message(f"messages[{at}]")
+            for at, each in enumerate(messages or ())
+        ]
+    )
+
+
+def call_as_dict(call: ToolCall | CallDelta) -> dict[str, Any]:
+    """A tool call as OpenAI writes it, which `ToolEntry` reads back."""
+    function = {"name": call.name, "arguments": call.arguments}
+    return {"id": call.id, "type": "function", "function": function}
