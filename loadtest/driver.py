@@ -19,11 +19,11 @@ import psutil
 
 from loadtest.job_layer import write_input
 from slotwise.client.model import running
-from slotwise.jobs.answers import Answers
 from slotwise.jobs.cluster.actor import RunnerActor
 from slotwise.jobs.cluster.connection import connected
 from slotwise.jobs.job import Job
-from slotwise.jobs.recipe import Recipe, RecipeTask
+from slotwise.jobs.recipe import Recipe
+from slotwise.jobs.recipe_task import Answers, RecipeTask
 from slotwise.settings import RunnerSettings, Settings
 from slotwise_protocol import framing
 from slotwise_protocol.messages import Accepted, Delta, Event, Finished, Ready, Started, Submit

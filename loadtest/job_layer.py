@@ -25,9 +25,9 @@ from typing import Any, cast
 import anyio
 import anyio.lowlevel
 
-from slotwise.jobs.answers import Answers
 from slotwise.jobs.job import Job
-from slotwise.jobs.recipe import Recipe, RecipeTask
+from slotwise.jobs.recipe import Recipe
+from slotwise.jobs.recipe_task import Answers, RecipeTask
 from slotwise.supervisor.output import CompletionOutput, RequestOutput
 from slotwise_protocol.messages import Ready
 from slotwise_protocol.request import Options, Prompt

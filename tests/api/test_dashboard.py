@@ -12,9 +12,9 @@ from types import SimpleNamespace
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from slotwise.api.batches.board import Board
+from slotwise.api.batches.dispatcher import BatchStates
 from slotwise.api.batches.records import Batch
-from slotwise.api.dashboard.latency import Latency
+from slotwise.api.metrics import Latency
 from tests import faulty_runner
 from tests.api.test_batches import client_of, ended, line, submit
 from tests.api.test_serving import ENDLESS, post
@@ -343,7 +343,7 @@ def test_latency_is_of_recent_requests_alone(monkeypatch):
 
 
 def test_of_thousands_of_batches_the_running_one_is_listed_first():
-    board, fields = Board(), {"endpoint": "", "input_file_id": "", "completion_window": ""}
+    board, fields = BatchStates(), {"endpoint": "", "input_file_id": "", "completion_window": ""}
     for index in range(3000):
         board.note(Batch(id=f"a{index:04}", **fields), "running" if index == 2000 else "no_model")
         board.note(Batch(id=f"b{index:04}", status="completed", **fields), "ended")

@@ -9,7 +9,7 @@ import pytest
 from msgspec import Raw
 
 from slotwise.api import catalog
-from slotwise.api.link import Link
+from slotwise.api.model_client import ModelClient
 from slotwise.api.openai.endpoints import answer_line
 from slotwise.jobs.batch_lines import BatchLine
 from slotwise.models.installed import as_installed
@@ -28,7 +28,7 @@ async def ask(tiny_model):
 
     async def ask(url, body, seed=0, **more):
         line = BatchLine(url, Raw(json.dumps(body)))
-        return await answer_line(Link(model, lambda: supervisor), line, seed, **more)
+        return await answer_line(ModelClient(model, lambda: supervisor), line, seed, **more)
 
     async with anyio.create_task_group() as tasks:
         tasks.start_soon(supervisor.run, provision_locally)

@@ -1,6 +1,6 @@
 import pytest
 
-from slotwise.api.facts import Facts
+from slotwise.api.catalog import ModelInfo
 
 
 @pytest.mark.parametrize(
@@ -12,4 +12,4 @@ from slotwise.api.facts import Facts
     ],
 )
 def test_thinking_is_offered_only_where_the_runner_takes_it(template, thinks):
-    assert ("thinking" in Facts(template=template).capabilities) is thinks
+    assert ("thinking" in ModelInfo(template=template).capabilities) is thinks

@@ -29,7 +29,7 @@ def create_server(*args, create=socket.create_server, **kwargs):
     listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4096)
     return listener
 socket.create_server = create_server
-from slotwise.api import body, doorway, output_limits
+from slotwise.api import body, connection, output_limits
 output_limits._GRACE_S, output_limits._EVERY_S = 0, 0.05
 """
 
@@ -46,7 +46,7 @@ def tight(tiny_model):
     """With 1 MiB for readers that are behind, 1 MiB for other answers, and a low mark of flood."""
     prelude = f"""
 output_limits.MAX_UNSENT_BYTES = output_limits.MAX_ANSWER_BYTES = {MIB}
-doorway._FLOOD_BYTES = {16 * KIB}
+connection._FLOOD_BYTES = {16 * KIB}
 """
     with serving(tiny_model(), prelude=SMALL_SOCKETS + prelude) as server:
         yield server
@@ -57,7 +57,7 @@ doorway._FLOOD_BYTES = {16 * KIB}
 def impatient(tiny_model):
     """With 1,024 open files at most, and waits of a second or less."""
     prelude = """
-body.READ_TIMEOUT_S, output_limits.WRITE_TIMEOUT_S, doorway.IDLE_S = 0.5, 0.2, 1
+body.READ_TIMEOUT_S, output_limits.WRITE_TIMEOUT_S, connection.IDLE_S = 0.5, 0.2, 1
 import resource
 resource.setrlimit(resource.RLIMIT_NOFILE, (1024, 1024))
 """

@@ -7,7 +7,7 @@ import ollama
 import pytest
 from gguf import LlamaFileType
 
-from slotwise.api.facts import _FILE_TYPES
+from slotwise.api.catalog import _FILE_TYPES
 from slotwise.api.ollama.requests import RequestOptions, TextRequest
 from slotwise.request.defaults import NO_DEFAULTS
 from slotwise_protocol.request import Options
@@ -259,7 +259,7 @@ def test_neutral_values_and_unknown_fields_pass(server):
         ("options.top_k", {"options": {"top_k": math.inf}}),
         ("options.top_p", {"options": {"top_p": 1.5}}),
         ("options.stop", {"options": {"stop": "x"}}),
-        ("options.stop[1]", {"options": {"stop": ["x", ""]}}),
+        ("options.stop", {"options": {"stop": ["x", ""]}}),
         ("options.mirostat", {"options": {"mirostat": 2}}),
         ("options.typical_p", {"options": {"typical_p": 0.5}}),
         ("format", {"format": "yaml"}),

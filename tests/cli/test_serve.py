@@ -13,8 +13,8 @@ from typer.testing import CliRunner
 
 from slotwise.api import server as http_server
 from slotwise.api.duration import seconds
-from slotwise.cli.fallbacks import host_and_port
 from slotwise.cli.main import app
+from slotwise.cli.server_flags import host_and_port
 from slotwise.settings import Settings
 from tests.ollama_store import add_model
 from tests.server import environment, serving

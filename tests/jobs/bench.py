@@ -6,9 +6,9 @@ from types import SimpleNamespace
 import anyio.lowlevel
 import pytest
 
-from slotwise.jobs.answers import Answers
 from slotwise.jobs.job import Job
-from slotwise.jobs.recipe import Recipe, RecipeTask
+from slotwise.jobs.recipe import Recipe
+from slotwise.jobs.recipe_task import Answers, RecipeTask
 from slotwise.supervisor.output import CompletionOutput, RequestOutput
 from slotwise_protocol.errors import SlotwiseError
 from slotwise_protocol.request import Options

@@ -13,7 +13,7 @@ from random import Random
 import anyio
 import anyio.lowlevel
 
-from slotwise.jobs import journal, output, recorder
+from slotwise.jobs import journal, output
 from slotwise_protocol.request import JsonSchema
 from tests.jobs.bench import Bench, said
 
@@ -61,7 +61,7 @@ def run_until_killed(bench, lines):
 
 def kill_repeatedly(folder):
     # A few rows to a write, however fast the disk is.
-    recorder.MAX_UNSAVED = 4
+    output.MAX_UNSAVED = 4
     rng, fork, bench = Random(2), get_context("fork"), prepare(folder)
     whole = (folder / "alone.jsonl").read_bytes()
     anyio.run(anyio.sleep, 0)  # imports the event loop once for all

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from slotwise.jobs.prompts import Prompter
+from slotwise.jobs.prompts import RowPrompter
 from slotwise.jobs.recipe import Recipe
 from slotwise.jobs.rows import Row, RowError
 from slotwise_protocol.errors import SlotwiseError
@@ -16,7 +16,7 @@ TOOLS = [Tool("f", "", '{"type":"object"}')]
 
 def prompt_of(line, **recipe):
     row = Row(1, line.encode())
-    return Prompter(Recipe(**recipe))(row)
+    return RowPrompter(Recipe(**recipe))(row)
 
 
 @pytest.mark.parametrize(
@@ -113,7 +113,7 @@ def test_a_row_that_gives_no_prompt(line, template, cause):
 )
 def test_a_mistyped_template(template, cause):
     with pytest.raises(SlotwiseError, match=cause):
-        Prompter(Recipe(prompt=template))
+        RowPrompter(Recipe(prompt=template))
 
 
 def test_a_mistyped_system_template():

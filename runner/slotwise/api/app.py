@@ -7,7 +7,7 @@ import time
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from slotwise.api import ollama, openai, status, tokenizer
+from slotwise.api import ollama, status, tokenizer
 from slotwise.api.batches import routes as batches
 from slotwise.api.batches.dispatcher import DISPATCHER, Dispatcher
 from slotwise.api.body import BODIES, Bodies
@@ -15,6 +15,7 @@ from slotwise.api.connection import CONNECTION, Connection
 from slotwise.api.dashboard import routes as dashboard
 from slotwise.api.dashboard.pace import PACE, Pace
 from slotwise.api.guard import GUARD, Guard
+from slotwise.api.openai import routes as openai
 from slotwise.api.responses import LATE_ERROR, error_response
 from slotwise.api.service import SERVICE, USAGE, Service
 from slotwise.request.openai import HttpError
@@ -119,7 +120,7 @@ def _record(request: web.Request, code: int, error: SlotwiseError | None, took_s
 
 async def _take_turns(request: web.Request, response: web.StreamResponse) -> None:
     """Clients that kept their connections busy would otherwise shut out those that have none."""
-    if CONNECTION in request and request[CONNECTION].doorway.crowded:
+    if CONNECTION in request and request[CONNECTION].acceptor.crowded:
         response.force_close()
         response.headers["Connection"] = "close"
 

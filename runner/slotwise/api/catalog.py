@@ -1,23 +1,95 @@
 """The models on disk, looked up and checked off the event loop, once for a burst of requests."""
 
 import asyncio
+from collections import Counter
 from collections.abc import Callable, Hashable
 from concurrent.futures import Executor, ThreadPoolExecutor
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
-from slotwise.api.facts import Facts
 from slotwise.models import installed
 from slotwise.models.fingerprint import fingerprint, stamps
-from slotwise.models.header import check_model
+from slotwise.models.header import Header, check_model
 from slotwise.models.installed import Installed
 from slotwise.models.shards import shard_paths
+from slotwise.text.thinking import tags_in
 from slotwise_protocol.errors import ErrorCode, Problem, SlotwiseError
+
+# GGUF's general.file_type. The `gguf` package has this table too, but it imports numpy.
+_FILE_TYPES = {
+    0: "F32", 1: "F16", 2: "Q4_0", 3: "Q4_1", 7: "Q8_0", 8: "Q5_0", 9: "Q5_1", 10: "Q2_K",
+    11: "Q3_K_S", 12: "Q3_K_M", 13: "Q3_K_L", 14: "Q4_K_S", 15: "Q4_K_M", 16: "Q5_K_S",
+    17: "Q5_K_M", 18: "Q6_K", 19: "IQ2_XXS", 20: "IQ2_XS", 21: "Q2_K_S", 22: "IQ3_XS",
+    23: "IQ3_XXS", 24: "IQ1_S", 25: "IQ4_NL", 26: "IQ3_S", 27: "IQ3_M", 28: "IQ2_S",
+    29: "IQ2_M", 30: "IQ4_XS", 31: "IQ1_M", 32: "BF16", 36: "TQ1_0", 37: "TQ2_0",
+}  # fmt: skip
+_TEMPLATE = "tokenizer.chat_template"
 
 T = TypeVar("T")
 
 # How long a change to a model on disk may go unnoticed.
 FRESH_S = 1.0
+
+
+@dataclass(frozen=True)
+class ModelInfo:
+    """What a model's header says of it."""
+
+    family: str = ""
+    parameter_size: str = ""
+    quantization: str = ""
+    template: str = ""
+    metadata: dict[str, object] = field(default_factory=dict)
+
+    @property
+    def details(self) -> dict[str, object]:
+        return {
+            "parent_model": "",
+            "format": "gguf",
+            "family": self.family,
+            "families": [self.family],
+            "parameter_size": self.parameter_size,
+            "quantization_level": self.quantization,
+        }
+
+    @property
+    def capabilities(self) -> list[str]:
+        causal = self.metadata.get(f"{self.family}.attention.causal", True)
+        if self.metadata.get(f"{self.family}.pooling_type") or not causal:
+            return ["embedding"]
+        known = {"tools": "tools" in self.template, "thinking": tags_in(self.template)}
+        return ["completion", *(name for name, present in known.items() if present)]
+
+    @classmethod
+    def of(cls, header: Header) -> "ModelInfo":
+        # As in Ollama, a long array such as the vocabulary is null.
+        metadata = {**dict.fromkeys(header.array_lengths), **header.arrays, **header.metadata}
+        metadata["general.parameter_count"] = header.parameter_count
+        metadata.pop("tokenizer.huggingface.json", None)
+        return cls(
+            family=header.architecture,
+            parameter_size=_rounded(header.parameter_count),
+            quantization=_quantization(header),
+            template=str(metadata.pop(_TEMPLATE, "")),
+            metadata=metadata,
+        )
+
+
+def _rounded(count: int) -> str:
+    for size, unit in ((1e9, "B"), (1e6, "M"), (1e3, "K")):
+        if count >= size:
+            return f"{count / size:.1f}{unit}"
+    return str(count)
+
+
+def _quantization(header: Header) -> str:
+    number = header.metadata.get("general.file_type")
+    if isinstance(number, int) and number in _FILE_TYPES:
+        return _FILE_TYPES[number]
+    sizes: Counter[str] = Counter()
+    for tensor in header.tensors:
+        sizes[tensor.type] += tensor.size_bytes
+    return sizes.most_common(1)[0][0]
 
 
 class Catalog:
@@ -27,13 +99,13 @@ class Catalog:
         # A new model is read whole. The requests for other models must not wait behind that.
         self._readers = ThreadPoolExecutor(4)
         self._reads: dict[Hashable, tuple[asyncio.Future[Any], asyncio.Lock]] = {}
-        self._facts: dict[Hashable, Facts] = {}
+        self._infos: dict[Hashable, ModelInfo] = {}
         self._fingerprints: dict[Hashable, str] = {}
 
     async def find(self, name: str) -> Installed | None:
         """Raises BAD_MODEL for a model that is there but cut off, or no model at all."""
         if model := await self._read(name, lambda: installed.find(name)):
-            await self.facts(model)
+            await self.model_info(model)
         return model
 
     async def identified(self, model: Installed) -> Installed:
@@ -42,11 +114,11 @@ class Catalog:
         found = await self._read(key, lambda: self._fingerprint(model), self._readers)
         return replace(model, fingerprint=found)
 
-    async def facts(self, model: Installed) -> Facts:
+    async def model_info(self, model: Installed) -> ModelInfo:
         key = model.digest, model.size_bytes, model.modified
-        if key not in self._facts:
-            self._facts[key] = await self._read(key, lambda: _checked_facts(model))
-        return self._facts[key]
+        if key not in self._infos:
+            self._infos[key] = await self._read(key, lambda: _checked_info(model))
+        return self._infos[key]
 
     def forget(self) -> None:
         """For when the disk is known to have changed."""
@@ -57,7 +129,7 @@ class Catalog:
             if (key := stamps(shard_paths(model.path))) not in self._fingerprints:
                 self._fingerprints[key] = fingerprint(model.path)
         except (OSError, SlotwiseError):
-            _checked_facts(model)  # it says what is wrong with the files
+            _checked_info(model)  # it says what is wrong with the files
             raise
         return self._fingerprints[key]
 
@@ -91,9 +163,9 @@ def _caught(read: Callable[[], T]) -> T | Problem:
         return error.problem
 
 
-def _checked_facts(model: Installed) -> Facts:
+def _checked_info(model: Installed) -> ModelInfo:
     try:
-        return Facts.of(check_model(model.path))
+        return ModelInfo.of(check_model(model.path))
     except SlotwiseError as error:
         # A blob's path tells a client nothing.
         message = error.message.replace(str(model.path), model.name)

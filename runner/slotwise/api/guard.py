@@ -8,8 +8,8 @@ from fnmatch import fnmatchcase
 
 from aiohttp import web
 
-from slotwise.api.config import ServerConfig
 from slotwise.api.dashboard import page
+from slotwise.api.service import ServerConfig
 from slotwise.request.openai import HttpError
 
 _LOCAL_ORIGIN = re.compile(

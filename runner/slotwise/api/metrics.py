@@ -1,6 +1,7 @@
 """Prometheus metrics. Reading them never counts as using a model."""
 
 import math
+import time
 from collections import defaultdict
 from collections.abc import Iterator
 from typing import Protocol
@@ -9,10 +10,13 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessColl
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from slotwise.api.dashboard.latency import Latency
+from slotwise.supervisor.backlog import RingBuffer
 from slotwise.supervisor.manager import ModelManager
 from slotwise.supervisor.supervisor import Supervisor
 from slotwise_protocol.errors import SlotwiseError
+
+_MAX_SAMPLES = 1000
+_RECENT_S = 300.0
 
 _BUCKETS_S = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 120, 300, 600)
 
@@ -33,6 +37,24 @@ _COUNTERS = {
     "decode_seconds": "Time inside llama_decode.",
     "restarts": "Runners replaced after a crash or a stall.",
 }
+
+
+class Latency:
+    def __init__(self) -> None:
+        self._noted_at, self._took_s = RingBuffer(_MAX_SAMPLES), RingBuffer(_MAX_SAMPLES)
+
+    def note(self, took_s: float) -> None:
+        self._noted_at.append(time.monotonic())
+        self._took_s.append(took_s)
+
+    def summary(self) -> dict[str, float] | None:
+        since = time.monotonic() - _RECENT_S
+        samples = zip(self._noted_at, self._took_s, strict=True)
+        times_s = sorted(took_s for at, took_s in samples if at > since)
+        if not (count := len(times_s)):
+            return None
+        median_s, p99_s = (times_s[math.ceil(count * share) - 1] for share in (0.5, 0.99))
+        return {"count": count, "median_s": median_s, "p99_s": p99_s}
 
 
 class Timeline(Protocol):

@@ -1,15 +1,17 @@
 """Whole responses, streamed ones, and errors as the caller's dialect words them."""
 
 import math
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator, Callable, Iterable
 from contextlib import aclosing
 
 import msgspec
 from aiohttp import web
+from msgspec import Raw, json
 
 from slotwise.jobs.rows import json_line
 from slotwise.request import openai
 from slotwise_protocol.errors import ErrorCode, SlotwiseError
+from slotwise_protocol.messages import Candidate, Score
 
 # For the log: how a stream ended after its status had been sent.
 LATE_ERROR = web.RequestKey("late_error", SlotwiseError)
@@ -72,3 +74,16 @@ def _speaks_ollama(path: str) -> bool:
 
 def _error_body(path: str, error: SlotwiseError) -> object:
     return {"error": error.message} if _speaks_ollama(path) else openai.error_body(error)
+
+
+def token_scores(scores: Iterable[Score]) -> list[Raw]:
+    """Each is encoded at once, as its JSON is a fifth of the size of its objects."""
+    return [
+        Raw(json.encode(_shown(score.chosen) | {"top_logprobs": list(map(_shown, score.top))}))
+        for score in scores
+    ]
+
+
+def _shown(candidate: Candidate) -> dict[str, object]:
+    token = candidate.piece.decode(errors="replace")
+    return {"token": token, "logprob": candidate.logprob, "bytes": list(candidate.piece)}

@@ -1,11 +1,15 @@
 """Listens, serves and, on SIGTERM, drains."""
 
+import ctypes
+import gc
 import logging
 import resource
 import signal
+import sys
 from collections.abc import AsyncIterator, Awaitable, Callable
 from functools import partial
 from socket import socket
+from typing import NoReturn
 
 import anyio
 from aiohttp import web
@@ -13,14 +17,12 @@ from aiohttp.http import HttpProcessingError
 
 from slotwise.api.app import create_app
 from slotwise.api.batches.dispatcher import DISPATCHER, Dispatcher
-from slotwise.api.config import ServerConfig
+from slotwise.api.connection import Acceptor, listen
 from slotwise.api.dashboard.pace import PACE
-from slotwise.api.doorway import Doorway, listen
 from slotwise.api.guard import is_loopback
-from slotwise.api.heap import tend_heap
-from slotwise.api.link import Link
+from slotwise.api.model_client import ModelClient
 from slotwise.api.output_limits import limit_output
-from slotwise.api.service import Service
+from slotwise.api.service import ServerConfig, Service
 from slotwise.supervisor.manager import ModelManager
 from slotwise_protocol.errors import ErrorCode, SlotwiseError
 
@@ -33,6 +35,8 @@ _RETRY_S = 1.0
 # For the last responses to go out, once no request is left.
 _FLUSH_S = 5.0
 _DRAIN_POLL_S = 0.05
+
+_CHECK_S = 1.0
 
 
 async def serve(config: ServerConfig) -> None:
@@ -59,15 +63,15 @@ async def serve(config: ServerConfig) -> None:
             )
             await http.setup()
             assert http.server
-            doorway = Doorway(http.server, max(most - RESERVED_FILES, most // 2))
+            acceptor = Acceptor(http.server, max(most - RESERVED_FILES, most // 2))
             for listener in listeners:
-                tasks.start_soon(_admit, doorway, listener)
+                tasks.start_soon(_admit, acceptor, listener)
             batches = http.app[DISPATCHER]
             for chore in (
                 batches.run,
                 http.app[PACE].run,
                 partial(tend_heap, partial(_is_busy, service)),
-                partial(limit_output, doorway.connections),
+                partial(limit_output, acceptor.connections),
             ):
                 tasks.start_soon(keep_up, chore)
             _log_addresses(*listeners[0].getsockname()[:2])
@@ -91,9 +95,9 @@ async def keep_up(chore: Callable[[], Awaitable[object]]) -> None:
             await anyio.sleep(_RETRY_S)
 
 
-async def _admit(doorway: Doorway, listener: socket) -> None:
+async def _admit(acceptor: Acceptor, listener: socket) -> None:
     with listener:
-        await keep_up(partial(doorway.admit, listener))
+        await keep_up(partial(acceptor.admit, listener))
 
 
 def _log_addresses(host: str, port: int) -> None:
@@ -124,7 +128,7 @@ async def _until_stopped(
         nonlocal failure
         if served := service.config.served:
             try:
-                info = await Link(served, partial(service.supervisor, served)).loaded()
+                info = await ModelClient(served, partial(service.supervisor, served)).loaded()
                 log.info("%s is ready: window %d, pool %d", served.name, info.window, info.pool)
             except SlotwiseError as error:
                 failure = error
@@ -146,3 +150,28 @@ async def _until_stopped(
             await anext(signals)
         tasks.cancel_scope.cancel()
     return failure
+
+
+async def tend_heap(is_busy: Callable[[], bool]) -> NoReturn:
+    """Keeps the collector's pauses short under load, and hands memory back after it."""
+    # A full collection walks every waiting request, and by default a burst causes many.
+    gc.freeze()
+    # The young generations stay small, since /health waits for their collections too.
+    gc.set_threshold(4000, 2, 80)
+    trim = getattr(ctypes.CDLL(None), "malloc_trim", lambda _: 0)
+    was_busy = False
+    while True:
+        await anyio.sleep(_CHECK_S)
+        if was_busy and not is_busy():
+            _forget_names()
+            gc.collect()
+            trim(0)
+        was_busy = is_busy()
+
+
+def _forget_names() -> None:
+    """Python caches the attribute names that C code looks up, and each pins a megabyte of heap."""
+    if sys.version_info >= (3, 13):
+        sys._clear_internal_caches()
+    else:
+        sys._clear_type_cache()

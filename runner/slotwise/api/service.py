@@ -1,23 +1,49 @@
 """What every handler works with: names become models, and models take requests."""
 
 import math
+from dataclasses import dataclass, field
 from functools import partial
+from pathlib import Path
 
 import anyio
 from aiohttp import web
 
 from slotwise.api.catalog import Catalog
-from slotwise.api.config import ServerConfig
 from slotwise.api.connection import CONNECTION
-from slotwise.api.link import Link
 from slotwise.api.metrics import Metrics
+from slotwise.api.model_client import ModelClient
 from slotwise.models import installed
 from slotwise.models.installed import Installed
+from slotwise.settings import Settings
 from slotwise.supervisor.manager import ModelManager
 from slotwise.supervisor.supervisor import Supervisor
 from slotwise_protocol.errors import ErrorCode, SlotwiseError, refusal
 
 MAX_NAME_LENGTH = 512
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServerConfig:
+    """What `slotwise serve` was asked to do."""
+
+    # Loaded at the start and kept. It also answers to `aliases`, and to a request with no model.
+    served: Installed | None = None
+    aliases: tuple[str, ...] = ()
+    settings: Settings = field(default_factory=Settings)
+
+    host: str = "127.0.0.1"
+    port: int = 11434
+    api_key: str | None = field(default=None, repr=False)
+    # Lets the server listen beyond loopback with no key.
+    no_auth: bool = False
+    allowed_hosts: tuple[str, ...] = ()
+    allowed_origins: tuple[str, ...] = ()
+
+    keep_alive_s: float = 300.0
+    max_models: int = 3
+    drain_s: float = 300.0
+    # For uploaded files and batches. The default is under XDG_DATA_HOME.
+    data_dir: Path | None = None
 
 
 class Service:
@@ -66,9 +92,9 @@ class Service:
             keep_alive_s = (resident and resident.keep_alive_s) or default_s
         return self.manager.use(model, keep_alive_s, pinned=served)
 
-    def link(
+    def client(
         self, request: web.Request, model: Installed, keep_alive_s: float | None = None
-    ) -> Link:
+    ) -> ModelClient:
         def count(prompt_tokens: int, output_tokens: int) -> None:
             _, prompt_before, output_before = request.get(USAGE, ("", 0, 0))
             request[USAGE] = (
@@ -78,7 +104,7 @@ class Service:
             )
 
         supervisor = partial(self.supervisor, model, keep_alive_s)
-        return Link(model, supervisor, self.metrics, count, request[CONNECTION].streams)
+        return ModelClient(model, supervisor, self.metrics, count, request[CONNECTION].streams)
 
 
 def check_name(name: str) -> None:

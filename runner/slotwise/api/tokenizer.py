@@ -4,7 +4,7 @@ from aiohttp import web
 from msgspec import Struct
 
 from slotwise.api.body import read_body
-from slotwise.api.link import Link
+from slotwise.api.model_client import ModelClient
 from slotwise.api.responses import json_response
 from slotwise.api.service import SERVICE
 from slotwise.request.defaults import ModelDefaults
@@ -36,16 +36,16 @@ class DetokenizeFields(Struct):
 @routes.post("/tokenize")
 async def tokenize(request: web.Request) -> web.Response:
     fields = await read_body(request, TokenizeFields)
-    link = await _link(request, fields.model)
-    field, prompt = _prompt(fields, link.defaults)
+    client = await _client(request, fields.model)
+    field, prompt = _prompt(fields, client.defaults)
     # vLLM adds the BOS token unless told not to, and llama-server only if told to.
     choices = (fields.add_special_tokens, fields.add_special, field != "content")
     add_special = next(choice for choice in choices if choice is not None)
     try:
-        ids = await link.tokenize(prompt, add_special)
+        ids = await client.tokenize(prompt, add_special)
     except SlotwiseError as error:
         raise error.respelled(fields.spellings() | {"prompt": field}) from None
-    info = await link.loaded()
+    info = await client.loaded()
     return json_response({"count": len(ids), "max_model_len": info.window, "tokens": ids})
 
 
@@ -54,15 +54,15 @@ async def detokenize(request: web.Request) -> web.Response:
     fields = await read_body(request, DetokenizeFields)
     if fields.tokens is None:
         raise refusal("tokens", "a list of token ids is required")
-    link = await _link(request, fields.model)
-    text = await link.detokenize(fields.tokens, "tokens")
+    client = await _client(request, fields.model)
+    text = await client.detokenize(fields.tokens, "tokens")
     return json_response({"prompt": text, "content": text})
 
 
 @routes.get("/tokenizer_info")
 async def tokenizer_info(request: web.Request) -> web.Response:
-    link = await _link(request, request.query.get("model"))
-    info = await link.loaded()
+    client = await _client(request, request.query.get("model"))
+    info = await client.loaded()
     return json_response(
         {
             "tokenizer_class": "GGUF",
@@ -75,9 +75,9 @@ async def tokenizer_info(request: web.Request) -> web.Response:
     )
 
 
-async def _link(request: web.Request, name: str | None) -> Link:
+async def _client(request: web.Request, name: str | None) -> ModelClient:
     service = request.app[SERVICE]
-    return service.link(request, await service.find(name))
+    return service.client(request, await service.find(name))
 
 
 def _prompt(fields: TokenizeFields, defaults: ModelDefaults) -> tuple[str, Prompt]:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from slotwise.cli import status
+from slotwise.cli import console
 from slotwise.cli.flags import (
     GenerationFlags,
     Loading,
@@ -83,10 +83,11 @@ def batch(
     from slotwise.cli.pull import fetch
     from slotwise.client.opening import model_defaults
     from slotwise.jobs import launch
-    from slotwise.jobs.dry_run import DryRun
+    from slotwise.jobs.dry_run import JobPreview
     from slotwise.jobs.formats import read_rows
     from slotwise.jobs.job import Job
-    from slotwise.jobs.recipe import Recipe, RecipeTask
+    from slotwise.jobs.recipe import Recipe
+    from slotwise.jobs.recipe_task import RecipeTask
 
     settings = loading.settings(replicas=1 if dry_run else replicas, max_queue=_MAX_CHOICES)
     defaults, given = model_defaults(model, settings), generation.given()
@@ -108,10 +109,10 @@ def batch(
     if task is not by_recipe:
         _refuse_recipe_flags(context)
     if dry_run:
-        trial = DryRun(source, found, by_recipe, rows.limit)
+        trial = JobPreview(source, found, by_recipe, rows.limit)
         reading.close()
         show_dry_run(trial, fetch(model), settings)
-        raise typer.Exit(status.ROWS_FAILED if trial.failures else 0)
+        raise typer.Exit(console.ROWS_FAILED if trial.failures else 0)
     assert output
     if log and log.resolve() in (source.resolve(), output.resolve()):
         raise bad_flag("--log", "it needs a file of its own")
@@ -132,7 +133,7 @@ def batch(
         job.finish()
         report.summary()
     if job.tally.failures:
-        raise typer.Exit(status.ROWS_FAILED)
+        raise typer.Exit(console.ROWS_FAILED)
 
 
 def _refuse_recipe_flags(context: typer.Context) -> None:
@@ -144,8 +145,8 @@ def _refuse_recipe_flags(context: typer.Context) -> None:
 
 
 def _line_sender(name: str, path: Path, supervisor: "Supervisor") -> "Send":
-    from slotwise.api.link import Link
+    from slotwise.api.model_client import ModelClient
     from slotwise.api.openai.endpoints import answer_line
     from slotwise.models.installed import as_installed
 
-    return partial(answer_line, Link(as_installed(name, path), lambda: supervisor))
+    return partial(answer_line, ModelClient(as_installed(name, path), lambda: supervisor))

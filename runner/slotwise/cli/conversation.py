@@ -6,9 +6,9 @@ from queue import SimpleQueue
 
 from msgspec.structs import asdict
 
+from slotwise.cli.console import escape_output
 from slotwise.cli.flags import GenerationFlags
-from slotwise.cli.stdout import escape_output
-from slotwise.client.host import Host
+from slotwise.client.host import LoopThread
 from slotwise.client.inputs import PromptLike
 from slotwise_protocol.errors import SlotwiseError
 from slotwise_protocol.messages import Delta
@@ -16,7 +16,7 @@ from slotwise_protocol.request import Message, Options
 
 
 class Conversation:
-    def __init__(self, host: Host, options: Options, flags: GenerationFlags) -> None:
+    def __init__(self, host: LoopThread, options: Options, flags: GenerationFlags) -> None:
         self._host = host
         self._history: list[Message] = []
         has_template = host.model.info.chat_template is not None

@@ -8,13 +8,11 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from slotwise.cli import status
+from slotwise.cli import console
 from slotwise.cli.batch import batch
-from slotwise.cli.completion import use_own_zsh_script
-from slotwise.cli.list import list_models
 from slotwise.cli.plan import plan
 from slotwise.cli.ps import ps
-from slotwise.cli.pull import pull
+from slotwise.cli.pull import list_models, pull
 from slotwise.cli.run import run
 from slotwise.cli.runner import runner
 from slotwise.cli.serve import serve
@@ -31,6 +29,21 @@ app = typer.Typer(
 for command in (batch, serve, run, plan, pull, ps, runner):
     app.command()(command)
 app.command("list")(list_models)
+
+_ZSH_SCRIPT = """
+#compdef %(prog_name)s
+
+%(complete_func)s() {
+  local typed=${words[1,CURRENT]}
+  compset -P 1 '--*='
+  eval "$(_TYPER_COMPLETE_ARGS=$typed %(autocomplete_var)s=complete_zsh %(prog_name)s)"
+}
+
+compdef %(complete_func)s %(prog_name)s
+if [[ $zsh_eval_context[-1] == loadautofunc ]]; then
+  %(complete_func)s
+fi
+"""
 
 
 def _show_version(wanted: bool) -> None:
@@ -57,23 +70,23 @@ def main() -> None:
     try:
         app(prog_name="slotwise")
     except KeyboardInterrupt:
-        _leave(status.INTERRUPTED)
+        _leave(console.INTERRUPTED)
     except SystemExit as leaving:
-        if leaving.code in (status.INTERRUPTED, status.TERMINATED):
+        if leaving.code in (console.INTERRUPTED, console.TERMINATED):
             _leave(int(leaving.code))
         raise
     except Exception as error:
         if os.environ.get("SLOTWISE_DEBUG"):
             raise
         print(f"slotwise: {_explain(error)}", file=sys.stderr)
-        sys.exit(status.STOPPED)
+        sys.exit(console.STOPPED)
 
 
 def _terminate(*_: object) -> NoReturn:
     # The exception can land where it is swallowed, as in a finalizer, or leave a lock held.
-    signal.signal(signal.SIGALRM, lambda *_: _leave(status.TERMINATED))
+    signal.signal(signal.SIGALRM, lambda *_: _leave(console.TERMINATED))
     signal.alarm(_CLEAN_UP_S)
-    sys.exit(status.TERMINATED)
+    sys.exit(console.TERMINATED)
 
 
 def _explain(error: Exception) -> str:
@@ -91,3 +104,12 @@ def _leave(code: int) -> NoReturn:
     with suppress(OSError):
         sys.stdout.flush()
     os._exit(code)
+
+
+def use_own_zsh_script() -> None:
+    """typer's does nothing at the first Tab, when zsh loads it, nor after `--flag=`."""
+    # typer has no public way. If this table moves, its own script still works from the second Tab.
+    with suppress(ImportError):
+        from typer._completion_shared import _completion_scripts
+
+        _completion_scripts["zsh"] = _ZSH_SCRIPT

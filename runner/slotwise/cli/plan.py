@@ -3,6 +3,7 @@
 import re
 from typing import TYPE_CHECKING, Annotated
 
+from slotwise.cli.console import print_table
 from slotwise.cli.flags import Loading, ModelName, bad_flag, flag, with_groups
 
 if TYPE_CHECKING:
@@ -56,7 +57,6 @@ def _sizes_bytes(text: str) -> list[int]:
 
 
 def _show(found: "MemoryPlan", kv_type: str) -> None:
-    from slotwise.cli.table import print_table
 
     headings = ("DEVICE", "LAYERS", "WEIGHTS #", "POOL =", "COMPUTE +", "TOTAL", "FREE", "")
     print_table(headings, map(_row, found.devices))

@@ -16,10 +16,10 @@ from typing import Self
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
-from slotwise.cli.stdout import escape_output
+from slotwise.cli.console import escape_output
 from slotwise.client import Model
 from slotwise.jobs.batch_lines import LinesTask
-from slotwise.jobs.dry_run import DryRun
+from slotwise.jobs.dry_run import JobPreview
 from slotwise.jobs.formats import name_of
 from slotwise.jobs.job import Job
 from slotwise.jobs.rows import Row
@@ -212,7 +212,7 @@ def by_cause(failures: Counter[str], verb: str) -> str:
     return f"{failures.total():,} {verb} ({causes})" if causes else f"none {verb}"
 
 
-def show_dry_run(trial: DryRun, path: Path, settings: Settings) -> None:
+def show_dry_run(trial: JobPreview, path: Path, settings: Settings) -> None:
     with repeating(lambda: f"Counting tokens: {trial.rows:,}/{trial.total:,} rows"):
         trial.count_tokens(path, settings)
     escape_output()
@@ -226,7 +226,7 @@ def show_dry_run(trial: DryRun, path: Path, settings: Settings) -> None:
     print(f"{by_cause(trial.failures, 'would fail').capitalize()}. Nothing was written.")
 
 
-def _show_lengths(trial: DryRun, options: Options) -> None:
+def _show_lengths(trial: JobPreview, options: Options) -> None:
     lengths, window = trial.lengths, trial.window
     tokens = sum(length * rows for length, rows in lengths.items())
     print(

@@ -6,9 +6,9 @@ from datetime import UTC, datetime, timedelta
 import msgspec
 import typer
 
-from slotwise.cli.address import Address
-from slotwise.cli.fallbacks import fall_back
+from slotwise.cli.console import print_table
 from slotwise.cli.flags import with_groups
+from slotwise.cli.server_flags import Address, fall_back
 from slotwise_protocol.errors import ErrorCode, SlotwiseError
 
 _TIMEOUT_S = 10
@@ -34,8 +34,6 @@ class _Reply(msgspec.Struct):
 def ps(context: typer.Context, address: Address) -> None:
     """List the models that the running server has loaded."""
     from rich.filesize import decimal
-
-    from slotwise.cli.table import print_table
 
     fall_back(context, address)
     rows = [

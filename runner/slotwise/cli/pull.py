@@ -1,4 +1,4 @@
-"""`slotwise pull`, and the progress display of every command that may download."""
+"""`slotwise pull` and `list`, and the progress display of every command that may download."""
 
 import sys
 from collections.abc import Iterator
@@ -8,6 +8,7 @@ from typing import Annotated
 
 import typer
 
+from slotwise.cli.console import print_table
 from slotwise.models.progress import Progress, progress_lines
 
 
@@ -57,3 +58,16 @@ def _bar() -> Iterator[Progress]:
     finally:
         if display.live.is_started:
             display.stop()
+
+
+def list_models() -> None:
+    """List the models on this machine: those pulled, and those in Ollama's store."""
+    from rich.filesize import decimal
+
+    from slotwise.models.installed import installed
+
+    rows = (
+        (m.name, m.source, decimal(m.size_bytes), f"{m.modified.astimezone():%Y-%m-%d %H:%M}")
+        for m in installed()
+    )
+    print_table(("NAME", "SOURCE", "SIZE", "MODIFIED"), rows)

@@ -23,7 +23,7 @@ def run(
     """Stream one answer, or chat in the terminal."""
     from slotwise.cli.conversation import Conversation
     from slotwise.cli.pull import fetch
-    from slotwise.client.host import Host
+    from slotwise.client.host import LoopThread
     from slotwise.client.opening import model_defaults
 
     settings = loading.settings(replicas=1)
@@ -34,7 +34,7 @@ def run(
         prompt = sys.stdin.buffer.read().decode("utf-8-sig")
     if prompt is not None and not prompt.strip():
         raise bad_flag("PROMPT", "it is empty")
-    with closing(Host(fetch(model), settings, use_uvloop=True, defaults=defaults)) as host:
+    with closing(LoopThread(fetch(model), settings, use_uvloop=True, defaults=defaults)) as host:
         conversation = Conversation(host, options, generation)
         if prompt is None:
             conversation.chat()

@@ -9,9 +9,8 @@ from typing import Annotated, Any
 import typer
 
 from slotwise.api.duration import seconds
-from slotwise.cli.address import Address
-from slotwise.cli.fallbacks import fall_back
 from slotwise.cli.flags import Loading, Replicas, flag, with_groups
+from slotwise.cli.server_flags import Address, fall_back
 from slotwise.settings import Settings
 
 
@@ -82,7 +81,7 @@ def serve(
     import anyio
 
     from slotwise.api import server
-    from slotwise.api.config import ServerConfig
+    from slotwise.api.service import ServerConfig
     from slotwise.cli.pull import fetch
     from slotwise.models.installed import as_installed
 

@@ -9,10 +9,10 @@ from queue import SimpleQueue
 from typing import TYPE_CHECKING, Any, Generic, Literal, Self, Unpack, overload
 
 from slotwise.client.answer import Answer, PromptError, T
-from slotwise.client.host import Host, result
+from slotwise.client.host import LoopThread, result
 from slotwise.client.inputs import PromptLike, check_many
 from slotwise.client.keywords import EmbedKeywords, Keywords, PromptKeywords
-from slotwise.client.model import Asking, ModelStatus, Prompts, Schema, Stream
+from slotwise.client.model import ModelStatus, Prompts, Query, Schema, Stream
 from slotwise.request.flight import Flight
 from slotwise_protocol.messages import Delta
 
@@ -23,7 +23,7 @@ _END = object()
 
 
 class BlockingStream(Generic[T]):
-    def __init__(self, host: Host, stream: Stream[T]) -> None:
+    def __init__(self, host: LoopThread, stream: Stream[T]) -> None:
         self._host = host
         self._stream = stream
 
@@ -43,7 +43,7 @@ class BlockingStream(Generic[T]):
 class BlockingModel(ModelStatus):
     """Any number of threads may call it at once. Ctrl-C cancels the call that it interrupts."""
 
-    def __init__(self, host: Host) -> None:
+    def __init__(self, host: LoopThread) -> None:
         super().__init__(host.model.supervisor, host.model.defaults)
         self._host = host
         self._model = host.model
@@ -70,8 +70,8 @@ class BlockingModel(ModelStatus):
         self, prompt: PromptLike, *, schema: Schema[T] = None, **keywords: Unpack[Keywords]
     ) -> Iterator[BlockingStream[T]]:
         """Yields a stream of deltas. Leaving the block cancels the request."""
-        asking = Asking(self, schema, keywords)
-        stream = self._host.call(lambda: asking.stream(prompt))
+        query = Query(self, schema, keywords)
+        stream = self._host.call(lambda: query.stream(prompt))
         try:
             yield BlockingStream(self._host, stream)
         finally:
@@ -109,8 +109,8 @@ class BlockingModel(ModelStatus):
         **keywords: Unpack[Keywords],
     ) -> Generator[Answer[T] | PromptError]:
         """Answers each prompt, reading them lazily. Closing or dropping it cancels the rest."""
-        asking = Asking(self, schema, keywords)
-        return self._results(asking.map(prompts, ordered, return_exceptions))
+        query = Query(self, schema, keywords)
+        return self._results(query.map(prompts, ordered, return_exceptions))
 
     def embed(self, texts: str | Iterable[str], **keywords: Unpack[EmbedKeywords]) -> "Vectors":
         """A row for each text, or one vector for one text."""

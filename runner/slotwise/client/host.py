@@ -26,7 +26,7 @@ from slotwise_protocol.errors import ErrorCode, SlotwiseError
 T = TypeVar("T")
 
 
-class Host:
+class LoopThread:
     def __init__(
         self,
         path: Path,

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Unpack
 import anyio
 
 from slotwise.client.blocking import BlockingModel
-from slotwise.client.host import Host
+from slotwise.client.host import LoopThread
 from slotwise.client.keywords import SettingsKeywords
 from slotwise.client.model import Model, running
 from slotwise.models.installed import find
@@ -25,7 +25,7 @@ def load(model: ModelName, **settings: Unpack[SettingsKeywords]) -> BlockingMode
     """A model that stays until it is closed or dropped, or the interpreter exits."""
     checked = Settings.checked(**settings)
     path = resolve(os.fspath(model), progress_lines())
-    return BlockingModel(Host(path, checked, defaults=model_defaults(model, checked)))
+    return BlockingModel(LoopThread(path, checked, defaults=model_defaults(model, checked)))
 
 
 def open(model: ModelName, **settings: Unpack[SettingsKeywords]) -> "Opening":

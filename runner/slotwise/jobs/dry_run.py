@@ -5,12 +5,11 @@ from collections.abc import Iterable
 from contextlib import aclosing, closing
 from pathlib import Path
 
-from slotwise.client.host import Host
+from slotwise.client.host import LoopThread
 from slotwise.client.model import Model
 from slotwise.jobs.agenda import Agenda
-from slotwise.jobs.answers import Answers
 from slotwise.jobs.formats import name_of
-from slotwise.jobs.recipe import RecipeTask
+from slotwise.jobs.recipe_task import Answers, RecipeTask
 from slotwise.jobs.rows import Row, RowError
 from slotwise.jobs.survey import survey
 from slotwise.jobs.task import Attempt
@@ -21,7 +20,7 @@ SHOWN_PROMPTS = 3
 SHOWN_ROWS = 20
 
 
-class DryRun:
+class JobPreview:
     """Opening it reads the input. Another thread may watch `rows` while it counts."""
 
     def __init__(
@@ -37,7 +36,7 @@ class DryRun:
         self.notes: dict[int, str] = {}
 
     def count_tokens(self, path: Path, settings: Settings) -> None:
-        with closing(self._agenda), closing(Host(path, settings, use_uvloop=True)) as host:
+        with closing(self._agenda), closing(LoopThread(path, settings, use_uvloop=True)) as host:
             host.call(lambda: self._count(host.model, settings.max_queue))
 
     async def _count(self, model: Model, max_choices: int) -> None:

@@ -12,9 +12,7 @@ import anyio
 from slotwise.jobs.agenda import Agenda
 from slotwise.jobs.formats import STDIN, name_of, read_rows
 from slotwise.jobs.journal import Journal, State
-from slotwise.jobs.output import Output
-from slotwise.jobs.parquet_output import ParquetOutput
-from slotwise.jobs.recorder import Recorder
+from slotwise.jobs.output import Output, ParquetOutput, Recorder
 from slotwise.jobs.rows import Row, refusal
 from slotwise.jobs.survey import survey
 from slotwise.jobs.task import CUT_MARK, Answerer, Attempt, Result, Task

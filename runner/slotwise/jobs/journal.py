@@ -53,7 +53,7 @@ class State(msgspec.Struct):
     published: dict[str, str] = {}
 
 
-class Entry(NamedTuple):
+class JournalEntry(NamedTuple):
     digest: bytes
     round: int
     attempt: int
@@ -119,13 +119,13 @@ class Journal:
             database.execute("INSERT OR REPLACE INTO rows SELECT * FROM replacements")
             database.execute("DELETE FROM replacements")
 
-    def entry(self, position: int) -> Entry | None:
+    def entry(self, position: int) -> JournalEntry | None:
         lines = "iif(cause IS NOT NULL OR instr(lines, ?2), lines, x'')"
         select = f"SELECT digest, round, attempt, cause, {lines} FROM"
         where = "WHERE position = ?1"
         query = f"{select} replacements {where} UNION ALL {select} rows {where} LIMIT 1"
         found = self._database.execute(query, (position, CUT_MARK)).fetchone()
-        return Entry(*found) if found else None
+        return JournalEntry(*found) if found else None
 
     def lines_after(self, position: int) -> Iterator[bytes]:
         """The output of the rows after `position`, up to the first that is not finished."""

@@ -7,13 +7,12 @@ from functools import partial
 from itertools import chain, islice
 from pathlib import Path
 
-from slotwise.client.host import Host
+from slotwise.client.host import LoopThread
 from slotwise.client.model import Model
-from slotwise.jobs.answers import Answers
 from slotwise.jobs.batch_lines import Ids, LinesTask, Send, is_batch_line
 from slotwise.jobs.cluster.connection import connected
 from slotwise.jobs.job import Job
-from slotwise.jobs.recipe import RecipeTask
+from slotwise.jobs.recipe_task import Answers, RecipeTask
 from slotwise.jobs.rows import Row, refusal
 from slotwise.jobs.task import Answerer
 from slotwise.models.fingerprint import fingerprint
@@ -67,7 +66,7 @@ def started(
 ) -> Iterator[tuple[Future[None], Model]]:
     """Runs the job on another thread until the block ends. `sender` is for batch lines."""
     settings = RunnerSettings.of(settings, fingerprint=job.model)
-    with closing(Host(path, settings, provisioner, use_uvloop=True)) as host:
+    with closing(LoopThread(path, settings, provisioner, use_uvloop=True)) as host:
         model = host.model
         answer: Answerer
         if isinstance(job.task, LinesTask):

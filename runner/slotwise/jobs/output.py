@@ -1,11 +1,20 @@
-"""The JSONL output. It is always a prefix of the journal's lines, which is all its state."""
+"""The output file. As JSONL it is a prefix of the journal's lines, which is all its state."""
 
 import fcntl
 import os
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from hashlib import file_digest
 from pathlib import Path
+
+import anyio
 
 from slotwise.jobs.journal import Journal
 from slotwise.jobs.rows import refusal
+from slotwise.jobs.task import Attempt, Result
+
+SAVE_EVERY_S = 0.2
+MAX_UNSAVED = 1024
 
 
 class Output:
@@ -86,3 +95,104 @@ class Output:
     def _cut(self) -> None:
         os.ftruncate(self._descriptor, self._offset)
         os.fsync(self._descriptor)
+
+
+class ParquetOutput(Output):
+    """Parquet cannot grow, so the rows gather as JSONL beside it and are converted at the end."""
+
+    def __init__(self, path: Path) -> None:
+        self._target = Path(os.path.realpath(path))
+        self._draft = Path(f"{self._target}.part")
+        super().__init__(path, Path(f"{self._target}.jsonl"))
+
+    @property
+    def files(self) -> list[Path]:
+        return [self.path, self.lines_path, self._draft]
+
+    def follows(self, journal: Journal) -> bool:
+        return super().follows(journal) and _digest(self.path) in ("", *journal.state.published)
+
+    def publish(self, journal: Journal) -> None:
+        from slotwise.jobs.formats.parquet import write_parquet
+
+        present, lines = _digest(self.path), _digest(self.lines_path)
+        held = journal.state.published.get(present)
+        if held != lines:
+            try:
+                write_parquet(self.lines_path, self._draft)
+                _sync(self._draft)
+                # Whichever of the two files a crash leaves, the journal knows it.
+                old = {present: held} if held else {}
+                journal.state.published = old | {_digest(self._draft): lines}
+                journal.save_state()
+                self._draft.replace(self._target)
+            finally:
+                self._draft.unlink(missing_ok=True)
+            _sync(self._target.parent)
+        self._provisional = True  # the lines have served
+
+    def clear(self) -> None:
+        super().clear()
+        self._target.unlink(missing_ok=True)
+        _sync(self._target.parent)
+
+
+def _digest(path: Path) -> str:
+    if not path.exists() or not path.stat().st_size:
+        return ""
+    with path.open("rb") as file:
+        return file_digest(file, "sha256").hexdigest()
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+class Recorder:
+    """Takes finished rows to the journal and on to the output, in batches and off the loop."""
+
+    def __init__(self, journal: Journal, output: Output) -> None:
+        self._journal, self._output = journal, output
+        self._unsaved: list[tuple[Attempt, Result]] = []
+        self._saving = anyio.Lock()
+
+    @asynccontextmanager
+    async def saving(self) -> AsyncIterator[None]:
+        """However the block ends, what was added is saved."""
+        try:
+            async with anyio.create_task_group() as tasks:
+                tasks.start_soon(self._keep_saving)
+                yield
+                tasks.cancel_scope.cancel()
+        except ExceptionGroup as group:
+            raise group.exceptions[0] from None
+        finally:
+            with anyio.CancelScope(shield=True):
+                await self._save()
+                await anyio.to_thread.run_sync(self._output.settle, self._journal)
+
+    async def add(self, attempt: Attempt, result: Result) -> None:
+        """Waits if the disk is behind."""
+        self._unsaved.append((attempt, result))
+        if len(self._unsaved) >= MAX_UNSAVED:
+            await self._save(at_least=MAX_UNSAVED)
+
+    async def _keep_saving(self) -> None:
+        while True:
+            await anyio.sleep(SAVE_EVERY_S)
+            await self._save()
+
+    async def _save(self, at_least: int = 1) -> None:
+        async with self._saving:
+            if len(self._unsaved) >= at_least:
+                finished, self._unsaved = self._unsaved, []
+                with anyio.CancelScope(shield=True):
+                    await anyio.to_thread.run_sync(self._write, finished)
+
+    def _write(self, finished: list[tuple[Attempt, Result]]) -> None:
+        self._journal.record(finished)
+        self._output.extend(self._journal)

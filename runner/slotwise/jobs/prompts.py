@@ -27,7 +27,7 @@ _values = msgspec.json.Decoder(float_hook=float)
 _to_prompt = PromptReader()
 
 
-class Prompter:
+class RowPrompter:
     def __init__(self, recipe: Recipe) -> None:
         self._recipe = recipe
         self._template = None if recipe.prompt is None else Template(recipe.prompt, "--prompt")

@@ -26,6 +26,13 @@ _RETRY_S = 0.05
 
 
 @dataclass
+class _Raised:
+    """Tells an error that was raised from one that `work` gave as its result."""
+
+    error: Exception
+
+
+@dataclass
 class Flight(Generic[In, Out]):
     """`work` gets an item and its position. An error of it is raised in its result's place."""
 
@@ -39,8 +46,8 @@ class Flight(Generic[In, Out]):
 
     _running: dict[int, asyncio.Task[None]] = field(default_factory=dict)
     # Results, each with its item's weight.
-    _held: dict[int, tuple[Out | Exception, int]] = field(default_factory=dict)
-    _ready: deque[tuple[Out | Exception, int]] = field(default_factory=deque)
+    _held: dict[int, tuple[Out | _Raised, int]] = field(default_factory=dict)
+    _ready: deque[tuple[Out | _Raised, int]] = field(default_factory=deque)
     _weight: int = 0
     _released: int = 0
     _feeder: asyncio.Task[None] | None = None
@@ -71,8 +78,8 @@ class Flight(Generic[In, Out]):
         result, weight = self._ready.popleft()
         self._weight -= weight
         self._notify()
-        if isinstance(result, Exception):
-            raise result
+        if isinstance(result, _Raised):
+            raise result.error
         return result
 
     def close(self) -> None:
@@ -103,11 +110,11 @@ class Flight(Generic[In, Out]):
         return not is_stalled and self._weight < self.capacity()
 
     async def _run(self, item: In, position: int, weight: int) -> None:
-        result: Out | Exception
+        result: Out | _Raised
         try:
             result = await self.when_there_is_room(lambda: self.work(item, position))
         except Exception as error:
-            result, self.max_held = error, 0  # nothing after it will be read
+            result, self.max_held = _Raised(error), 0  # nothing after it will be read
         del self._running[position]
         self._weight -= weight
         self._held[position if self.ordered else self._released] = result, weight

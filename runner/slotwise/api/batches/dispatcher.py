@@ -1,24 +1,29 @@
 """Runs the unfinished batches of the data folder, one at a time and oldest first."""
 
+import heapq
 import logging
 import time
 from collections.abc import Iterable
 from contextlib import suppress
-from typing import IO
+from typing import IO, Literal
 
 import anyio
 from aiohttp import web
 from anyio.abc import TaskGroup
 from anyio.to_thread import run_sync
 
-from slotwise.api.batches.board import Board
-from slotwise.api.batches.lane import Lane, other_model
-from slotwise.api.batches.records import Batch, Fault, Faults
-from slotwise.api.batches.run import Run
+from slotwise.api.batches.records import Batch, BatchError, BatchErrors
+from slotwise.api.batches.run import BatchRun
+from slotwise.api.batches.sender import LineSender, other_model
 from slotwise.api.batches.store import Store
 from slotwise.api.service import Service
 from slotwise.request.openai import HttpError
 from slotwise_protocol.errors import ErrorCode, SlotwiseError
+
+# `elsewhere` is with another server, and `no_model` names models that this one does not have.
+BatchState = Literal["running", "queued", "paused", "elsewhere", "no_model", "ended"]
+
+_MAX_ENDED = 4
 
 log = logging.getLogger(__name__)
 
@@ -27,10 +32,37 @@ _LOOK_EVERY_S = 2.0
 _MAX_PAUSE_S = 120.0
 
 
+class BatchStates:
+    """What the dispatcher last saw of each batch, so that watching them takes no disk."""
+
+    def __init__(self) -> None:
+        self.unfinished: dict[str, tuple[Batch, BatchState]] = {}
+        self._ended: dict[str, Batch] = {}
+
+    def note(self, batch: Batch, state: BatchState) -> None:
+        if batch.live:
+            self.unfinished[batch.id] = batch, state
+            return
+        self.unfinished.pop(batch.id, None)
+        self._ended[batch.id] = batch
+        if len(self._ended) > _MAX_ENDED:
+            del self._ended[next(iter(self._ended))]
+
+    def keep_only(self, ids: Iterable[str]) -> None:
+        """Forgets those that another server has finished."""
+        self.unfinished = {id: self.unfinished[id] for id in ids if id in self.unfinished}
+
+    def listed(self, most: int) -> list[tuple[Batch, BatchState]]:
+        """The running ones and the oldest others, `most` in all. Then those that ended last."""
+        entries = self.unfinished.values()
+        first = heapq.nsmallest(most, entries, key=lambda e: (e[1] != "running", e[0].id))
+        return [*first, *((batch, "ended") for batch in reversed(self._ended.values()))]
+
+
 class Dispatcher:
     def __init__(self, service: Service) -> None:
         self.store = Store(service.config.data_dir, service.config.api_key)
-        self.board = Board()
+        self.states = BatchStates()
         self._service = service
         self._held: set[str] = set()
         self._answering: str | None = None
@@ -47,7 +79,7 @@ class Dispatcher:
                 while True:
                     self._changed = anyio.Event()
                     with suppress(OSError):
-                        self.board.keep_only(ids := await run_sync(self.store.unfinished))
+                        self.states.keep_only(ids := await run_sync(self.store.unfinished))
                         for id in ids:
                             # Requests for a batch that cannot be read say why.
                             with suppress(HttpError, OSError):
@@ -68,7 +100,7 @@ class Dispatcher:
             with suppress(SlotwiseError):
                 batch.models[name] = (await self._service.find(name)).identity
 
-    async def lacks(self, batch: Batch) -> SlotwiseError | None:
+    async def missing_model(self, batch: Batch) -> SlotwiseError | None:
         """Why this server cannot run the batch, if one of its models is not here."""
         for name, wanted in batch.models.items():
             with suppress(SlotwiseError):
@@ -88,29 +120,29 @@ class Dispatcher:
         batch = await run_sync(self.store.load, Batch, id)
         needs_model = batch.status == "in_progress"
         if needs_model and self._answering:
-            self.board.note(batch, "queued")
-        elif needs_model and await self.lacks(batch):
-            self.board.note(batch, "no_model")
+            self.states.note(batch, "queued")
+        elif needs_model and await self.missing_model(batch):
+            self.states.note(batch, "no_model")
         elif lock := await run_sync(self.store.claim, id):
             self._held.add(id)
             self._answering = id if needs_model else self._answering
             tasks.start_soon(self._hold, id, lock)
         else:
-            self.board.note(batch, "elsewhere")
+            self.states.note(batch, "elsewhere")
 
     async def _hold(self, id: str, lock: IO[bytes]) -> None:
         with lock:
             try:
                 # Read again: the last holder may have ended it since.
                 if (batch := await run_sync(self.store.load, Batch, id)).live:
-                    self.board.note(batch, "running")
-                    if batch.version == 1 and not await self.lacks(batch):
+                    self.states.note(batch, "running")
+                    if batch.version == 1 and not await self.missing_model(batch):
                         # It knows its models by name. From here on they are these.
                         await self.bind(batch, list(batch.models))
                         await run_sync(self.store.save, batch)
-                    await Run(self.store, batch, Lane(self._service, batch)).to_end()
+                    await BatchRun(self.store, batch, LineSender(self._service, batch)).to_end()
                     log.info("%s is %s", id, batch.status)
-                self.board.note(batch, "ended")
+                self.states.note(batch, "ended")
                 await run_sync(self.store.close_work, id)
                 self._pauses.pop(id, None)
             except Exception as error:
@@ -128,9 +160,9 @@ class Dispatcher:
         log.warning("%s is paused for %.0f s: %s", id, pause_s, error, exc_info=not known)
         with suppress(HttpError, OSError):
             batch = await run_sync(self.store.load, Batch, id)
-            self.board.note(batch, "paused")
-            batch.errors = Faults(
-                [Fault(ErrorCode.UNAVAILABLE, f"paused, to go on later: {error}")]
+            self.states.note(batch, "paused")
+            batch.errors = BatchErrors(
+                [BatchError(ErrorCode.UNAVAILABLE, f"paused, to go on later: {error}")]
             )
             await run_sync(self.store.save, batch)
 

@@ -56,15 +56,15 @@ class Counts(Struct):
     failed: int = 0
 
 
-class Fault(Struct):
+class BatchError(Struct):
     code: str
     message: str
     param: str | None = None
     line: int | None = None
 
 
-class Faults(Struct):
-    data: list[Fault]
+class BatchErrors(Struct):
+    data: list[BatchError]
     object: str = "list"
 
 
@@ -79,7 +79,7 @@ class Batch(Record, kw_only=True):
     metadata: dict[str, str] | None = None
     status: str = "in_progress"
     request_counts: Counts = field(default_factory=Counts)
-    errors: Faults | None = None
+    errors: BatchErrors | None = None
     output_file_id: str | None = None
     error_file_id: str | None = None
     in_progress_at: int | None = None
@@ -100,5 +100,5 @@ class Batch(Record, kw_only=True):
     def live(self) -> bool:
         return self.status in ("in_progress", "cancelling")
 
-    def fail(self, *faults: Fault) -> None:
-        self.status, self.failed_at, self.errors = "failed", now(), Faults(list(faults))
+    def fail(self, *faults: BatchError) -> None:
+        self.status, self.failed_at, self.errors = "failed", now(), BatchErrors(list(faults))

@@ -14,10 +14,9 @@ from anyio.to_thread import run_sync
 from msgspec import Meta, Struct
 
 from slotwise.api.batches.dispatcher import DISPATCHER
-from slotwise.api.batches.records import Batch, Fault, Faults, File, Record
+from slotwise.api.batches.inputs import receive, validate
+from slotwise.api.batches.records import Batch, BatchError, BatchErrors, File, Record
 from slotwise.api.batches.store import Store
-from slotwise.api.batches.upload import receive
-from slotwise.api.batches.validation import validate
 from slotwise.api.body import read_body
 from slotwise.api.openai.endpoints import ENDPOINTS
 from slotwise.api.responses import json_response
@@ -34,7 +33,7 @@ class NewBatch(Struct):
     metadata: Annotated[dict[_Short, _Short], Meta(max_length=16)] | None = None
 
 
-class Query(Struct):
+class ListQuery(Struct):
     after: str | None = None
     limit: Annotated[int, Meta(ge=1, le=10_000)] | None = None
     order: Literal["asc", "desc"] = "desc"
@@ -86,7 +85,7 @@ async def add_batch(request: web.Request) -> web.Response:
             with anyio.CancelScope(shield=True):
                 await run_sync(store.close_work, batch.id)
     if not runs:
-        dispatcher.board.note(batch, "ended")
+        dispatcher.states.note(batch, "ended")
     dispatcher.wake()
     return json_response(batch.shown())
 
@@ -99,8 +98,10 @@ async def list_batches(request: web.Request) -> web.Response:
 
 async def show_batch(request: web.Request) -> web.Response:
     batch = await run_sync(_store(request).load, Batch, request.match_info["id"])
-    if batch.status == "in_progress" and (error := await request.app[DISPATCHER].lacks(batch)):
-        batch.errors = Faults([Fault(error.code, error.message, "model")])
+    if batch.status == "in_progress" and (
+        error := await request.app[DISPATCHER].missing_model(batch)
+    ):
+        batch.errors = BatchErrors([BatchError(error.code, error.message, "model")])
     return json_response(batch.shown())
 
 
@@ -118,9 +119,9 @@ def _store(request: web.Request) -> Store:
     return request.app[DISPATCHER].store
 
 
-def _query(request: web.Request) -> Query:
+def _query(request: web.Request) -> ListQuery:
     try:
-        return msgspec.convert(dict(request.query), Query, strict=False)
+        return msgspec.convert(dict(request.query), ListQuery, strict=False)
     except msgspec.ValidationError as error:
         raise SlotwiseError.invalid(error) from None
 

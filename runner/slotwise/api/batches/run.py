@@ -7,9 +7,9 @@ from functools import partial
 import anyio
 from anyio.to_thread import run_sync
 
-from slotwise.api.batches.lane import Lane
-from slotwise.api.batches.pacing import paced
+from slotwise.api.batches.inputs import paced
 from slotwise.api.batches.records import Batch, Counts, File, now
+from slotwise.api.batches.sender import LineSender
 from slotwise.api.batches.store import Store
 from slotwise.jobs.batch_lines import LinesTask, has_failed, not_run
 from slotwise.jobs.formats import read_rows
@@ -27,9 +27,9 @@ class _Unordered(LinesTask):
         return Demand(size_bytes=len(row.source))
 
 
-class Run:
-    def __init__(self, store: Store, batch: Batch, lane: Lane) -> None:
-        self._store, self._batch, self._lane = store, batch, lane
+class BatchRun:
+    def __init__(self, store: Store, batch: Batch, sender: LineSender) -> None:
+        self._store, self._batch, self._sender = store, batch, sender
         self._task = LinesTask(endpoint=batch.endpoint)
         self._work = store.work(batch.id)
 
@@ -41,7 +41,7 @@ class Run:
             await self._answer_rows()
         if batch.cancelling_at:
             async with self._job(_Unordered()) as job:
-                await job.run(_cancelled, self._lane.max_choices)
+                await job.run(_cancelled, self._sender.max_choices)
                 batch.request_counts = _counts(job)
         await run_sync(self._publish)
 
@@ -50,8 +50,8 @@ class Run:
             try:
                 async with anyio.create_task_group() as tasks:
                     tasks.start_soon(self._watch, job, tasks.cancel_scope)
-                    answer = partial(self._task.answer, self._lane.send)
-                    await job.run(answer, self._lane.max_choices)
+                    answer = partial(self._task.answer, self._sender.send)
+                    await job.run(answer, self._sender.max_choices)
                     tasks.cancel_scope.cancel()
             except ExceptionGroup as group:
                 raise group.exceptions[0] from None
@@ -60,7 +60,7 @@ class Run:
     async def _watch(self, job: Job, running: anyio.CancelScope) -> None:
         batch = self._batch
         while not (asked_at := await run_sync(self._store.cancel_asked_at, batch.id)):
-            self._lane.give_way()
+            self._sender.give_way()
             if (counts := _counts(job)) != batch.request_counts:
                 batch.request_counts = counts
                 await run_sync(self._store.save, batch)

@@ -14,7 +14,7 @@ STATE_PATH = "/dashboard/state"
 
 async def state(request: web.Request) -> web.Response:
     app = request.app
-    response = json_response(snapshot(app[SERVICE], app[PACE], app[DISPATCHER].board))
+    response = json_response(snapshot(app[SERVICE], app[PACE], app[DISPATCHER].states))
     response.headers["Cache-Control"] = "no-store"
     return response
 

@@ -7,7 +7,7 @@ batch's metadata is whatever its client sent.
 import time
 from collections import Counter
 
-from slotwise.api.batches.board import Board, Standing
+from slotwise.api.batches.dispatcher import BatchState, BatchStates
 from slotwise.api.batches.records import Batch
 from slotwise.api.dashboard.pace import Pace
 from slotwise.api.dashboard.waits import Reason, longest_wait_s, running_at, waits_at, waits_of
@@ -25,7 +25,7 @@ _MAX_BATCHES = 8
 _REFUSING_S = 10.0
 
 
-def snapshot(service: Service, pace: Pace, board: Board) -> Json:
+def snapshot(service: Service, pace: Pace, states: BatchStates) -> Json:
     manager = service.manager
     return {
         "draining": service.draining,
@@ -34,8 +34,8 @@ def snapshot(service: Service, pace: Pace, board: Board) -> Json:
         "failures": [
             {"name": name, "cause": _cause(why)} for name, why in manager.failures.items()
         ],
-        "batches": [_batch(*entry, service.draining) for entry in board.listed(_MAX_BATCHES)],
-        "unlisted_batches": max(0, len(board.unfinished) - _MAX_BATCHES),
+        "batches": [_batch(*entry, service.draining) for entry in states.listed(_MAX_BATCHES)],
+        "unlisted_batches": max(0, len(states.unfinished) - _MAX_BATCHES),
     }
 
 
@@ -87,10 +87,10 @@ def _replica(replica: Replica, waits: Counter[Reason], pace: Pace) -> Json:
     }
 
 
-def _batch(batch: Batch, standing: Standing, draining: bool) -> Json:
+def _batch(batch: Batch, seen: BatchState, draining: bool) -> Json:
     state = batch.status
     if state == "in_progress":
-        state = "stopped" if draining and standing != "elsewhere" else standing
+        state = "stopped" if draining and seen != "elsewhere" else seen
     return {"id": batch.id, "state": state, "rows": batch.request_counts}
 
 

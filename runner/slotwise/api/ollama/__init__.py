@@ -2,9 +2,9 @@
 
 from aiohttp import web
 
-from slotwise.api.ollama import embed, generate, meta, models, pull
+from slotwise.api.ollama import embed, generate, models, pull
 
 
 def install(app: web.Application) -> None:
     app[pull.PULLS] = pull.Pulls()
-    app.add_routes([*meta.routes, *generate.routes, *embed.routes, *models.routes, *pull.routes])
+    app.add_routes([*generate.routes, *embed.routes, *models.routes, *pull.routes])

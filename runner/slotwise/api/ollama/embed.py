@@ -63,9 +63,9 @@ async def legacy(request: web.Request) -> web.Response:
 async def _embedded(
     request: web.Request, body: ModelRequest, model: Installed, inputs: dict[str, Text]
 ) -> list[Embedded]:
-    link = request.app[SERVICE].link(request, model, body.keep_alive_s)
-    options = body.options_for(link.defaults)
+    client = request.app[SERVICE].client(request, model, body.keep_alive_s)
+    options = body.options_for(client.defaults)
     if not inputs:
         await load_or_unload(request, model, body.keep_alive_s)
         return []
-    return await link.embed(inputs, options)
+    return await client.embed(inputs, options)

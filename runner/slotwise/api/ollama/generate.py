@@ -1,19 +1,22 @@
 """/api/generate and /api/chat. With nothing to answer, both load or unload the model."""
 
+from collections.abc import Iterable
+from itertools import takewhile
+from typing import Any
+
 from aiohttp import web
 from msgspec.structs import replace
 
 from slotwise.api.body import read_body
-from slotwise.api.link import Link
-from slotwise.api.ollama.prompt import prompt_of, system_tokens
-from slotwise.api.ollama.replies import Reply
+from slotwise.api.model_client import ModelClient
+from slotwise.api.ollama.replies import OllamaReply
 from slotwise.api.ollama.requests import ChatRequest, GenerateRequest, TextRequest
 from slotwise.api.responses import json_response, stream_lines
 from slotwise.api.service import SERVICE
 from slotwise.models.installed import Installed
 from slotwise.request.prompts import build_prompt, read_chat, read_tools
-from slotwise_protocol.errors import SlotwiseError
-from slotwise_protocol.request import Options, Prompt
+from slotwise_protocol.errors import SlotwiseError, refusal
+from slotwise_protocol.request import Chat, Message, Options, Prompt, Text, Tokens
 
 routes = web.RouteTableDef()
 
@@ -21,36 +24,36 @@ routes = web.RouteTableDef()
 @routes.post("/api/generate")
 async def generate(request: web.Request) -> web.StreamResponse:
     body = await read_body(request, GenerateRequest)
-    link, options = await _resolve(request, body)
-    reply = Reply(body.model or link.model.name, chat=False, with_context=not body.raw)
+    client, options = await _resolve(request, body)
+    reply = OllamaReply(body.model or client.model.name, chat=False, with_context=not body.raw)
     if not body.prompt:
-        reason = await load_or_unload(request, link.model, body.keep_alive_s)
+        reason = await load_or_unload(request, client.model, body.keep_alive_s)
         return json_response(reply.done(reason))
-    facts = await request.app[SERVICE].catalog.facts(link.model)
-    prompt = await prompt_of(body, link, bool(facts.template))
+    model_info = await request.app[SERVICE].catalog.model_info(client.model)
+    prompt = await _generate_prompt(body, client, bool(model_info.template))
     if options.keep != -1:
-        options = replace(options, keep=max(options.keep or 0, await system_tokens(body, link)))
-    return await _answer(request, body, link, prompt, options, reply)
+        options = replace(options, keep=max(options.keep or 0, await _system_tokens(body, client)))
+    return await _answer(request, body, client, prompt, options, reply)
 
 
 @routes.post("/api/chat")
 async def chat(request: web.Request) -> web.StreamResponse:
     body = await read_body(request, ChatRequest)
-    link, options = await _resolve(request, body)
-    reply = Reply(body.model or link.model.name, chat=True)
+    client, options = await _resolve(request, body)
+    reply = OllamaReply(body.model or client.model.name, chat=True)
     if not body.messages:
-        reason = await load_or_unload(request, link.model, body.keep_alive_s)
+        reason = await load_or_unload(request, client.model, body.keep_alive_s)
         return json_response(reply.done(reason))
     chat, system = replace(read_chat(body.messages), tools=read_tools(body.tools)), body.system
-    prompt = build_prompt(chat, link.defaults, system=system or None, **body.chat_fields())
-    return await _answer(request, body, link, prompt, options, reply)
+    prompt = build_prompt(chat, client.defaults, system=system or None, **body.chat_fields())
+    return await _answer(request, body, client, prompt, options, reply)
 
 
 async def load_or_unload(request: web.Request, model: Installed, keep_alive_s: float | None) -> str:
     """Says which it did."""
     service = request.app[SERVICE]
     if keep_alive_s != 0:
-        await service.link(request, model, keep_alive_s).loaded()
+        await service.client(request, model, keep_alive_s).loaded()
         return "load"
     if resident := service.manager.resident(model.path):
         service.manager.unload(resident)
@@ -59,26 +62,26 @@ async def load_or_unload(request: web.Request, model: Installed, keep_alive_s: f
     return "unload"
 
 
-async def _resolve(request: web.Request, body: TextRequest) -> tuple[Link, Options]:
+async def _resolve(request: web.Request, body: TextRequest) -> tuple[ModelClient, Options]:
     body.check()
     service = request.app[SERVICE]
-    link = service.link(request, await service.find(body.model), body.keep_alive_s)
-    return link, body.options_for(link.defaults)
+    client = service.client(request, await service.find(body.model), body.keep_alive_s)
+    return client, body.options_for(client.defaults)
 
 
 async def _answer(
     request: web.Request,
     body: TextRequest,
-    link: Link,
+    client: ModelClient,
     prompt: Prompt,
     options: Options,
-    reply: Reply,
+    reply: OllamaReply,
 ) -> web.StreamResponse:
-    resident = request.app[SERVICE].manager.resident(link.model.path)
+    resident = request.app[SERVICE].manager.resident(client.model.path)
     cold = resident is None or resident.supervisor.state != "ready"
     streamed = body.stream is not False
     try:
-        with link.generate(prompt, options, streamed) as stream:
+        with client.generate(prompt, options, streamed) as stream:
             if streamed:
                 return await stream_lines(request, reply.lines(stream, cold))
             return json_response(await reply.whole(stream, cold))
@@ -87,3 +90,54 @@ async def _answer(
         raise error.respelled(
             {"prompt": prompt_field, "constraint": body.constraint()[0]}
         ) from None
+
+
+async def _generate_prompt(
+    body: GenerateRequest, client: ModelClient, has_template: bool
+) -> Prompt:
+    assert body.prompt
+    plain = body.raw or not has_template
+    if body.think and (plain or body.context):
+        raise refusal("think", "it needs the model's chat template, and neither raw nor context")
+    fields = {} if plain else body.chat_fields()
+    prompt = build_prompt(
+        body.prompt, client.defaults, has_template, body.system or None, bool(body.raw), **fields
+    )
+    if not body.context:
+        return prompt
+    said = await client.detokenize(body.context, "context")
+    if plain:
+        return Tokens(body.context + await client.tokenize(Text(body.prompt), add_special=False))
+    # Clients send the same system prompt with every turn.
+    new = (
+        [Message("system", body.system)] if body.system and body.system.strip() not in said else []
+    )
+    turn = await _after_an_answer([*new, Message("user", body.prompt)], fields, client)
+    # An answer that ended by itself has the token that closes its turn already.
+    closed = turn[:1] == body.context[-1:]
+    return Tokens(body.context + (turn[1:] if closed else turn))
+
+
+async def _system_tokens(body: GenerateRequest, client: ModelClient) -> int:
+    """How much of the start of `context` is the system prompt, which the runner cannot tell."""
+    if not (body.context and (system := body.system or client.model.system)):
+        return 0
+    chat = Chat([Message("system", system), Message("user", "?")], **body.chat_fields())
+    opening = await client.tokenize(chat)
+    return len(_common_start(opening, body.context))
+
+
+def _common_start(one: Iterable[int], other: Iterable[int]) -> list[int]:
+    pairs = zip(one, other, strict=False)
+    return [token for token, _ in takewhile(lambda pair: pair[0] == pair[1], pairs)]
+
+
+async def _after_an_answer(
+    messages: list[Message], fields: dict[str, Any], client: ModelClient
+) -> list[int]:
+    """The tokens of these messages in the middle of a chat: what follows two unlike answers."""
+    chats = (
+        Chat([Message("user", "?"), Message("assistant", a), *messages], **fields) for a in "ab"
+    )
+    one, other = [await client.tokenize(chat) for chat in chats]
+    return _common_start(reversed(one), reversed(other))[::-1]

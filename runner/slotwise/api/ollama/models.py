@@ -1,20 +1,29 @@
-"""/api/tags, /api/show and /api/ps. None of them counts as using a model."""
+"""The routes that describe the server and its models. None of them counts as using a model."""
 
 from datetime import UTC, datetime, timedelta
+from importlib.metadata import version as installed_version
 
 import msgspec
 from aiohttp import web
 
 from slotwise.api.body import read_body
+from slotwise.api.catalog import ModelInfo
 from slotwise.api.duration import FOREVER_S
-from slotwise.api.facts import Facts
 from slotwise.api.ollama.requests import Named
 from slotwise.api.responses import json_response
 from slotwise.api.service import SERVICE
 from slotwise.models.installed import Installed
+from slotwise.request.openai import HttpError
 from slotwise_protocol.errors import SlotwiseError
 
 routes = web.RouteTableDef()
+
+# Clients compare it with Ollama's releases, so slotwise's own number would turn them away.
+API_VERSION = "0.24.0"
+_VERSION = {"version": API_VERSION, "slotwise": installed_version("slotwise")}
+
+_READ_ONLY = "it reads Ollama's store but never changes it. Use the `ollama` command"
+_UNSUPPORTED = ("create", "copy", "delete", "push", "blobs")
 
 
 @routes.get("/api/tags")
@@ -55,7 +64,7 @@ async def ps(request: web.Request) -> web.Response:
 async def show(request: web.Request) -> web.Response:
     body = await read_body(request, Named)
     model = await request.app[SERVICE].look_up(body.model or body.name)
-    facts = await request.app[SERVICE].catalog.facts(model)
+    model_info = await request.app[SERVICE].catalog.model_info(model)
     parameters = [
         f"{name} {msgspec.json.encode(item).decode()}"
         for name, value in model.parameters.items()
@@ -65,12 +74,12 @@ async def show(request: web.Request) -> web.Response:
         {
             "modelfile": _modelfile(model, parameters),
             "parameters": "\n".join(parameters),
-            "template": facts.template,
+            "template": model_info.template,
             "system": model.system or "",
             "messages": model.messages,
-            "details": facts.details,
-            "model_info": facts.metadata,
-            "capabilities": facts.capabilities,
+            "details": model_info.details,
+            "model_info": model_info.metadata,
+            "capabilities": model_info.capabilities,
             "modified_at": model.modified,
         }
     )
@@ -78,11 +87,13 @@ async def show(request: web.Request) -> web.Response:
 
 async def _entry(request: web.Request, model: Installed) -> dict[str, object]:
     try:
-        facts = await request.app[SERVICE].catalog.facts(model)
+        model_info = await request.app[SERVICE].catalog.model_info(model)
     except SlotwiseError:
-        facts = Facts()  # One damaged file hides no other model. Using it tells what is wrong.
+        model_info = (
+            ModelInfo()
+        )  # One damaged file hides no other model. Using it tells what is wrong.
     name = model.name
-    return {"name": name, "model": name, "digest": model.digest, "details": facts.details}
+    return {"name": name, "model": name, "digest": model.digest, "details": model_info.details}
 
 
 def _modelfile(model: Installed, parameters: list[str]) -> str:
@@ -91,3 +102,21 @@ def _modelfile(model: Installed, parameters: list[str]) -> str:
         lines.append(f'SYSTEM """{model.system}"""')
     lines += [f'MESSAGE {each.get("role")} """{each.get("content")}"""' for each in model.messages]
     return "\n".join(lines) + "\n"
+
+
+@routes.get("/")
+async def root(request: web.Request) -> web.Response:
+    return web.Response(text="Ollama is running")  # Clients look for these very words.
+
+
+@routes.get("/api/version")
+async def version(request: web.Request) -> web.Response:
+    return json_response(_VERSION)
+
+
+@routes.route("*", "/api/blobs/{digest}")
+@routes.route("*", f"/api/{{route:{'|'.join(_UNSUPPORTED)}}}")
+async def unsupported(request: web.Request) -> web.Response:
+    route = request.match_info.get("route", "blobs")
+    # Not 404, which clients take to mean that the model must be pulled.
+    raise HttpError(400, f"slotwise has no /api/{route}: {_READ_ONLY}")

@@ -6,7 +6,7 @@ from datetime import UTC, datetime
 
 import msgspec
 
-from slotwise.api.scores import token_scores
+from slotwise.api.responses import token_scores
 from slotwise.jobs.rows import json_line
 from slotwise.request.openai import Json
 from slotwise.supervisor.output import RequestOutput
@@ -16,7 +16,7 @@ from slotwise_protocol.request import ToolCall
 
 
 @dataclass(frozen=True)
-class Reply:
+class OllamaReply:
     model: str
     chat: bool
     with_context: bool = False

@@ -1,24 +1,36 @@
 """A URL and a JSON body in, a JSON body out, with no HTTP: what routes and batch lines share."""
 
+import base64
 import dataclasses
 
+from msgspec.structs import replace
+
 from slotwise.api.body import parse_body
-from slotwise.api.link import Link
-from slotwise.api.openai.chat import chat_generation
-from slotwise.api.openai.completions import text_generation
-from slotwise.api.openai.embeddings import embeddings
-from slotwise.api.openai.generation import Generation
+from slotwise.api.model_client import ModelClient
+from slotwise.api.openai.generation import PromptGroup
+from slotwise.api.openai.replies import ChatReply, TextReply
 from slotwise.jobs.batch_lines import BatchLine
 from slotwise.request.openai import (
+    OPENAI,
     ChatFields,
     EmbeddingFields,
     HttpError,
     Json,
     TextFields,
+    named_prompts,
     refuse_unless_neutral,
     unsupported_fields,
 )
+from slotwise.request.options import merge_options
+from slotwise.request.vectors import MAX_INPUTS, as_json, unit_vectors
 from slotwise_protocol.errors import refusal
+from slotwise_protocol.request import Text, Tokens
+
+DEFAULT_MAX_TOKENS = 16
+# Prompts times n.
+MAX_CHOICES = 1024
+# Over all choices.
+MAX_ECHO_CHARS = 16 << 20
 
 Body = ChatFields | TextFields | EmbeddingFields
 
@@ -29,8 +41,16 @@ ENDPOINTS: dict[str, type[Body]] = {
     "/embeddings": EmbeddingFields,
 }
 
+_FOREIGN_IDS = (
+    "token ids from another tokenizer would give a vector of nonsense. Send text: in LangChain's "
+    "OpenAIEmbeddings, set check_embedding_ctx_length=False. If these ids are this model's own, "
+    "set own_token_ids to true"
+)
 
-async def answer_line(link: Link, line: BatchLine, seed: int, priority: int | None = None) -> Json:
+
+async def answer_line(
+    client: ModelClient, line: BatchLine, seed: int, priority: int | None = None
+) -> Json:
     """The body that the route would give, whichever model the line names.
 
     `priority` replaces the body's, and `seed` stands in where the body has none.
@@ -43,8 +63,8 @@ async def answer_line(link: Link, line: BatchLine, seed: int, priority: int | No
             raise refusal("stream", "only a whole answer can be given here")
         if fields.seed is None:
             fields.seed = seed
-    # A link counts the scores of all its streams together, so each line has its own.
-    return await whole(fields, dataclasses.replace(link, streams=[]))
+    # A client counts the scores of all its streams together, so each line has its own.
+    return await whole(fields, dataclasses.replace(client, streams=[]))
 
 
 def parse(url: str, body: bytearray) -> Body:
@@ -56,13 +76,62 @@ def parse(url: str, body: bytearray) -> Body:
     return fields
 
 
-async def whole(fields: Body, link: Link) -> Json:
+async def whole(fields: Body, client: ModelClient) -> Json:
     if isinstance(fields, EmbeddingFields):
-        return await embeddings(fields, link)
-    return await (await generation(fields, link)).whole()
+        return await embeddings(fields, client)
+    return await (await generation(fields, client)).whole()
 
 
-async def generation(fields: ChatFields | TextFields, link: Link) -> Generation:
+async def generation(fields: ChatFields | TextFields, client: ModelClient) -> PromptGroup:
     if isinstance(fields, ChatFields):
-        return chat_generation(fields, link)
-    return await text_generation(fields, link)
+        return chat_generation(fields, client)
+    return await text_generation(fields, client)
+
+
+def chat_generation(fields: ChatFields, client: ModelClient) -> PromptGroup:
+    prompts, reply = {"messages": fields.chat(client.defaults)}, ChatReply(fields, client.model)
+    return PromptGroup(client, prompts, fields.options(client.defaults), fields.spellings(), reply)
+
+
+async def text_generation(fields: TextFields, client: ModelClient) -> PromptGroup:
+    # The runner always makes a token, which the reply then leaves out.
+    asked = replace(fields, max_tokens=1) if fields.only_echoes else fields
+    options = asked.options(client.defaults, DEFAULT_MAX_TOKENS)
+    prompts = named_prompts(fields.prompt, "prompt", MAX_CHOICES // options.n)
+    echoes: list[str | None] = []
+    if fields.echo:
+        options = replace(options, prompt_logprobs=options.logprobs)
+        for field, prompt in prompts.items():
+            if isinstance(prompt, Text):
+                echoes.append(prompt.text)
+            elif options.logprobs is None:
+                echoes.append(await client.detokenize(prompt.ids, field))
+            else:
+                echoes.append(None)
+        if options.n * sum(len(echo or "") for echo in echoes) > MAX_ECHO_CHARS:
+            raise refusal("echo", f"all choices together may repeat {MAX_ECHO_CHARS:,} characters")
+    reply = TextReply(fields, client.model, echoes)
+    return PromptGroup(client, prompts, options, fields.spellings(), reply)
+
+
+async def embeddings(fields: EmbeddingFields, client: ModelClient) -> Json:
+    inputs = named_prompts(fields.input, "input", MAX_INPUTS)
+    if not fields.own_token_ids and any(isinstance(each, Tokens) for each in inputs.values()):
+        raise refusal("input", _FOREIGN_IDS)
+    options = merge_options(OPENAI.read(fields), client.defaults.options)
+    replies = await client.embed(inputs, options)
+    vectors, data = await unit_vectors(replies, fields.dimensions), []
+    for index, (reply, vector) in enumerate(zip(replies, vectors, strict=True)):
+        packed = fields.encoding_format == "base64"
+        numbers = base64.b64encode(vector).decode() if packed else as_json(vector)
+        entry = {"object": "embedding", "index": index, "embedding": numbers}
+        data.append(entry | _cut(reply.truncated_tokens))
+    tokens = sum(reply.prompt_tokens for reply in replies)
+    usage = {"prompt_tokens": tokens, "total_tokens": tokens}
+    usage |= _cut(sum(reply.truncated_tokens for reply in replies))
+    model = fields.model or client.model.name
+    return {"object": "list", "data": data, "model": model, "usage": usage}
+
+
+def _cut(tokens: int) -> dict[str, int]:
+    return {"truncated_tokens": tokens} if tokens else {}

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 import anyio
 
-from slotwise.api.link import Link
-from slotwise.api.openai.replies import DONE, Reply
+from slotwise.api.model_client import ModelClient
+from slotwise.api.openai.replies import DONE, CompletionReply
 from slotwise.request.openai import Json
 from slotwise.supervisor.supervisor import RequestStream
 from slotwise_protocol.errors import ErrorCode, SlotwiseError, refusal
@@ -20,13 +20,13 @@ _spelling = anyio.Lock()
 
 
 @dataclass(frozen=True)
-class Generation:
-    link: Link
+class PromptGroup:
+    client: ModelClient
     # Each under the name that its caller knows it by.
     prompts: Mapping[str, Prompt]
     options: Options
     spellings: dict[str, str]
-    reply: Reply
+    reply: CompletionReply
 
     async def whole(self) -> Json:
         with self.submitted() as streams:
@@ -43,11 +43,11 @@ class Generation:
         with ExitStack() as live:
             try:
                 for prompt in self.prompts.values():
-                    submit = self.link.generate(prompt, self.options, self.reply.streamed)
+                    submit = self.client.generate(prompt, self.options, self.reply.streamed)
                     streams.append(live.enter_context(submit))
             except SlotwiseError as error:
                 full = error.code == ErrorCode.QUEUE_FULL
-                if full and len(self.link.supervisor().backlog.calls) == len(streams):
+                if full and len(self.client.supervisor().backlog.calls) == len(streams):
                     # A retry could not help.
                     raise refusal("prompt", "these prompts overfill even an empty queue") from None
                 raise
@@ -72,7 +72,9 @@ class Generation:
         yield reply.usage_chunk(streams) + DONE if reply.include_usage else DONE
 
 
-async def _interleaved(streams: list[RequestStream], reply: Reply) -> AsyncGenerator[bytes, None]:
+async def _interleaved(
+    streams: list[RequestStream], reply: CompletionReply
+) -> AsyncGenerator[bytes, None]:
     """Holds the first chunks until every prompt is accepted, so that any refusal is a status."""
     # Bounded, so that a slow reader's deltas stay where their limit is kept.
     queue: asyncio.Queue[bytes | Exception | None] = asyncio.Queue(len(streams))

@@ -1,31 +1,38 @@
-"""The JSON of an answer, whole or in chunks. Each route says what a choice holds."""
+"""The JSON of a chat or text completion, whole or in chunks."""
 
+import codecs
 import secrets
 import time
 from abc import ABC, abstractmethod
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import ClassVar
 
 import anyio.lowlevel
 import msgspec
 
+from slotwise.api.responses import token_scores
 from slotwise.jobs.rows import escape_breaks, json_line
 from slotwise.models.installed import Installed
-from slotwise.request.openai import CompletionFields, Json
+from slotwise.request.openai import CompletionFields, Json, TextFields
+from slotwise.request.prompts import call_as_dict
 from slotwise.supervisor.output import CompletionOutput, RequestOutput
 from slotwise.supervisor.supervisor import RequestStream
-from slotwise_protocol.messages import Delta
+from slotwise_protocol.messages import CallDelta, Delta, Score
 
 DONE = b"data: [DONE]\n\n"
 _SILENCE = Delta(0, 0, "", [])
 _encode = msgspec.json.Encoder().encode
 
 
+_Decoder = codecs.getincrementaldecoder("utf-8")
+
+
 def event(body: object) -> bytes:
     return b"data: %b\n" % json_line(body)
 
 
-class Reply(ABC):
+class CompletionReply(ABC):
     id_prefix: ClassVar[str]
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]
@@ -119,3 +126,126 @@ def _choice(
     if stream.truncated_tokens and source.finish_reason:
         choice["truncated_tokens"] = stream.truncated_tokens
     return choice
+
+
+class ChatReply(CompletionReply):
+    id_prefix = "chatcmpl"
+    whole_object = "chat.completion"
+    chunk_object = "chat.completion.chunk"
+
+    def whole_choice(self, index: int, choice: CompletionOutput, stream: RequestStream) -> Json:
+        message: Json = {"role": "assistant", "content": choice.text, **_reasoning(choice)}
+        if choice.tool_calls:
+            message["content"] = choice.text or None
+            message["tool_calls"] = [call_as_dict(call) for call in choice.tool_calls]
+        return {"message": message, "logprobs": _logprobs(choice)}
+
+    def chunk_choice(self, index: int, delta: Delta, stream: RequestStream, first: bool) -> Json:
+        said: Json = {"role": "assistant"} if first else {}
+        if delta.text or not (delta.reasoning or delta.calls):
+            said["content"] = delta.text
+        if delta.calls:
+            said["tool_calls"] = [_call_piece(piece) for piece in delta.calls]
+        return {"delta": said | _reasoning(delta), "logprobs": _logprobs(delta)}
+
+    def opens_apart(self, delta: Delta) -> bool:
+        # OpenAI's client counts the scores of a choice's first chunk twice.
+        return bool(delta.scores or delta.calls)
+
+
+def _reasoning(source: CompletionOutput | Delta) -> Json:
+    # Clients are split between the two names.
+    text = source.reasoning
+    return {"reasoning": text, "reasoning_content": text} if text else {}
+
+
+def _logprobs(source: CompletionOutput | Delta) -> Json | None:
+    return {"content": token_scores(source.scores), "refusal": None} if source.scores else None
+
+
+def _call_piece(piece: CallDelta) -> Json:
+    # Clients join whatever pieces repeat, so only the first has the id and the name.
+    rest = call_as_dict(piece) if piece.name else {"function": {"arguments": piece.arguments}}
+    return {"index": piece.index, **rest}
+
+
+class Transcript:
+    """A text choice's echo and scores, whole or by delta. Offsets count characters."""
+
+    def __init__(self) -> None:
+        self._decoder = _Decoder(errors="replace")
+        self._length = 0
+        self._columns = _columns()
+
+    def echo(self, prompt: str | None, scores: Sequence[Score]) -> str:
+        """The prompt as it was sent, unless the tokens that were scored spell something else."""
+        spelled = b"".join(score.chosen.piece for score in scores).decode(errors="replace")
+        text = prompt if prompt is not None and spelled.endswith(prompt) else spelled
+        # What the tokenizer put first, such as a BOS, is no part of the text.
+        self._length = len(text) - len(spelled)
+        self.add(scores)
+        self._columns["token_logprobs"][0] = self._columns["top_logprobs"][0] = None
+        self._decoder.reset()
+        self._length = len(text)
+        return text
+
+    def add(self, scores: Sequence[Score]) -> None:
+        for score in scores:
+            top: dict[str, float] = {}
+            # Two tokens may be spelled alike, and then the likelier one stands.
+            for candidate in (*score.top, score.chosen):
+                top.setdefault(_spelling(candidate.piece), candidate.logprob)
+            row = _spelling(score.chosen.piece), score.chosen.logprob, top, max(0, self._length)
+            for column, value in zip(self._columns.values(), row, strict=True):
+                column.append(value)
+            self._length += len(self._decoder.decode(score.chosen.piece))
+
+    def take(self) -> dict[str, list[object]]:
+        """The scores since the last call."""
+        columns, self._columns = self._columns, _columns()
+        return columns
+
+
+def _columns() -> dict[str, list[object]]:
+    return {"tokens": [], "token_logprobs": [], "top_logprobs": [], "text_offset": []}
+
+
+def _spelling(piece: bytes) -> str:
+    try:
+        return piece.decode()
+    except UnicodeDecodeError:
+        # OpenAI's form for part of a character, which also keeps such tokens apart as keys.
+        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in piece)
+
+
+class TextReply(CompletionReply):
+    id_prefix = "cmpl"
+    whole_object = chunk_object = "text_completion"
+
+    def __init__(self, fields: TextFields, model: Installed, echoes: list[str | None]) -> None:
+        super().__init__(fields, model)
+        self._only_echoes = fields.only_echoes
+        # What each prompt's choices start with. None leaves it to its scores.
+        self._echoes = echoes
+        self._transcripts: defaultdict[int, Transcript] = defaultdict(Transcript)
+
+    def whole_choice(self, index: int, choice: CompletionOutput, stream: RequestStream) -> Json:
+        return self._said(index, choice, stream)
+
+    def chunk_choice(self, index: int, delta: Delta, stream: RequestStream, first: bool) -> Json:
+        return self._said(index, delta, stream) if delta.tokens else {"text": "", "logprobs": None}
+
+    def completion_tokens(self, stream: RequestStream) -> int:
+        return 0 if self._only_echoes else stream.completion_tokens
+
+    def _said(self, index: int, source: CompletionOutput | Delta, stream: RequestStream) -> Json:
+        first, transcript, echo = index not in self._transcripts, self._transcripts[index], ""
+        if first and self._echoes:
+            prompt, scores = self._echoes[index // stream.options.n], stream.prompt_scores
+            echo = transcript.echo(prompt, scores) if scores else prompt or ""
+        if self._only_echoes:
+            said: Json = {"text": echo, "finish_reason": "length"}
+        else:
+            said = {"text": echo + source.text}
+            transcript.add(source.scores)
+        return said | {"logprobs": None if stream.options.logprobs is None else transcript.take()}

@@ -9,7 +9,7 @@ from itertools import islice, product
 from pathlib import Path
 from typing import NamedTuple
 
-from slotwise.jobs.formats.table import SAMPLE_RECORDS, Record, find_header, table_rows
+from slotwise.jobs.formats.table import SAMPLE_RECORDS, TableRecord, find_header, table_rows
 from slotwise.jobs.rows import MAX_ROW_CHARS, Row, excerpt
 
 
@@ -56,11 +56,11 @@ def read_delimited(path: Path, wanted: Collection[str]) -> Iterator[Row]:
         yield from table_rows(str(path), list(islice(records, SAMPLE_RECORDS)), records, wanted)
 
 
-def _sample(spans: Iterable[_Span], delimiter: str) -> list[Record]:
+def _sample(spans: Iterable[_Span], delimiter: str) -> list[TableRecord]:
     return list(islice(_records(spans, delimiter), SAMPLE_RECORDS))
 
 
-def _quoting(spans: Iterable[_Span], header: Record) -> tuple[int, int]:
+def _quoting(spans: Iterable[_Span], header: TableRecord) -> tuple[int, int]:
     """Counts the records with a stray quote, and those that show a writer that escapes quotes."""
     strays = signs = 0
     for number, lines, cells in spans:
@@ -77,13 +77,13 @@ def _quoted(cell: str) -> str:
     return '"' + cell.replace('"', '""') + '"'
 
 
-def _unquoted(lines: Iterable[str], delimiter: str) -> Iterator[Record]:
+def _unquoted(lines: Iterable[str], delimiter: str) -> Iterator[TableRecord]:
     for number, line in enumerate(lines, 1):
-        if (record := Record(f"line {number}", line.rstrip("\n").split(delimiter))).filled:
+        if (record := TableRecord(f"line {number}", line.rstrip("\n").split(delimiter))).filled:
             yield record
 
 
-def _records(spans: Iterable[_Span], delimiter: str, doubt_width: int = 0) -> Iterator[Record]:
+def _records(spans: Iterable[_Span], delimiter: str, doubt_width: int = 0) -> Iterator[TableRecord]:
     """Lines that quotes join, though each has `doubt_width` cells, fail one by one."""
     edge = re.escape(delimiter)
     whole_cell = re.compile(f'(?<![^{edge}]) *"(?:[^"]|"")*+"(?![^{edge}\\n])')
@@ -98,12 +98,12 @@ def _records(spans: Iterable[_Span], delimiter: str, doubt_width: int = 0) -> It
                 "if they are one, put the header's names in quotes and mend any unmatched quote"
             )
         else:
-            if (record := Record(f"line {number}", cells)).filled:
+            if (record := TableRecord(f"line {number}", cells)).filled:
                 yield record
             continue
         for at, line in enumerate(lines, number):
             if line.strip():
-                yield Record(f"line {at}", line.rstrip("\n").split(delimiter), cause)
+                yield TableRecord(f"line {at}", line.rstrip("\n").split(delimiter), cause)
 
 
 def _spans(file: Iterable[str], delimiter: str, spaced: bool) -> Iterator[_Span]:

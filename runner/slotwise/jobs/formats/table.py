@@ -12,7 +12,7 @@ from slotwise.jobs.rows import Row, excerpt, refusal
 SAMPLE_RECORDS = 100
 
 
-class Record(NamedTuple):
+class TableRecord(NamedTuple):
     where: str
     cells: Sequence[str]
     broken: str | None = None
@@ -32,7 +32,7 @@ class Record(NamedTuple):
         return sum((name in names) + (name.casefold() in folded) for name in wanted)
 
 
-def find_header(sample: Sequence[Record], wanted: Collection[str]) -> int:
+def find_header(sample: Sequence[TableRecord], wanted: Collection[str]) -> int:
     """What stands above it is a title. With no wanted name to go by, it is the first full row."""
     half = max(record.filled for record in sample) / 2
     ranks = [(record.wanted_in(wanted), record.filled > half) for record in sample]
@@ -41,8 +41,8 @@ def find_header(sample: Sequence[Record], wanted: Collection[str]) -> int:
 
 def table_rows(
     name: str,
-    sample: Sequence[Record],
-    rest: Iterable[Record],
+    sample: Sequence[TableRecord],
+    rest: Iterable[TableRecord],
     wanted: Collection[str],
     grid: bool = False,
 ) -> Iterator[Row]:
@@ -64,9 +64,9 @@ def table_rows(
 
 def _check_titles(
     name: str,
-    titles: Sequence[Record],
-    header: Record,
-    body: Sequence[Record],
+    titles: Sequence[TableRecord],
+    header: TableRecord,
+    body: Sequence[TableRecord],
     wanted: Collection[str],
 ) -> None:
     """Refuses to skip what may be the real header, and the rows under it."""
@@ -88,11 +88,13 @@ def _check_titles(
             )
 
 
-def _spaced(record: Record) -> bool:
+def _spaced(record: TableRecord) -> bool:
     return all(cell.startswith(" ") for cell in record.cells[1:] if cell)
 
 
-def _names(name: str, header: Record, body: Sequence[Record], wanted: Collection[str]) -> list[str]:
+def _names(
+    name: str, header: TableRecord, body: Sequence[TableRecord], wanted: Collection[str]
+) -> list[str]:
     """A column with neither a name nor a value is no column, and its name stays empty."""
     if not all(_is_text(cell) for cell in header.cells):
         raise refusal(f"{name} is not UTF-8 text (UTF-16, Latin-1 or binary?); save it as UTF-8")
@@ -111,7 +113,7 @@ def _names(name: str, header: Record, body: Sequence[Record], wanted: Collection
     return names
 
 
-def _row(position: int, record: Record, names: list[str]) -> Row:
+def _row(position: int, record: TableRecord, names: list[str]) -> Row:
     cells, cause = record.cells, record.broken
     pairs = list(zip_longest(names, cells))
     for at, (name, cell) in enumerate(pairs):

@@ -11,7 +11,7 @@ from zipfile import BadZipFile
 
 import openpyxl
 
-from slotwise.jobs.formats.table import SAMPLE_RECORDS, Record, table_rows
+from slotwise.jobs.formats.table import SAMPLE_RECORDS, TableRecord, table_rows
 from slotwise.jobs.rows import Row, refusal
 
 
@@ -33,7 +33,7 @@ def read_xlsx(path: Path, wanted: Collection[str]) -> Iterator[Row]:
 
 def _choose(
     path: Path, book: Any, formulas: Any, wanted: Collection[str]
-) -> tuple[Any, list[Record]]:
+) -> tuple[Any, list[TableRecord]]:
     visible = [sheet for sheet in book.worksheets if sheet.sheet_state == "visible"]
     samples = {sheet: list(islice(_records(sheet, formulas), SAMPLE_RECORDS)) for sheet in visible}
     ranks = {
@@ -50,7 +50,7 @@ def _choose(
     return best[0], samples[best[0]]
 
 
-def _records(sheet: Any, formulas: Any, width: int = 0) -> Iterator[Record]:
+def _records(sheet: Any, formulas: Any, width: int = 0) -> Iterator[TableRecord]:
     twin = formulas[sheet.title]
     for each in (sheet, twin):
         each.reset_dimensions()  # many programs state them wrongly
@@ -65,7 +65,7 @@ def _records(sheet: Any, formulas: Any, width: int = 0) -> Iterator[Record]:
                     f"has a formula with no saved value in {source.coordinate}: "
                     "open the workbook in Excel or LibreOffice, and save it"
                 )
-        record = Record(f"sheet row {number}", texts, broken)
+        record = TableRecord(f"sheet row {number}", texts, broken)
         if record.filled:
             yield record
 

@@ -33,7 +33,7 @@ class _Timeline:
 
 
 @dataclass(frozen=True)
-class Link:
+class ModelClient:
     model: Installed
     # Called for each question, as a model may be unloaded between two.
     supervisor: Callable[[], Supervisor]

@@ -1,15 +1,19 @@
-"""Ollama's variables, which count where neither a flag nor its SLOTWISE_* variable is set."""
+"""The flags of `serve` and `ps`: the address, and Ollama's variables.
+
+Those count where neither a flag nor its SLOTWISE_* variable is set.
+"""
 
 import math
 import os
 import re
 from collections.abc import Callable
-from typing import Any, get_args
+from dataclasses import dataclass
+from typing import Annotated, Any, get_args
 
 import typer
 
 from slotwise.api.duration import seconds
-from slotwise.cli.flags import bad_flag
+from slotwise.cli.flags import bad_flag, flag
 from slotwise.settings import KvType
 
 _HOST = re.compile(
@@ -20,6 +24,23 @@ _HOST = re.compile(
     re.ASCII | re.IGNORECASE,
 )
 _PORTS = {"http": 80, "https": 443, "": 11434}
+
+
+@dataclass
+class Address:
+    host: Annotated[str, flag("--host", "HOST", "The server's address.")] = "127.0.0.1"
+    port: Annotated[int, flag("--port", "PORT", "The server's port.", min=0, max=65535)] = 11434
+    api_key: Annotated[
+        str | None, flag("--api-key", "KEY", "The bearer token that requests must carry.")
+    ] = None
+
+    def __post_init__(self) -> None:
+        # An unset variable in a script must not leave the server open. Typer skips an empty one.
+        key = os.environ.get("SLOTWISE_API_KEY") if self.api_key is None else self.api_key
+        if key is not None and not key.strip():
+            raise bad_flag("--api-key (SLOTWISE_API_KEY)", "it is empty")
+        if key and not (key.isprintable() and key == key.strip()):
+            raise bad_flag("--api-key (SLOTWISE_API_KEY)", "it has a line break or outer spaces")
 
 
 def host_and_port(text: str) -> tuple[str, int]:

@@ -1,19 +1,25 @@
-"""Takes a multipart upload to the disk, a piece at a time."""
+"""A batch's input file: its upload, and the checks that fail it before any row runs."""
 
-from collections.abc import AsyncIterator
-from contextlib import suppress
-from typing import IO
+import time
+from collections.abc import AsyncIterator, Iterable, Iterator
+from contextlib import closing, suppress
+from pathlib import Path
+from typing import IO, TypeVar
 
 import anyio
 from aiohttp import BodyPartReader, web
 from aiohttp.http import HttpProcessingError
+from anyio.from_thread import check_cancelled
 from anyio.to_thread import run_sync
 
-from slotwise.api.batches.records import File
+from slotwise.api.batches.records import Batch, BatchError, File
 from slotwise.api.batches.store import Store
 from slotwise.api.body import READ_TIMEOUT_S
+from slotwise.jobs.batch_lines import Ids, LinesTask
+from slotwise.jobs.formats import read_rows
+from slotwise.jobs.rows import RowError
 from slotwise.request.openai import HttpError
-from slotwise_protocol.errors import refusal
+from slotwise_protocol.errors import SlotwiseError, refusal
 
 MAX_FILE_BYTES = 200 << 20
 MAX_LINES = 50_000
@@ -29,6 +35,14 @@ _MALFORMED = (
     HttpProcessingError,
     web.RequestPayloadError,
 )
+
+_MAX_FAULTS = 100
+_MAX_NAMES = 64
+
+T = TypeVar("T")
+
+_TURN_S = 0.005
+_REST_S = 0.0005
 
 
 async def receive(request: web.Request, store: Store) -> File:
@@ -88,3 +102,51 @@ async def _pieces(part: BodyPartReader, max_bytes: int) -> AsyncIterator[bytes]:
             raise HttpError(413, f"{name!a} is over the limit of {max_bytes:,} bytes")
         if piece:
             yield piece
+
+
+def validate(batch: Batch, source: Path) -> set[str]:
+    """Counts the rows or fails the batch. Returns the names of the models that it asks for."""
+    ids, task, names = Ids(), LinesTask(endpoint=batch.endpoint), set[str]()
+    faults, unfit, total = list[BatchError](), list[BatchError](), 0
+    try:
+        with closing(read_rows(source)) as rows:
+            for row in paced(rows):
+                if (total := row.position) > MAX_LINES or len(faults) == _MAX_FAULTS:
+                    break
+                if fault := ids.fault(row):
+                    faults.append(BatchError(*fault, "custom_id", total))
+                try:
+                    line = task.line(row)
+                except RowError as error:
+                    if len(unfit) < _MAX_FAULTS:
+                        unfit.append(BatchError(error.cause, f"row {total}: {error}", None, total))
+                else:
+                    if len(names) <= _MAX_NAMES:
+                        names.add(line.model)
+    except SlotwiseError as error:
+        faults.append(
+            BatchError("invalid_json_line", error.message.replace(str(source), "the file"))
+        )
+    if total > MAX_LINES:
+        faults.append(BatchError("too_many_tasks", f"the file has over {MAX_LINES:,} rows"))
+    if len(names) > _MAX_NAMES:
+        faults.append(
+            BatchError("too_many_models", f"the rows name over {_MAX_NAMES} models", "model")
+        )
+    if faults or not names:
+        batch.fail(*(faults or unfit or [BatchError("empty_file", "the file has no rows")]))
+    else:
+        batch.request_counts.total, batch.in_progress_at = total, batch.created_at
+    return names
+
+
+def paced(items: Iterable[T]) -> Iterator[T]:
+    """Keeps a thread that reads a large file from holding up the server, or its shutdown."""
+    rest_at = 0.0
+    for item in items:
+        if time.monotonic() >= rest_at:
+            check_cancelled()
+            # Quick reads drop the GIL and win it straight back, which starves the event loop.
+            time.sleep(_REST_S)
+            rest_at = time.monotonic() + _TURN_S
+        yield item

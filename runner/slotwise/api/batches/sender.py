@@ -1,4 +1,4 @@
-"""A batch's way to the models, on which it gives way to every other request."""
+"""Sends a batch's lines to their models, giving way to every other request."""
 
 import time
 from contextlib import suppress
@@ -8,7 +8,7 @@ import anyio
 
 from slotwise.api.batches.records import Batch
 from slotwise.api.body import MAX_BODY_BYTES
-from slotwise.api.link import Link
+from slotwise.api.model_client import ModelClient
 from slotwise.api.openai.endpoints import answer_line
 from slotwise.api.service import Service
 from slotwise.jobs.batch_lines import BatchLine
@@ -23,12 +23,12 @@ _LAST_PRIORITY = 1000
 _QUIET_S = 10.0
 
 
-class Lane:
+class LineSender:
     def __init__(self, service: Service, batch: Batch) -> None:
         self._batch = batch
         self._service, self._manager = service, service.manager
         self.max_choices = max(1, service.config.settings.max_queue // 4)
-        self._flying: dict[anyio.CancelScope, ResidentModel] = {}
+        self._in_flight: dict[anyio.CancelScope, ResidentModel] = {}
         self._pushed_out: set[Path] = set()
         # By name, the error of a model that did not load, so that each row need not try it.
         self._unloadable: dict[str, SlotwiseError] = {}
@@ -78,20 +78,20 @@ class Lane:
     async def _ask(self, model: Installed, line: BatchLine, choices: int, seed: int) -> Json:
         if self._has_room(model, choices):
             supervisor = self._service.supervisor(model)
-            link = Link(model, lambda: supervisor, self._service.metrics)
+            client = ModelClient(model, lambda: supervisor, self._service.metrics)
             resident = self._manager.resident(model.path)
             assert resident
             with anyio.CancelScope() as scope:
-                self._flying[scope] = resident
+                self._in_flight[scope] = resident
                 try:
-                    return await answer_line(link, line, seed, _LAST_PRIORITY)
+                    return await answer_line(client, line, seed, _LAST_PRIORITY)
                 finally:
-                    del self._flying[scope]
+                    del self._in_flight[scope]
         raise SlotwiseError.queue_full()
 
     def give_way(self) -> None:
         """Takes back the rows that hold up an unloading or crowd a queue. They are sent again."""
-        for scope, resident in self._flying.items():
+        for scope, resident in self._in_flight.items():
             if resident.leaving:
                 self._pushed_out.add(resident.model.path)
                 scope.cancel()
