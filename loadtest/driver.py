@@ -23,7 +23,7 @@ from slotwise.jobs.cluster.actor import RunnerActor
 from slotwise.jobs.cluster.connection import connected
 from slotwise.jobs.job import Job
 from slotwise.jobs.recipe import Recipe
-from slotwise.jobs.recipe_task import Answers, RecipeTask
+from slotwise.jobs.recipe_task import RecipeAnswerer, RecipeTask
 from slotwise.settings import RunnerSettings, Settings
 from slotwise_protocol import framing
 from slotwise_protocol.messages import Accepted, Delta, Event, Finished, Ready, Started, Submit
@@ -66,7 +66,7 @@ async def measure(job: Job, task: RecipeTask, any_file: Path) -> None:
     provisioner = partial(provision_cluster, "instant", actor=InstantActor)
     async with running(any_file, Settings(max_queue=1_000_000), provisioner) as model:
         wall_s, cpu_s = time.monotonic(), time.process_time()
-        await job.run(Answers.of(task, model), 8192, lambda: model.replicas)
+        await job.run(RecipeAnswerer.of(task, model), 8192, lambda: model.replicas)
         wall_s, cpu_s = time.monotonic() - wall_s, time.process_time() - cpu_s
         assert not job.tally.failures
         rows, resident_mib = job.tally.done, psutil.Process().memory_info().rss >> 20

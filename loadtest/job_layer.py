@@ -27,7 +27,7 @@ import anyio.lowlevel
 
 from slotwise.jobs.job import Job
 from slotwise.jobs.recipe import Recipe
-from slotwise.jobs.recipe_task import Answers, RecipeTask
+from slotwise.jobs.recipe_task import RecipeAnswerer, RecipeTask
 from slotwise.supervisor.output import CompletionOutput, RequestOutput
 from slotwise_protocol.messages import Ready
 from slotwise_protocol.request import Options, Prompt
@@ -69,7 +69,7 @@ def measure(source: Path, target: Path) -> str:
     task = RecipeTask(Recipe(prompt="{{document}}\n\n{{question}}"))
     wall_s, cpu_s = time.monotonic(), time.process_time()
     with closing(Job(source, target, task, lambda: "instant")) as job:
-        answers = Answers(task, _INFO, answer_at_once)
+        answers = RecipeAnswerer(task, _INFO, answer_at_once)
         anyio.run(job.run, answers, 8192, backend_options={"use_uvloop": True})
         job.finish()
     wall_s, cpu_s = time.monotonic() - wall_s, time.process_time() - cpu_s

@@ -4,16 +4,10 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from slotwise.client import (
-        Answer,
-        AnswerError,
-        BlockingModel,
-        Choice,
-        Model,
-        PromptError,
-        load,
-        open,
-    )
+    from slotwise.client.answer import Answer, AnswerError, Choice, PromptError
+    from slotwise.client.blocking import BlockingModel
+    from slotwise.client.model import Model
+    from slotwise.client.opening import load, open
     from slotwise_protocol.errors import ErrorCode, SlotwiseError
 
 __all__ = [
@@ -35,9 +29,8 @@ if not TYPE_CHECKING:
         # Imported on first use: the runner and `--help` pass through this module too.
         if name not in __all__:
             raise AttributeError(f"module 'slotwise' has no attribute {name!r}")
-        shared = name in ("ErrorCode", "SlotwiseError")
-        home = import_module("slotwise_protocol.errors" if shared else "slotwise.client")
-        return getattr(home, name)
+        homes = "slotwise_protocol.errors", "slotwise.client.answer", "slotwise.client.opening"
+        return next(vars(home)[name] for home in map(import_module, homes) if name in vars(home))
 
     def __dir__() -> list[str]:
         return __all__

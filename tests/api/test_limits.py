@@ -262,5 +262,5 @@ async def test_an_error_in_a_background_task_does_not_end_the_server(monkeypatch
         if errors:
             raise errors.pop()
 
-    await server_module.keep_up(chore)
+    await server_module.restart_on_error(chore)
     assert not errors and "Too many open files" in caplog.text

@@ -4,7 +4,7 @@ from importlib.metadata import version
 import pytest
 import typer
 
-from slotwise.cli.flags import GenerationFlags, Loading
+from slotwise.cli.flags import GenerationFlags, LoadingFlags
 from slotwise.cli.main import app
 from slotwise.settings import Settings
 from slotwise_protocol.request import JsonSchema, OneOf, Options, Regex
@@ -40,7 +40,7 @@ def test_every_setting_has_a_flag_and_every_flag_a_variable():
         "load_timeout_s",
     }
     elsewhere |= {"constraint", "logprobs", "prompt_logprobs", "replicas"}
-    flags = {field.name for field in fields(GenerationFlags) + fields(Loading)}
+    flags = {field.name for field in fields(GenerationFlags) + fields(LoadingFlags)}
     assert {*Options.__struct_fields__, *Settings.__struct_fields__} - flags == elsewhere
     batch = typer.main.get_command(app).commands["batch"]
     variables = {p.opts[0]: p.envvar for p in batch.params if p.opts[0].startswith("-")}
@@ -49,7 +49,7 @@ def test_every_setting_has_a_flag_and_every_flag_a_variable():
 
 
 def test_flags_become_settings_and_options():
-    assert Loading(tensor_split="2.3,1").settings() == Settings(tensor_split=(2.3, 1))
+    assert LoadingFlags(tensor_split="2.3,1").settings() == Settings(tensor_split=(2.3, 1))
     options = GenerationFlags(stop=["a"], logit_bias=["7=-5"], shift=False).options({"shift": True})
     assert options == Options(stop=("a",), logit_bias={7: -5})
 

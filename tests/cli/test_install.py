@@ -11,7 +11,7 @@ import pytest
 import typer
 
 from slotwise.cli.main import app
-from slotwise.cli.serve import Serving
+from slotwise.cli.serve import ServingFlags
 from tests.cli.command import slotwise
 
 COMMANDS = sorted(typer.main.get_command(app).commands)
@@ -58,7 +58,7 @@ def test_the_unit_outwaits_a_drain():
     page = (Path(__file__).parents[2] / "docs/install.md").read_text()
     unit = dict(re.findall(r"^(\w+)=(.*)$", page, re.MULTILINE))
     assert unit["KillMode"] == "mixed"
-    assert int(unit["TimeoutStopSec"]) > Serving().drain_timeout_s
+    assert int(unit["TimeoutStopSec"]) > ServingFlags().drain_timeout_s
 
 
 def test_zsh_completes_at_the_first_tab(tmp_path):

@@ -19,7 +19,7 @@ def test_tokens_may_be_counted_before_any_row_has_ended(tmp_path, monkeypatch, c
     model = SimpleNamespace(info=info, replicas=1, stats=Stats())
     with Bench(tmp_path).given([{"prompt": "hi"}]).open() as job:
         job.tally.completion_tokens = 5
-        progress.Report(job, 1, None).follow(work, model)
+        progress.JobReport(job, 1, None).follow(work, model)
     state = capsys.readouterr().err.splitlines()[-1]
     assert state.startswith("0/1 rows") and "left" not in state
 
@@ -30,7 +30,7 @@ def test_embeddings_have_a_speed_and_cut_answers_are_counted(tmp_path, monkeypat
     info = SimpleNamespace(window=64, pool=64, slots=1)
     with Bench(tmp_path).given([{"prompt": "hi"}]).open() as job:
         job.tally.prompt_tokens, job.tally.cut = 10**9, 23
-        report = progress.Report(job, 1, None)
+        report = progress.JobReport(job, 1, None)
         report.follow(work, SimpleNamespace(info=info, replicas=1, stats=Stats()))
         report.summary()
     *_, cut, speed = capsys.readouterr().err.splitlines()

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 import pytest
 
 from slotwise import SlotwiseError
-from slotwise.client import Choice
+from slotwise.client.answer import Choice
 from slotwise.client.inputs import PromptReader
 from slotwise.request.defaults import NO_DEFAULTS
 from slotwise_protocol.request import Chat, Message, Text, Tokens, Tool, ToolCall

@@ -8,7 +8,7 @@ import pytest
 
 from slotwise.jobs.job import Job
 from slotwise.jobs.recipe import Recipe
-from slotwise.jobs.recipe_task import Answers, RecipeTask
+from slotwise.jobs.recipe_task import RecipeAnswerer, RecipeTask
 from slotwise.supervisor.output import CompletionOutput, RequestOutput
 from slotwise_protocol.errors import SlotwiseError
 from slotwise_protocol.request import Options
@@ -49,8 +49,8 @@ class Bench:
             self.tally = job.tally
             if job.tally.done < job.tally.total:
                 info = SimpleNamespace(chat_template=self.template)
-                answers = Answers(self.task, info, self._generate)
-                await job.run(Answers.of(self.task, model) if model else answers, max_queue)
+                answers = RecipeAnswerer(self.task, info, self._generate)
+                await job.run(RecipeAnswerer.of(self.task, model) if model else answers, max_queue)
             job.finish()
         return self.output.read_bytes()
 

@@ -6,7 +6,7 @@ import pytest
 
 from slotwise.jobs import agenda
 from slotwise.jobs.rows import Row
-from slotwise.jobs.task import Attempt, Demand
+from slotwise.jobs.task import Attempt, RowCost
 
 
 def text(seed, size=300):
@@ -16,7 +16,7 @@ def text(seed, size=300):
 def order(prompts):
     with closing(agenda.Agenda()) as rows:
         for index, prompt in enumerate(prompts):
-            rows.add(Attempt(Row(index + 1, b"{}")), Demand(prompt))
+            rows.add(Attempt(Row(index + 1, b"{}")), RowCost(prompt))
         rows.sort()
         found = [attempt.row.position - 1 for attempt, _ in rows]
     assert sorted(found) == list(range(len(prompts)))

@@ -11,7 +11,7 @@ import pytest
 from slotwise import client
 from slotwise.jobs import agenda
 from slotwise.jobs.job import Job
-from slotwise.jobs.task import Demand, Result
+from slotwise.jobs.task import Result, RowCost
 from slotwise.models.fingerprint import fingerprint
 from slotwise_protocol.errors import ErrorCode, SlotwiseError
 from slotwise_protocol.request import JsonSchema, OneOf, Regex
@@ -205,8 +205,8 @@ async def test_another_kind_of_task_runs_on_the_engine(bench):
         def settings(self):
             return "{}"
 
-        def demand(self, row):
-            return Demand()
+        def cost(self, row):
+            return RowCost()
 
     async def answer(attempt):
         return Result(attempt.row.source + b"\n")

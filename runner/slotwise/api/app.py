@@ -10,10 +10,10 @@ from aiohttp.typedefs import Handler
 from slotwise.api import ollama, status, tokenizer
 from slotwise.api.batches import routes as batches
 from slotwise.api.batches.dispatcher import DISPATCHER, Dispatcher
-from slotwise.api.body import BODIES, Bodies
+from slotwise.api.body import BODY_BUDGET, BodyBudget
 from slotwise.api.connection import CONNECTION, Connection
 from slotwise.api.dashboard import routes as dashboard
-from slotwise.api.dashboard.pace import PACE, Pace
+from slotwise.api.dashboard.throughput import THROUGHPUT, Throughput
 from slotwise.api.guard import GUARD, Guard
 from slotwise.api.openai import routes as openai
 from slotwise.api.responses import LATE_ERROR, error_response
@@ -30,13 +30,13 @@ _POLLED_PATHS = ("/health", "/metrics", dashboard.STATE_PATH)
 
 
 def create_app(service: Service) -> web.Application:
-    app = web.Application(middlewares=[_around])
+    app = web.Application(middlewares=[_middleware])
     app[SERVICE] = service
     app[GUARD] = Guard(service.config)
-    app[BODIES] = Bodies()
+    app[BODY_BUDGET] = BodyBudget()
     app[DISPATCHER] = Dispatcher(service)
-    app[PACE] = Pace(service.manager)
-    app.on_response_prepare.extend([_allow_origin, _take_turns])
+    app[THROUGHPUT] = Throughput(service.manager)
+    app.on_response_prepare.extend([_allow_origin, _close_if_crowded])
     app.add_routes([*status.routes, *tokenizer.routes, *batches.routes, *dashboard.routes])
     openai.install(app)
     ollama.install(app)
@@ -44,7 +44,7 @@ def create_app(service: Service) -> web.Application:
 
 
 @web.middleware
-async def _around(request: web.Request, handler: Handler) -> web.StreamResponse:
+async def _middleware(request: web.Request, handler: Handler) -> web.StreamResponse:
     began, code, outcome = time.monotonic(), _CLIENT_LEFT, None
     try:
         with _connection(request).answering():
@@ -56,7 +56,7 @@ async def _around(request: web.Request, handler: Handler) -> web.StreamResponse:
     except ConnectionError:
         raise asyncio.CancelledError from None
     finally:
-        request.app[BODIES].release(request)
+        request.app[BODY_BUDGET].release(request)
         _record(request, code, outcome, time.monotonic() - began)
         _drop_tracebacks(outcome)
     return response
@@ -118,7 +118,7 @@ def _record(request: web.Request, code: int, error: SlotwiseError | None, took_s
     log.info("%s", f"{line} error={error.code}" if error else line)
 
 
-async def _take_turns(request: web.Request, response: web.StreamResponse) -> None:
+async def _close_if_crowded(request: web.Request, response: web.StreamResponse) -> None:
     """Clients that kept their connections busy would otherwise shut out those that have none."""
     if CONNECTION in request and request[CONNECTION].acceptor.crowded:
         response.force_close()

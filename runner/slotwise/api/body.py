@@ -32,7 +32,7 @@ _MAX_SKIPPED_STRINGS = 200_000
 _CHARGED = web.RequestKey("charged_bytes", int)
 
 
-class Bodies:
+class BodyBudget:
     """The memory that request bodies take."""
 
     size_bytes = 0
@@ -49,7 +49,7 @@ class Bodies:
         self.size_bytes -= request.pop(_CHARGED, 0)
 
 
-BODIES = web.AppKey("bodies", Bodies)
+BODY_BUDGET = web.AppKey("bodies", BodyBudget)
 
 
 async def read_body(request: web.Request, shape: type[T]) -> T:
@@ -68,7 +68,7 @@ def parse_body(data: bytearray, shape: type[T]) -> T:
 
 
 async def read_bytes(request: web.Request) -> bytearray:
-    bodies, data = request.app[BODIES], bytearray()
+    bodies, data = request.app[BODY_BUDGET], bytearray()
     try:
         while max(len(data), request.content_length or 0) <= MAX_BODY_BYTES:
             with anyio.fail_after(READ_TIMEOUT_S):

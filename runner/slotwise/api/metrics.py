@@ -4,7 +4,7 @@ import math
 import time
 from collections import defaultdict
 from collections.abc import Iterator
-from typing import Protocol
+from dataclasses import dataclass
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
@@ -12,7 +12,7 @@ from prometheus_client.registry import Collector
 
 from slotwise.supervisor.backlog import RingBuffer
 from slotwise.supervisor.manager import ModelManager
-from slotwise.supervisor.supervisor import Supervisor
+from slotwise.supervisor.supervisor import RequestStream, Supervisor
 from slotwise_protocol.errors import SlotwiseError
 
 _MAX_SAMPLES = 1000
@@ -57,14 +57,15 @@ class Latency:
         return {"count": count, "median_s": median_s, "p99_s": p99_s}
 
 
-class Timeline(Protocol):
-    """When a request got how far, by the monotonic clock."""
+@dataclass
+class Timeline:
+    """When a request that has no stream got how far, by the monotonic clock."""
 
     submitted_at: float
-    started_at: float | None
-    first_token_at: float | None
-    ended_at: float | None
-    error: SlotwiseError | None
+    ended_at: float | None = None
+    error: SlotwiseError | None = None
+    started_at: float | None = None
+    first_token_at: float | None = None
 
 
 class Metrics(Collector):
@@ -84,7 +85,7 @@ class Metrics(Collector):
         self.recent_first = defaultdict[str, Latency](Latency)
         self.recent_whole = defaultdict[str, Latency](Latency)
 
-    def observe(self, model: str, timeline: Timeline) -> None:
+    def observe(self, model: str, timeline: Timeline | RequestStream) -> None:
         self._requests.labels(model, timeline.error.code.value if timeline.error else "ok").inc()
         for histogram, recent, moment in (
             (self._queued, None, timeline.started_at),

@@ -1,4 +1,4 @@
-"""One request's way to its model. What passes through is counted for the log and the metrics."""
+"""One HTTP request's calls to its model, which are counted for the log and the metrics."""
 
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -19,17 +19,6 @@ _PATCHED_BY_OLLAMA = (
     "Many models in Ollama's store load only in Ollama. "
     "Get this one as a GGUF from Hugging Face, with `slotwise pull ORG/REPO`"
 )
-
-
-@dataclass
-class _Timeline:
-    """Of a request that makes no token, and so has no stream."""
-
-    submitted_at: float
-    ended_at: float | None = None
-    error: SlotwiseError | None = None
-    started_at: float | None = None
-    first_token_at: float | None = None
 
 
 @dataclass(frozen=True)
@@ -62,7 +51,7 @@ class ModelClient:
 
     async def embed(self, inputs: Mapping[str, Text | Tokens], options: Options) -> list[Embedded]:
         """`inputs` holds each under the name that its caller knows it by."""
-        timeline, replies = _Timeline(time.monotonic()), []
+        timeline, replies = Timeline(time.monotonic()), []
         timeline.error = SlotwiseError(ErrorCode.CANCELLED, "the request was cancelled")
         try:
             with self._asking() as supervisor:
@@ -105,7 +94,9 @@ class ModelClient:
             cause = error.message.replace(self.model.path.name, self.model.name).rstrip(".")
             raise SlotwiseError(error.code, f"{cause}. {_PATCHED_BY_OLLAMA}", "model") from None
 
-    def _record(self, timeline: Timeline, prompt_tokens: int, output_tokens: int) -> None:
+    def _record(
+        self, timeline: Timeline | RequestStream, prompt_tokens: int, output_tokens: int
+    ) -> None:
         if self.metrics:
             self.metrics.observe(self.model.name, timeline)
         self.on_usage(prompt_tokens, output_tokens)

@@ -18,7 +18,7 @@ from aiohttp.http import HttpProcessingError
 from slotwise.api.app import create_app
 from slotwise.api.batches.dispatcher import DISPATCHER, Dispatcher
 from slotwise.api.connection import Acceptor, listen
-from slotwise.api.dashboard.pace import PACE
+from slotwise.api.dashboard.throughput import THROUGHPUT
 from slotwise.api.guard import is_loopback
 from slotwise.api.model_client import ModelClient
 from slotwise.api.output_limits import limit_output
@@ -67,13 +67,13 @@ async def serve(config: ServerConfig) -> None:
             for listener in listeners:
                 tasks.start_soon(_admit, acceptor, listener)
             batches = http.app[DISPATCHER]
-            for chore in (
+            for background_task in (
                 batches.run,
-                http.app[PACE].run,
-                partial(tend_heap, partial(_is_busy, service)),
+                http.app[THROUGHPUT].run,
+                partial(manage_heap, partial(_is_busy, service)),
                 partial(limit_output, acceptor.connections),
             ):
-                tasks.start_soon(keep_up, chore)
+                tasks.start_soon(restart_on_error, background_task)
             _log_addresses(*listeners[0].getsockname()[:2])
             failure = await _until_stopped(service, batches, signals)
             service.draining = True
@@ -84,11 +84,11 @@ async def serve(config: ServerConfig) -> None:
         raise failure
 
 
-async def keep_up(chore: Callable[[], Awaitable[object]]) -> None:
+async def restart_on_error(background_task: Callable[[], Awaitable[object]]) -> None:
     """Starts it again after an error, which would otherwise end the server."""
     while True:
         try:
-            await chore()
+            await background_task()
             return
         except Exception:
             log.exception("a background task failed, and starts again")
@@ -97,7 +97,7 @@ async def keep_up(chore: Callable[[], Awaitable[object]]) -> None:
 
 async def _admit(acceptor: Acceptor, listener: socket) -> None:
     with listener:
-        await keep_up(partial(acceptor.admit, listener))
+        await restart_on_error(partial(acceptor.admit, listener))
 
 
 def _log_addresses(host: str, port: int) -> None:
@@ -152,7 +152,7 @@ async def _until_stopped(
     return failure
 
 
-async def tend_heap(is_busy: Callable[[], bool]) -> NoReturn:
+async def manage_heap(is_busy: Callable[[], bool]) -> NoReturn:
     """Keeps the collector's pauses short under load, and hands memory back after it."""
     # A full collection walks every waiting request, and by default a burst causes many.
     gc.freeze()

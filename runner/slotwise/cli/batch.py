@@ -11,7 +11,7 @@ import typer
 from slotwise.cli import console
 from slotwise.cli.flags import (
     GenerationFlags,
-    Loading,
+    LoadingFlags,
     ModelName,
     Replicas,
     bad_flag,
@@ -19,6 +19,7 @@ from slotwise.cli.flags import (
     text_of,
     with_groups,
 )
+from slotwise.cli.pull import fetch
 
 if TYPE_CHECKING:
     from slotwise.jobs.batch_lines import Send
@@ -32,7 +33,7 @@ _MAX_CHOICES = 1_000_000
 
 
 @dataclass
-class Rows:
+class RowFlags:
     prompt: Annotated[
         str | None, flag("--prompt", "TEMPLATE", "Build prompts from columns: '{{question}}'.")
     ] = None
@@ -63,7 +64,7 @@ def batch(
     output: Annotated[
         Path | None, flag("--output -o", "FILE", "The JSONL or .parquet file to write.")
     ] = None,
-    rows: Rows,
+    rows: RowFlags,
     dry_run: Annotated[
         bool, flag("--dry-run", None, "Show prompts, token counts and bad rows; write nothing.")
     ] = False,
@@ -76,11 +77,10 @@ def batch(
         str | None, flag("--ray", "ADDRESS", "Run on this Ray cluster: HOST:PORT, or auto.")
     ] = None,
     replicas: Replicas = None,
-    loading: Loading,
+    loading: LoadingFlags,
 ) -> None:
     """Answer every row of a file. The same command resumes a job that was stopped."""
-    from slotwise.cli.progress import ReadProgress, Report, show_dry_run
-    from slotwise.cli.pull import fetch
+    from slotwise.cli.progress import JobReport, ReadProgress, show_dry_run
     from slotwise.client.opening import model_defaults
     from slotwise.jobs import launch
     from slotwise.jobs.dry_run import JobPreview
@@ -125,7 +125,7 @@ def batch(
 
     how: dict[str, Any] = {"limit": rows.limit, "retries": rows.retries, "overwrite": overwrite}
     job = Job(source, output, task, identify, rows=found, **how)
-    with closing(job), Report(job, task.seed, log) as report:
+    with closing(job), JobReport(job, task.seed, log) as report:
         if job.tally.done < job.tally.total:
             sender = partial(_line_sender, model, model_path())
             with launch.started(job, model_path(), settings, provisioner, sender) as (work, loaded):
@@ -149,4 +149,5 @@ def _line_sender(name: str, path: Path, supervisor: "Supervisor") -> "Send":
     from slotwise.api.openai.endpoints import answer_line
     from slotwise.models.installed import as_installed
 
-    return partial(answer_line, ModelClient(as_installed(name, path), lambda: supervisor))
+    model = as_installed(name, path)
+    return lambda line, seed: answer_line(ModelClient(model, lambda: supervisor), line, seed)

@@ -2,24 +2,22 @@
 
 import sys
 from contextlib import suppress
-from queue import SimpleQueue
 
 from msgspec.structs import asdict
 
 from slotwise.cli.console import escape_output
 from slotwise.cli.flags import GenerationFlags
-from slotwise.client.host import LoopThread
-from slotwise.client.inputs import PromptLike
+from slotwise.client.blocking import BlockingModel
 from slotwise_protocol.errors import SlotwiseError
 from slotwise_protocol.messages import Delta
 from slotwise_protocol.request import Message, Options
 
 
 class Conversation:
-    def __init__(self, host: LoopThread, options: Options, flags: GenerationFlags) -> None:
-        self._host = host
+    def __init__(self, model: BlockingModel, options: Options, flags: GenerationFlags) -> None:
+        self._model = model
         self._history: list[Message] = []
-        has_template = host.model.info.chat_template is not None
+        has_template = model.info.chat_template is not None
         self._raw = flags.raw or not (has_template or flags.system is not None)
         think = None if self._raw else flags.think
         self._keywords = asdict(options)
@@ -54,36 +52,25 @@ class Conversation:
     def ask(self, text: str) -> None:
         """What was said of an answer joins the history, even if it is interrupted."""
         turns = [*self._history, Message("user", text)]
-        deltas: SimpleQueue[Delta | None] = SimpleQueue()
         said: list[Delta] = []
         thinking = False
         prompt = turns if self._history and not self._raw else text
-        work = self._host.start(lambda: self._stream(prompt, deltas))
         try:
-            work.add_done_callback(lambda _: deltas.put(None))
-            while delta := deltas.get():
-                said.append(delta)
-                print(delta.reasoning, end="", file=sys.stderr, flush=True)
-                if thinking and delta.text:
-                    print(file=sys.stderr)
-                thinking = (thinking or bool(delta.reasoning)) and not delta.text
-                print(delta.text, end="", flush=True)
-            work.result()
+            with self._model.stream(prompt, **self._keywords) as deltas:
+                for delta in deltas:
+                    if not said and (count := deltas.truncated_tokens):
+                        _note(f"truncated: {count:,} tokens did not fit the window")
+                    said.append(delta)
+                    print(delta.reasoning, end="", file=sys.stderr, flush=True)
+                    if thinking and delta.text:
+                        print(file=sys.stderr)
+                    thinking = (thinking or bool(delta.reasoning)) and not delta.text
+                    print(delta.text, end="", flush=True)
         finally:
-            work.cancel()
             if said:
                 self._history = [*turns, Message("assistant", "".join(d.text for d in said))]
                 print(flush=True)
                 _report(said)
-
-    async def _stream(self, prompt: PromptLike, deltas: SimpleQueue[Delta | None]) -> None:
-        async with self._host.model.stream(prompt, **self._keywords) as stream:
-            first = await anext(stream)
-            if stream.truncated_tokens:
-                _note(f"truncated: {stream.truncated_tokens:,} tokens did not fit the window")
-            deltas.put(first)
-            async for delta in stream:
-                deltas.put(delta)
 
 
 def _report(said: list[Delta]) -> None:

@@ -47,7 +47,7 @@ Replicas = Annotated[
 
 
 @dataclass
-class Loading:
+class LoadingFlags:
     kv_tokens: Annotated[
         int | None, flag("--kv-tokens", "N", "Size of the KV pool that all requests share.")
     ] = None

@@ -13,8 +13,7 @@ from slotwise.cli.batch import batch
 from slotwise.cli.plan import plan
 from slotwise.cli.ps import ps
 from slotwise.cli.pull import list_models, pull
-from slotwise.cli.run import run
-from slotwise.cli.runner import runner
+from slotwise.cli.run import run, runner
 from slotwise.cli.serve import serve
 from slotwise_protocol.errors import SlotwiseError
 

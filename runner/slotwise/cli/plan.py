@@ -4,7 +4,8 @@ import re
 from typing import TYPE_CHECKING, Annotated
 
 from slotwise.cli.console import print_table
-from slotwise.cli.flags import Loading, ModelName, bad_flag, flag, with_groups
+from slotwise.cli.flags import LoadingFlags, ModelName, bad_flag, flag, with_groups
+from slotwise.cli.pull import fetch
 
 if TYPE_CHECKING:
     from slotwise.placement.plan import MemoryPlan
@@ -27,13 +28,12 @@ def plan(
         flag("--gpus", "SIZES", "Plan for GPUs with this much free, such as 24GiB,11GiB."),
     ] = None,
     json: Annotated[bool, flag("--json", None, "Print JSON, with sizes in bytes.")] = False,
-    loading: Loading,
+    loading: LoadingFlags,
 ) -> None:
     """Show how a model would use memory, without loading it."""
     import anyio
     import msgspec
 
-    from slotwise.cli.pull import fetch
     from slotwise.supervisor.local import ask_plan
 
     settings = loading.settings()

@@ -17,7 +17,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
 from slotwise.cli.console import escape_output
-from slotwise.client import Model
+from slotwise.client.model import Model
 from slotwise.jobs.batch_lines import LinesTask
 from slotwise.jobs.dry_run import JobPreview
 from slotwise.jobs.formats import name_of
@@ -76,7 +76,7 @@ class ReadProgress(ExitStack):
             yield row
 
 
-class Report(logging.Handler):
+class JobReport(logging.Handler):
     """As a handler, it passes on what the supervisor says of its runners."""
 
     def __init__(self, job: Job, seed: int | None, log: Path | None) -> None:

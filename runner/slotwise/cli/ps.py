@@ -8,7 +8,7 @@ import typer
 
 from slotwise.cli.console import print_table
 from slotwise.cli.flags import with_groups
-from slotwise.cli.server_flags import Address, fall_back
+from slotwise.cli.server_flags import AddressFlags, fall_back
 from slotwise_protocol.errors import ErrorCode, SlotwiseError
 
 _TIMEOUT_S = 10
@@ -31,7 +31,7 @@ class _Reply(msgspec.Struct):
 
 
 @with_groups
-def ps(context: typer.Context, address: Address) -> None:
+def ps(context: typer.Context, address: AddressFlags) -> None:
     """List the models that the running server has loaded."""
     from rich.filesize import decimal
 
@@ -43,7 +43,7 @@ def ps(context: typer.Context, address: Address) -> None:
     print_table(("NAME", "SIZE", "PROCESSOR", "WINDOW", "REQUESTS", "UNTIL"), rows)
 
 
-def _ask(address: Address) -> list[_Loaded]:
+def _ask(address: AddressFlags) -> list[_Loaded]:
     from http.client import HTTPConnection, HTTPException
 
     host = _LOOPBACK.get(address.host, address.host)

@@ -1,12 +1,13 @@
-"""slotwise run"""
+"""`slotwise run`, and `slotwise runner`."""
 
+import signal
 import sys
-from contextlib import closing
 from typing import Annotated
 
 import typer
 
-from slotwise.cli.flags import GenerationFlags, Loading, ModelName, bad_flag, with_groups
+from slotwise.cli.flags import GenerationFlags, LoadingFlags, ModelName, bad_flag, with_groups
+from slotwise.cli.pull import fetch
 
 
 @with_groups
@@ -18,11 +19,11 @@ def run(
         typer.Argument(metavar="PROMPT", help="Without it: piped input, or else a chat."),
     ] = None,
     generation: GenerationFlags,
-    loading: Loading,
+    loading: LoadingFlags,
 ) -> None:
     """Stream one answer, or chat in the terminal."""
     from slotwise.cli.conversation import Conversation
-    from slotwise.cli.pull import fetch
+    from slotwise.client.blocking import BlockingModel
     from slotwise.client.host import LoopThread
     from slotwise.client.opening import model_defaults
 
@@ -34,9 +35,25 @@ def run(
         prompt = sys.stdin.buffer.read().decode("utf-8-sig")
     if prompt is not None and not prompt.strip():
         raise bad_flag("PROMPT", "it is empty")
-    with closing(LoopThread(fetch(model), settings, use_uvloop=True, defaults=defaults)) as host:
-        conversation = Conversation(host, options, generation)
+    with BlockingModel(
+        LoopThread(fetch(model), settings, use_uvloop=True, defaults=defaults)
+    ) as loaded:
+        conversation = Conversation(loaded, options, generation)
         if prompt is None:
             conversation.chat()
         else:
             conversation.ask(prompt)
+
+
+@with_groups
+def runner(model: ModelName, loading: LoadingFlags) -> None:
+    """Run the runner alone, on standard input and output, for any supervisor."""
+
+    settings = loading.settings()
+    path = fetch(model)
+    # A Python handler would wait for native code to return.
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+
+    from slotwise.engine.main import main
+
+    main(path, settings)

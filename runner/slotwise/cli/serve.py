@@ -9,8 +9,9 @@ from typing import Annotated, Any
 import typer
 
 from slotwise.api.duration import seconds
-from slotwise.cli.flags import Loading, Replicas, flag, with_groups
-from slotwise.cli.server_flags import Address, fall_back
+from slotwise.cli.flags import LoadingFlags, Replicas, flag, with_groups
+from slotwise.cli.pull import fetch
+from slotwise.cli.server_flags import AddressFlags, fall_back
 from slotwise.settings import Settings
 
 
@@ -25,7 +26,7 @@ def _duration_flag(name: str, help: str) -> Any:
 
 
 @dataclass
-class Serving:
+class ServingFlags:
     no_auth: Annotated[bool, flag("--no-auth", None, "Listen beyond loopback with no key.")] = False
     max_queue: Annotated[
         int, flag("--max-queue", "N", "Most requests that wait or run, for each model.")
@@ -72,17 +73,16 @@ def serve(
             envvar="SLOTWISE_MODEL",
         ),
     ] = None,
-    address: Address,
-    serving: Serving,
+    address: AddressFlags,
+    serving: ServingFlags,
     replicas: Replicas = None,
-    loading: Loading,
+    loading: LoadingFlags,
 ) -> None:
     """Serve the OpenAI and Ollama APIs."""
     import anyio
 
     from slotwise.api import server
     from slotwise.api.service import ServerConfig
-    from slotwise.cli.pull import fetch
     from slotwise.models.installed import as_installed
 
     fall_back(context, address, serving, loading)

@@ -27,7 +27,7 @@ _PORTS = {"http": 80, "https": 443, "": 11434}
 
 
 @dataclass
-class Address:
+class AddressFlags:
     host: Annotated[str, flag("--host", "HOST", "The server's address.")] = "127.0.0.1"
     port: Annotated[int, flag("--port", "PORT", "The server's port.", min=0, max=65535)] = 11434
     api_key: Annotated[

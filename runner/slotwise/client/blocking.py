@@ -12,7 +12,7 @@ from slotwise.client.answer import Answer, PromptError, T
 from slotwise.client.host import LoopThread, result
 from slotwise.client.inputs import PromptLike, check_many
 from slotwise.client.keywords import EmbedKeywords, Keywords, PromptKeywords
-from slotwise.client.model import ModelStatus, Prompts, Query, Schema, Stream
+from slotwise.client.model import ModelStatus, PreparedRequest, Prompts, Schema, Stream
 from slotwise.request.flight import Flight
 from slotwise_protocol.messages import Delta
 
@@ -35,6 +35,9 @@ class BlockingStream(Generic[T]):
         if delta is None:
             raise StopIteration
         return delta
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
 
     def answer(self) -> Answer[T]:
         return self._host.call(self._stream.answer)
@@ -70,8 +73,8 @@ class BlockingModel(ModelStatus):
         self, prompt: PromptLike, *, schema: Schema[T] = None, **keywords: Unpack[Keywords]
     ) -> Iterator[BlockingStream[T]]:
         """Yields a stream of deltas. Leaving the block cancels the request."""
-        query = Query(self, schema, keywords)
-        stream = self._host.call(lambda: query.stream(prompt))
+        prepared = PreparedRequest(self, schema, keywords)
+        stream = self._host.call(lambda: prepared.stream(prompt))
         try:
             yield BlockingStream(self._host, stream)
         finally:
@@ -109,8 +112,8 @@ class BlockingModel(ModelStatus):
         **keywords: Unpack[Keywords],
     ) -> Generator[Answer[T] | PromptError]:
         """Answers each prompt, reading them lazily. Closing or dropping it cancels the rest."""
-        query = Query(self, schema, keywords)
-        return self._results(query.map(prompts, ordered, return_exceptions))
+        prepared = PreparedRequest(self, schema, keywords)
+        return self._results(prepared.map(prompts, ordered, return_exceptions))
 
     def embed(self, texts: str | Iterable[str], **keywords: Unpack[EmbedKeywords]) -> "Vectors":
         """A row for each text, or one vector for one text."""

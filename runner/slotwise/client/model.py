@@ -80,15 +80,15 @@ class Model(ModelStatus):
     async def generate(
         self, prompt: PromptLike, *, schema: Schema[T] = None, **keywords: Unpack[Keywords]
     ) -> Answer[T]:
-        return await Query(self, schema, keywords).generate(prompt)
+        return await PreparedRequest(self, schema, keywords).generate(prompt)
 
     @asynccontextmanager
     async def stream(
         self, prompt: PromptLike, *, schema: Schema[T] = None, **keywords: Unpack[Keywords]
     ) -> AsyncIterator["Stream[T]"]:
         """Yields a stream of deltas. Leaving the block cancels the request."""
-        query = Query(self, schema, keywords)
-        with closing(await query.stream(prompt)) as stream:
+        prepared = PreparedRequest(self, schema, keywords)
+        with closing(await prepared.stream(prompt)) as stream:
             yield stream
 
     @overload
@@ -123,8 +123,8 @@ class Model(ModelStatus):
         **keywords: Unpack[Keywords],
     ) -> AsyncGenerator[Answer[T] | PromptError]:
         """Answers each prompt, reading them lazily. Closing or dropping it cancels the rest."""
-        query = Query(self, schema, keywords)
-        return query.map(prompts, ordered, return_exceptions).results()
+        prepared = PreparedRequest(self, schema, keywords)
+        return prepared.map(prompts, ordered, return_exceptions).results()
 
     async def embed(
         self, texts: str | Iterable[str], **keywords: Unpack[EmbedKeywords]
@@ -216,7 +216,7 @@ class Stream(Generic[T]):
         self._call.__exit__()
 
 
-class Query(Generic[T]):
+class PreparedRequest(Generic[T]):
     """A call's schema and keywords, checked once and applied to any number of prompts."""
 
     def __init__(self, model: "ModelStatus", schema: Schema[T], keywords: Keywords) -> None:

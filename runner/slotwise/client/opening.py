@@ -28,12 +28,12 @@ def load(model: ModelName, **settings: Unpack[SettingsKeywords]) -> BlockingMode
     return BlockingModel(LoopThread(path, checked, defaults=model_defaults(model, checked)))
 
 
-def open(model: ModelName, **settings: Unpack[SettingsKeywords]) -> "Opening":
+def open(model: ModelName, **settings: Unpack[SettingsKeywords]) -> "ModelContext":
     """A model for a `with` block, whose methods block, or for an `async with` block."""
-    return Opening(model, settings)
+    return ModelContext(model, settings)
 
 
-class Opening:
+class ModelContext:
     def __init__(self, model: ModelName, settings: SettingsKeywords) -> None:
         self._name = model
         self._settings = settings

@@ -12,7 +12,7 @@ from collections.abc import Awaitable, Callable, Iterator
 from zlib import crc32
 
 from slotwise.jobs.rows import Row
-from slotwise.jobs.task import Attempt, Demand
+from slotwise.jobs.task import Attempt, RowCost
 from slotwise.request.flight import Flight, Out
 
 STRETCH_ROWS = 512
@@ -51,9 +51,9 @@ class Agenda:
         self._database = sqlite3.connect("", check_same_thread=False)
         self._database.executescript(_SCHEMA)
 
-    def add(self, attempt: Attempt, demand: Demand) -> None:
+    def add(self, attempt: Attempt, cost: RowCost) -> None:
         """Takes rows in input order."""
-        row, prompt = attempt.row, demand.prompt
+        row, prompt = attempt.row, cost.prompt
         ends = range(_BLOCK_BYTES, len(prompt) + 1, _BLOCK_BYTES)
         blocks = b"".join(
             crc32(prompt[at - _BLOCK_BYTES : at]).to_bytes(_HASH_BYTES) for at in ends
@@ -61,7 +61,7 @@ class Agenda:
         values = (row.position, row.source, row.broken, attempt.number, attempt.earlier_lines)
         self._write(
             "INSERT INTO rows VALUES (?, ?, ?, ?, ?, ?, ?)",
-            *(*values, demand.choices, demand.size_bytes),
+            *(*values, cost.choices, cost.size_bytes),
         )
         path = self._path(blocks, row.position)
         self._write("INSERT INTO tree VALUES (?, ?, ?)", blocks, path, row.position)
@@ -69,23 +69,23 @@ class Agenda:
     def sort(self) -> None:
         self._write(_SORT, STRETCH_ROWS)
 
-    def __iter__(self) -> Iterator[tuple[Attempt, Demand]]:
+    def __iter__(self) -> Iterator[tuple[Attempt, RowCost]]:
         query = "SELECT rows.* FROM turns CROSS JOIN rows USING (position) ORDER BY turns.rowid"
         for *row, number, earlier_lines, choices, size_bytes in self._database.execute(query):
-            yield Attempt(Row(*row), number, earlier_lines), Demand(b"", choices, size_bytes)
+            yield Attempt(Row(*row), number, earlier_lines), RowCost(b"", choices, size_bytes)
 
     def flight(
         self,
         work: Callable[[Attempt], Awaitable[Out]],
         max_choices: int,
         runners: Callable[[], int] = lambda: 1,
-    ) -> Flight[tuple[Attempt, Demand], Out]:
+    ) -> Flight[tuple[Attempt, RowCost], Out]:
         """Keeps a bounded number of rows at the model. They end in any order."""
 
-        def weigh(entry: tuple[Attempt, Demand]) -> int:
+        def weigh(entry: tuple[Attempt, RowCost]) -> int:
             """By the limit that the row takes the largest share of."""
-            demand = entry[1]
-            shares = (1, MAX_ROWS), (demand.choices, max_choices), (demand.size_bytes, MAX_BYTES)
+            cost = entry[1]
+            shares = (1, MAX_ROWS), (cost.choices, max_choices), (cost.size_bytes, MAX_BYTES)
             return max(_RUNNER_CAPACITY * part // whole for part, whole in shares)
 
         def capacity() -> int:

@@ -9,8 +9,8 @@ from typing import NamedTuple
 import msgspec
 from msgspec import Raw
 
-from slotwise.jobs.rows import Row, RowError, decode_columns, excerpt, json_line, refusal
-from slotwise.jobs.task import Attempt, Demand, Result
+from slotwise.jobs.rows import Row, RowError, decode_columns, excerpt, job_error, json_line
+from slotwise.jobs.task import Attempt, Result, RowCost
 from slotwise.request.openai import Json, error_body, error_status
 from slotwise.request.options import derived_seed
 from slotwise_protocol.errors import SlotwiseError
@@ -66,7 +66,7 @@ class IdFault(NamedTuple):
     message: str
 
 
-class Ids:
+class CustomIds:
     """Results are matched by `custom_id`, so one that is missing or repeated spoils the file."""
 
     def __init__(self) -> None:
@@ -88,7 +88,7 @@ class Ids:
     def checked(self, rows: Iterable[Row]) -> Iterator[Row]:
         for row in rows:
             if fault := self.fault(row):
-                raise refusal(fault.message)
+                raise job_error(fault.message)
             yield row
 
 
@@ -155,12 +155,12 @@ class LinesTask:
         self.seed = earlier
         return []
 
-    def demand(self, row: Row) -> Demand:
+    def cost(self, row: Row) -> RowCost:
         line = self.line(row)
         fields, choices = decode_columns(line.body), min(line.choices, 2**20)
         prompt = b"".join(fields.get(name, b"") for name in ("model", "messages", "prompt"))
         weight = max(_BODY_WEIGHT, _CHOICE_WEIGHT * choices)
-        return Demand(prompt, choices, len(row.source) * weight)
+        return RowCost(prompt, choices, len(row.source) * weight)
 
     def count_cut(self, lines: bytes) -> int:
         choices = msgspec.json.decode(lines)["response"]["body"].get("choices", ())

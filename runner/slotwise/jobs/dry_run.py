@@ -9,7 +9,7 @@ from slotwise.client.host import LoopThread
 from slotwise.client.model import Model
 from slotwise.jobs.agenda import Agenda
 from slotwise.jobs.formats import name_of
-from slotwise.jobs.recipe_task import Answers, RecipeTask
+from slotwise.jobs.recipe_task import RecipeAnswerer, RecipeTask
 from slotwise.jobs.rows import Row, RowError
 from slotwise.jobs.survey import survey
 from slotwise.jobs.task import Attempt
@@ -40,7 +40,7 @@ class JobPreview:
             host.call(lambda: self._count(host.model, settings.max_queue))
 
     async def _count(self, model: Model, max_choices: int) -> None:
-        answers, options = Answers.of(self.task, model), self.task.recipe.options
+        answers, options = RecipeAnswerer.of(self.task, model), self.task.recipe.options
         await answers.check()
         self.window = min(model.info.window, options.window or model.info.window)
         first: dict[int, list[int]] = {}

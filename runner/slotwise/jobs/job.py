@@ -13,7 +13,7 @@ from slotwise.jobs.agenda import Agenda
 from slotwise.jobs.formats import STDIN, name_of, read_rows
 from slotwise.jobs.journal import Journal, State
 from slotwise.jobs.output import Output, ParquetOutput, Recorder
-from slotwise.jobs.rows import Row, refusal
+from slotwise.jobs.rows import Row, job_error
 from slotwise.jobs.survey import survey
 from slotwise.jobs.task import CUT_MARK, Answerer, Attempt, Result, Task
 
@@ -22,7 +22,7 @@ _NOT_WRITTEN = {".csv", ".tsv", ".xlsx", ".gz", ".zst"}
 
 
 @dataclass
-class Tally:
+class JobCounts:
     """Rows and answers are counted over all runs of the job, the rest over this one."""
 
     total: int
@@ -73,7 +73,7 @@ class Job:
             elif not overwrite:
                 for path in output.files:
                     if path.exists() and path.stat().st_size:
-                        raise refusal(
+                        raise job_error(
                             f"{path} exists and is not this job's; --overwrite replaces it"
                         )
             self._state = state = journal.state if journal else State(task.kind, "", "")
@@ -84,7 +84,7 @@ class Job:
                 before = self._round if retries else 0
                 found = survey(name_of(source), rows, task, self._agenda, limit, journal, before)
             self.survey = found
-            self.tally = Tally(found.rows, found.done, found.failures.copy(), found.cut)
+            self.tally = JobCounts(found.rows, found.done, found.failures.copy(), found.cut)
             if journal:
                 edited = "the file was edited or replaced, or its journal is an older copy"
                 self._refuse_if(found.change, not output.follows(journal) and edited)
@@ -151,7 +151,7 @@ class Job:
 
     def _refuse_if(self, *changes: str | bool | None) -> None:
         if named := [change for change in changes if isinstance(change, str)]:
-            raise refusal(
+            raise job_error(
                 f"cannot resume {self.output.path}: {'; '.join(named)}. "
                 "Use --overwrite to start again, or another -o"
             )
@@ -161,14 +161,16 @@ class Job:
 def _open_output(source: Path, target: Path) -> Iterator[Output]:
     suffix = target.suffix.lower()
     if target == Path("-") or (target.exists() and not target.is_file()):
-        raise refusal(f"the output must be a regular file, and {target} is not")
+        raise job_error(f"the output must be a regular file, and {target} is not")
     if suffix in _NOT_WRITTEN:
-        raise refusal(f"the output is JSONL or Parquet, not {suffix}: name it {target.stem}.jsonl")
+        raise job_error(
+            f"the output is JSONL or Parquet, not {suffix}: name it {target.stem}.jsonl"
+        )
     read = os.fstat(0) if source == STDIN else source.stat()
     with closing(ParquetOutput(target) if suffix == ".parquet" else Output(target)) as output:
         for path in (*output.files, output.journal_path):
             if path.exists() and os.path.samestat(path.stat(), read):
-                raise refusal(f"writing {path} would destroy the input; choose another -o")
+                raise job_error(f"writing {path} would destroy the input; choose another -o")
         if not os.access(output.journal_path.parent, os.W_OK):
-            raise refusal(f"cannot write the journal {output.journal_path}: permission denied")
+            raise job_error(f"cannot write the journal {output.journal_path}: permission denied")
         yield output

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from slotwise.jobs.rows import refusal
+from slotwise.jobs.rows import job_error
 from slotwise.jobs.task import CUT_MARK, Attempt, Result
 
 VERSION = 1
@@ -91,7 +91,7 @@ class Journal:
                 raise
             except (sqlite3.DatabaseError, msgspec.DecodeError) as error:
                 cause = f"{path} is no usable journal: {error}; --overwrite replaces it"
-                raise refusal(cause) from None
+                raise job_error(cause) from None
             if state is None:
                 return None
             unused.pop_all()

@@ -9,11 +9,11 @@ from pathlib import Path
 
 from slotwise.client.host import LoopThread
 from slotwise.client.model import Model
-from slotwise.jobs.batch_lines import Ids, LinesTask, Send, is_batch_line
+from slotwise.jobs.batch_lines import CustomIds, LinesTask, Send, is_batch_line
 from slotwise.jobs.cluster.connection import connected
 from slotwise.jobs.job import Job
-from slotwise.jobs.recipe_task import Answers, RecipeTask
-from slotwise.jobs.rows import Row, refusal
+from slotwise.jobs.recipe_task import RecipeAnswerer, RecipeTask
+from slotwise.jobs.rows import Row, job_error
 from slotwise.jobs.task import Answerer
 from slotwise.models.fingerprint import fingerprint
 from slotwise.settings import RunnerSettings, Settings
@@ -34,7 +34,7 @@ def choose_task(
         if not row.broken:
             break
     if any(map(is_batch_line, seen)):
-        return LinesTask(seed), Ids().checked(chain(seen, rows))
+        return LinesTask(seed), CustomIds().checked(chain(seen, rows))
     return task, chain(seen, rows)
 
 
@@ -52,7 +52,7 @@ def provisioning(model: str, ray: str | None) -> Iterator[Provisioner]:
 
 def identify(model_path: Path, output: Path) -> str:
     if output.exists() and output.samefile(model_path):
-        raise refusal(f"the output {output} is the model")
+        raise job_error(f"the output {output} is the model")
     return fingerprint(model_path)
 
 
@@ -73,6 +73,6 @@ def started(
             answer = partial(job.task.answer, sender(model.supervisor))
         else:
             assert isinstance(job.task, RecipeTask)
-            answer = answers = Answers.of(job.task, model)
+            answer = answers = RecipeAnswerer.of(job.task, model)
             host.call(answers.check)
         yield host.start(lambda: job.run(answer, _CHOICES_A_RUNNER, lambda: model.replicas)), model

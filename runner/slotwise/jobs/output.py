@@ -10,7 +10,7 @@ from pathlib import Path
 import anyio
 
 from slotwise.jobs.journal import Journal
-from slotwise.jobs.rows import refusal
+from slotwise.jobs.rows import job_error
 from slotwise.jobs.task import Attempt, Result
 
 SAVE_EVERY_S = 0.2
@@ -31,7 +31,7 @@ class Output:
             fcntl.flock(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             os.close(self._descriptor)
-            raise refusal(f"another run is writing {path}") from None
+            raise job_error(f"another run is writing {path}") from None
 
     @property
     def files(self) -> list[Path]:
@@ -120,7 +120,7 @@ class ParquetOutput(Output):
         if held != lines:
             try:
                 write_parquet(self.lines_path, self._draft)
-                _sync(self._draft)
+                sync_path(self._draft)
                 # Whichever of the two files a crash leaves, the journal knows it.
                 old = {present: held} if held else {}
                 journal.state.published = old | {_digest(self._draft): lines}
@@ -128,13 +128,13 @@ class ParquetOutput(Output):
                 self._draft.replace(self._target)
             finally:
                 self._draft.unlink(missing_ok=True)
-            _sync(self._target.parent)
+            sync_path(self._target.parent)
         self._provisional = True  # the lines have served
 
     def clear(self) -> None:
         super().clear()
         self._target.unlink(missing_ok=True)
-        _sync(self._target.parent)
+        sync_path(self._target.parent)
 
 
 def _digest(path: Path) -> str:
@@ -144,7 +144,7 @@ def _digest(path: Path) -> str:
         return file_digest(file, "sha256").hexdigest()
 
 
-def _sync(path: Path) -> None:
+def sync_path(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)

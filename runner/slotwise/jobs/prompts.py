@@ -11,7 +11,7 @@ import msgspec
 from slotwise.client.inputs import PromptReader
 from slotwise.jobs.chaining import earlier_error
 from slotwise.jobs.recipe import Recipe
-from slotwise.jobs.rows import Row, RowError, refusal
+from slotwise.jobs.rows import Row, RowError, job_error
 from slotwise.jobs.template import Template, listing
 from slotwise.request.prompts import build_prompt
 from slotwise_protocol.errors import SlotwiseError
@@ -33,7 +33,7 @@ class RowPrompter:
         self._template = None if recipe.prompt is None else Template(recipe.prompt, "--prompt")
         self._is_constant = bool(self._template and not self._template.columns)
         if self._is_constant and (slip := re.search(r"\{\w+\}", recipe.prompt or "")):
-            raise refusal(f"--prompt uses no column: write {{{slip[0]}}}, not {slip[0]}")
+            raise job_error(f"--prompt uses no column: write {{{slip[0]}}}, not {slip[0]}")
 
     @cached_property
     def wanted_columns(self) -> Collection[str]:

@@ -8,12 +8,12 @@ from typing import Any, Self
 import msgspec
 from msgspec.structs import replace
 
-from slotwise.client import Model
+from slotwise.client.model import Model
 from slotwise.jobs.chaining import FIELDS, own_columns
 from slotwise.jobs.prompts import RowPrompter
 from slotwise.jobs.recipe import Recipe
-from slotwise.jobs.rows import Row, RowError, decode_columns, excerpt, json_line, refusal
-from slotwise.jobs.task import Attempt, Demand, Result
+from slotwise.jobs.rows import Row, RowError, decode_columns, excerpt, job_error, json_line
+from slotwise.jobs.task import Attempt, Result, RowCost
 from slotwise.request.prompts import build_prompt, call_as_dict
 from slotwise.supervisor.output import CompletionOutput, RequestOutput
 from slotwise.text.thinking import tags_in
@@ -45,7 +45,7 @@ class RecipeTask:
     def __init__(self, recipe: Recipe, given: Collection[str] = ()) -> None:
         """`given` names the options that flags have set."""
         if recipe.output_column.lower() in ("", *FIELDS):
-            raise refusal(f"--output-column cannot be {recipe.output_column!r}")
+            raise job_error(f"--output-column cannot be {recipe.output_column!r}")
         self.recipe, self._given = recipe, given
         self.prompter = RowPrompter(recipe)
         self.wanted_columns: Collection[str] = self.prompter.wanted_columns
@@ -72,7 +72,7 @@ class RecipeTask:
             self.prompter = RowPrompter(self.recipe)
         return list(self.recipe.changes_since(earlier))
 
-    def demand(self, row: Row) -> Demand:
+    def cost(self, row: Row) -> RowCost:
         prompt, n = self.prompter(row), self.recipe.options.n
         if isinstance(prompt, Chat):
             text = "\0".join(f"{message.role}\0{message.content}" for message in prompt.messages)
@@ -80,7 +80,7 @@ class RecipeTask:
             text = prompt if isinstance(prompt, str) else prompt.text
         # No less than the supervisor counts, which is the request once for each choice.
         request_bytes = len(msgspec.msgpack.encode(prompt)) + self._options_bytes
-        return Demand(text.encode(), n, len(row.source) + request_bytes * max(_PROMPT_WEIGHT, n))
+        return RowCost(text.encode(), n, len(row.source) + request_bytes * max(_PROMPT_WEIGHT, n))
 
     def count_cut(self, lines: bytes) -> int:
         return sum(_cut_at(line) is not None for line in lines.splitlines())
@@ -108,7 +108,7 @@ class _Outcome:
     tool_calls: list[dict[str, Any]] | None = None
 
 
-class Answers:
+class RecipeAnswerer:
     def __init__(self, task: RecipeTask, info: Ready, generate: Generate) -> None:
         self._task, self._prompter, self._recipe = task, task.prompter, task.recipe
         self._info, self._generate = info, generate
@@ -132,16 +132,16 @@ class Answers:
         """Refuses what would fail every row."""
         recipe, info = self._recipe, self._info
         if not info.pool:
-            raise refusal("this is an embedding model, which makes no text")
+            raise job_error("this is an embedding model, which makes no text")
         for flag, value in (("--system", recipe.system), ("--think/--no-think", recipe.think)):
             if value is not None and not info.chat_template:
-                raise refusal(f"{flag} needs a chat template, and this model has none")
+                raise job_error(f"{flag} needs a chat template, and this model has none")
         if not recipe.raw:
             build_prompt("", recipe.defaults, bool(info.chat_template))
         if recipe.think and not self._thinks:
-            raise refusal("--think: this model's chat template has no thinking")
+            raise job_error("--think: this model's chat template has no thinking")
         if max(recipe.options.logit_bias, default=0) >= info.vocabulary:
-            raise refusal(f"--logit-bias: the model's last token is {info.vocabulary - 1}")
+            raise job_error(f"--logit-bias: the model's last token is {info.vocabulary - 1}")
         if constraint := recipe.options.constraint:
             try:
                 await self._generate(Text("a"), Options(constraint=constraint, max_tokens=1))
@@ -151,7 +151,7 @@ class Answers:
                 flag = next(
                     f for f in ("--schema", "--regex", "--choice") if recipe.flags()[f] is not None
                 )
-                raise refusal(f"{flag}: {error.cause or error}") from None
+                raise job_error(f"{flag}: {error.cause or error}") from None
 
     async def __call__(self, attempt: Attempt) -> Result:
         """A later attempt keeps the choices that were answered in full, and asks for the others."""

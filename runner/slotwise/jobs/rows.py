@@ -25,7 +25,7 @@ class RowError(Exception):
         self.cause = cause
 
 
-def refusal(message: str) -> SlotwiseError:
+def job_error(message: str) -> SlotwiseError:
     """Stops the whole job."""
     return SlotwiseError(ErrorCode.INVALID_REQUEST, message)
 

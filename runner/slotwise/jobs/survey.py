@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 
 from slotwise.jobs.agenda import Agenda
 from slotwise.jobs.journal import Journal
-from slotwise.jobs.rows import Row, RowError, refusal
-from slotwise.jobs.task import Attempt, Demand, Task
+from slotwise.jobs.rows import Row, RowError, job_error
+from slotwise.jobs.task import Attempt, RowCost, Task
 
 
 @dataclass
@@ -51,36 +51,36 @@ def survey(
             continue
         found.rows = position
         if entry is None:
-            demand = _demand(task, row)
-            if isinstance(demand, RowError):
+            cost = _cost(task, row)
+            if isinstance(cost, RowError):
                 found.unfit += 1
-                found.first_unfit = found.first_unfit or f"row {position}: {demand}"
-                demand = Demand(size_bytes=len(row.source))
-            agenda.add(Attempt(row), demand)
+                found.first_unfit = found.first_unfit or f"row {position}: {cost}"
+                cost = RowCost(size_bytes=len(row.source))
+            agenda.add(Attempt(row), cost)
         elif (
             entry.round < retry_before_round
             and (entry.cause or task.can_improve(entry.lines))
-            and isinstance(demand := _demand(task, row), Demand)
+            and isinstance(cost := _cost(task, row), RowCost)
         ):
             found.again += 1
-            agenda.add(Attempt(row, entry.attempt + 1, entry.lines), demand)
+            agenda.add(Attempt(row, entry.attempt + 1, entry.lines), cost)
         else:
             found.done += 1
             found.cut += task.count_cut(entry.lines) if entry.lines else 0
             if entry.cause:
                 found.failures[entry.cause] += 1
     if not found.rows:
-        raise refusal(f"{name} has no rows")
+        raise job_error(f"{name} has no rows")
     if found.unfit == found.rows:
-        raise refusal(f"no row of {name} can run; {found.first_unfit}")
+        raise job_error(f"no row of {name} can run; {found.first_unfit}")
     if position < last:
         found.change = f"{name} now ends at row {position}, and row {last} is finished"
     agenda.sort()
     return found
 
 
-def _demand(task: Task, row: Row) -> Demand | RowError:
+def _cost(task: Task, row: Row) -> RowCost | RowError:
     try:
-        return task.demand(row)
+        return task.cost(row)
     except RowError as error:
         return error

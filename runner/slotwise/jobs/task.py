@@ -11,7 +11,7 @@ CUT_MARK = b'"finish_reason":"length"'
 
 
 @dataclass(frozen=True)
-class Demand:
+class RowCost:
     """What a row will ask of the model."""
 
     prompt: bytes = b""  # rows that begin alike run together
@@ -50,7 +50,7 @@ class Task(Protocol):
     def resume(self, settings: str) -> list[str]:
         """Takes over what an earlier run chose, and names each change that rules out resuming."""
 
-    def demand(self, row: Row) -> Demand:
+    def cost(self, row: Row) -> RowCost:
         """Raises RowError for a row that cannot run. The answerer gets it too, to word that."""
 
     def count_cut(self, lines: bytes) -> int:

@@ -10,7 +10,7 @@ import msgspec
 from jinja2.filters import do_default
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from slotwise.jobs.rows import Row, RowError, refusal
+from slotwise.jobs.rows import Row, RowError, job_error
 
 # Not after a word or a brace, which is LaTeX: \boxed{answer}.
 _SINGLE_BRACES = re.compile(r"(?<![\w}^])\{([^{}]+)\}")
@@ -74,7 +74,7 @@ class Template:
         try:
             self._template = environment.from_string(source)
         except jinja2.TemplateSyntaxError as error:
-            raise refusal(
+            raise job_error(
                 f"{flag} is not a valid template: {error.message} "
                 "(a column with spaces in its name is {{columns['first name']}}, "
                 "and text between {% raw %} and {% endraw %} stays as it is)"

@@ -10,7 +10,7 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from slotwise_protocol.errors import SlotwiseError
+from slotwise_protocol.errors import SlotwiseError, refusal
 from slotwise_protocol.request import Constraint, JsonSchema, OneOf, Options, Regex
 
 # An object, or its JSON text. `false` and "" are what clients send for none.
@@ -71,10 +71,10 @@ def alternatives(logprobs: bool | int | None, top_logprobs: int | None) -> int |
     for field, count in (("logprobs", logprobs), ("top_logprobs", top_logprobs)):
         if not 0 <= (count or 0) <= MAX_ALTERNATIVES:
             cause = f"0 to {MAX_ALTERNATIVES} alternatives can be scored"
-            raise SlotwiseError.refusal(field, cause)
+            raise refusal(field, cause)
     if logprobs is None or logprobs is False:
         if top_logprobs:
-            raise SlotwiseError.refusal("top_logprobs", "it needs logprobs to be true")
+            raise refusal("top_logprobs", "it needs logprobs to be true")
         return None
     return top_logprobs or (0 if logprobs is True else logprobs)
 
@@ -84,7 +84,7 @@ def one_constraint(candidates: Mapping[str, Constraint | None]) -> tuple[str, Co
     given = [(field, each) for field, each in candidates.items() if each is not None]
     if len(given) > 1:
         cause = f"it cannot be used with {given[0][0]}: give one constraint"
-        raise SlotwiseError.refusal(given[1][0], cause)
+        raise refusal(given[1][0], cause)
     return given[0] if given else ("constraint", None)
 
 
@@ -105,4 +105,4 @@ def json_text(value: object, field: str) -> str:
     try:
         return value if isinstance(value, str) else msgspec.json.encode(value).decode()
     except RecursionError:
-        raise SlotwiseError.refusal(field, "it is nested too deeply") from None
+        raise refusal(field, "it is nested too deeply") from None

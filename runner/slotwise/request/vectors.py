@@ -8,7 +8,7 @@ from typing import Any
 import anyio.lowlevel
 from msgspec import Raw, json
 
-from slotwise_protocol.errors import ErrorCode, SlotwiseError
+from slotwise_protocol.errors import ErrorCode, SlotwiseError, refusal
 from slotwise_protocol.messages import Embedded
 from slotwise_protocol.request import Options
 
@@ -28,9 +28,7 @@ async def unit_vectors(replies: Sequence[Embedded], dimensions: int | None) -> "
     for count, reply in enumerate(replies, 1):
         vector = raw_vector(reply)
         if (dimensions or 0) > len(vector):
-            raise SlotwiseError.refusal(
-                "dimensions", f"this model's vectors have only {len(vector)}"
-            )
+            raise refusal("dimensions", f"this model's vectors have only {len(vector)}")
         vector = vector[: dimensions or None]
         length = math.hypot(*vector) or 1.0
         vectors.append(array("f", [value / length for value in vector]))

@@ -15,7 +15,7 @@ from anyio.to_thread import run_sync
 from slotwise.api.batches.records import Batch, BatchError, File
 from slotwise.api.batches.store import Store
 from slotwise.api.body import READ_TIMEOUT_S
-from slotwise.jobs.batch_lines import Ids, LinesTask
+from slotwise.jobs.batch_lines import CustomIds, LinesTask
 from slotwise.jobs.formats import read_rows
 from slotwise.jobs.rows import RowError
 from slotwise.request.openai import HttpError
@@ -106,7 +106,7 @@ async def _pieces(part: BodyPartReader, max_bytes: int) -> AsyncIterator[bytes]:
 
 def validate(batch: Batch, source: Path) -> set[str]:
     """Counts the rows or fails the batch. Returns the names of the models that it asks for."""
-    ids, task, names = Ids(), LinesTask(endpoint=batch.endpoint), set[str]()
+    ids, task, names = CustomIds(), LinesTask(endpoint=batch.endpoint), set[str]()
     faults, unfit, total = list[BatchError](), list[BatchError](), 0
     try:
         with closing(read_rows(source)) as rows:

@@ -15,7 +15,7 @@ from slotwise.jobs.batch_lines import LinesTask, has_failed, not_run
 from slotwise.jobs.formats import read_rows
 from slotwise.jobs.job import Job
 from slotwise.jobs.rows import Row, RowError
-from slotwise.jobs.task import Attempt, Demand, Result
+from slotwise.jobs.task import Attempt, Result, RowCost
 
 _WATCH_EVERY_S = 0.25
 
@@ -23,8 +23,8 @@ _WATCH_EVERY_S = 0.25
 class _Unordered(LinesTask):
     """For rows that no model will see."""
 
-    def demand(self, row: Row) -> Demand:
-        return Demand(size_bytes=len(row.source))
+    def cost(self, row: Row) -> RowCost:
+        return RowCost(size_bytes=len(row.source))
 
 
 class BatchRun:

@@ -15,6 +15,7 @@ from typing import IO, TypeVar
 import msgspec
 
 from slotwise.api.batches.records import VERSION, Batch, File, Record
+from slotwise.jobs.output import sync_path
 from slotwise.request.openai import HttpError
 
 R = TypeVar("R", bound=Record)
@@ -72,7 +73,7 @@ class Store:
             # A second name is renamed, as the draft's own goes when it is closed.
             _share(Path(draft.name), twin := Path(f"{draft.name}.json"))
             twin.replace(path)
-        _sync_folder(path.parent)
+        sync_path(path.parent)
 
     def draft(self) -> IO[bytes]:
         """A file that goes when it is closed. The first one makes the data folder."""
@@ -112,8 +113,8 @@ class Store:
         self.load(File, batch.input_file_id)
         (work := self.work(batch.id)).mkdir(0o700)
         _share(self.content(batch.input_file_id), work / "input.jsonl")
-        _sync_folder(work)
-        _sync_folder(work.parent)
+        sync_path(work)
+        sync_path(work.parent)
         return work / "input.jsonl"
 
     def close_work(self, batch_id: str) -> None:
@@ -137,7 +138,7 @@ class Store:
         self.load(Batch, batch_id)
         with suppress(FileNotFoundError, FileExistsError):
             (self.work(batch_id) / "cancel").touch(exist_ok=False)
-            _sync_folder(self.work(batch_id))
+            sync_path(self.work(batch_id))
 
     def cancel_asked_at(self, batch_id: str) -> int | None:
         with suppress(FileNotFoundError):
@@ -186,11 +187,3 @@ def _share(source: Path, target: Path) -> None:
 def _sync(file: IO[bytes]) -> None:
     file.flush()
     os.fsync(file.fileno())
-
-
-def _sync_folder(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)

@@ -4,8 +4,8 @@ from aiohttp import web
 
 from slotwise.api.batches.dispatcher import DISPATCHER
 from slotwise.api.dashboard import page
-from slotwise.api.dashboard.pace import PACE
 from slotwise.api.dashboard.state import snapshot
+from slotwise.api.dashboard.throughput import THROUGHPUT
 from slotwise.api.responses import json_response
 from slotwise.api.service import SERVICE
 
@@ -14,7 +14,7 @@ STATE_PATH = "/dashboard/state"
 
 async def state(request: web.Request) -> web.Response:
     app = request.app
-    response = json_response(snapshot(app[SERVICE], app[PACE], app[DISPATCHER].states))
+    response = json_response(snapshot(app[SERVICE], app[THROUGHPUT], app[DISPATCHER].states))
     response.headers["Cache-Control"] = "no-store"
     return response
 

@@ -9,7 +9,7 @@ from collections import Counter
 
 from slotwise.api.batches.dispatcher import BatchState, BatchStates
 from slotwise.api.batches.records import Batch
-from slotwise.api.dashboard.pace import Pace
+from slotwise.api.dashboard.throughput import Throughput
 from slotwise.api.dashboard.waits import Reason, longest_wait_s, running_at, waits_at, waits_of
 from slotwise.api.service import Service
 from slotwise.api.status import CRASH_LOOP, model_state, replica_state
@@ -25,12 +25,12 @@ _MAX_BATCHES = 8
 _REFUSING_S = 10.0
 
 
-def snapshot(service: Service, pace: Pace, states: BatchStates) -> Json:
+def snapshot(service: Service, throughput: Throughput, states: BatchStates) -> Json:
     manager = service.manager
     return {
         "draining": service.draining,
         "refusing": time.monotonic() - service.metrics.refused_at < _REFUSING_S,
-        "models": [_model(resident, service, pace) for resident in manager.residents],
+        "models": [_model(resident, service, throughput) for resident in manager.residents],
         "failures": [
             {"name": name, "cause": _cause(why)} for name, why in manager.failures.items()
         ],
@@ -39,7 +39,7 @@ def snapshot(service: Service, pace: Pace, states: BatchStates) -> Json:
     }
 
 
-def _model(resident: ResidentModel, service: Service, pace: Pace) -> Json:
+def _model(resident: ResidentModel, service: Service, throughput: Throughput) -> Json:
     name, supervisor = resident.model.name, resident.supervisor
     stats, backlog = supervisor.stats, supervisor.backlog
     waits = {replica: waits_at(replica) for replica in supervisor.replicas}
@@ -52,16 +52,16 @@ def _model(resident: ResidentModel, service: Service, pace: Pace) -> Json:
         "running": sum(map(running_at, supervisor.replicas)),
         "waits": dict(all_waits.most_common()),
         "longest_wait_s": longest_wait_s(resident) if all_waits else None,
-        "tokens_per_s": pace.tokens_per_s(resident),
+        "tokens_per_s": throughput.tokens_per_s(resident),
         "first_token": service.metrics.recent_first[name].summary(),
         "whole_request": service.metrics.recent_whole[name].summary(),
         "restarts": supervisor.restarts,
         "preemptions": stats.preemptions,
-        "replicas": [_replica(replica, waits[replica], pace) for replica in waits],
+        "replicas": [_replica(replica, waits[replica], throughput) for replica in waits],
     }
 
 
-def _replica(replica: Replica, waits: Counter[Reason], pace: Pace) -> Json:
+def _replica(replica: Replica, waits: Counter[Reason], throughput: Throughput) -> Json:
     stats = replica.stats
     # A runner that is down has no pool, not an empty one.
     info = replica.info if replica.state == "ready" else None
@@ -74,7 +74,7 @@ def _replica(replica: Replica, waits: Counter[Reason], pace: Pace) -> Json:
         "state": "trial" if replica.on_trial and state == "ready" else state,
         "restarts": replica.restarts,
         "last_exit": replica.last_error and _cause(replica.last_error),
-        "stuck_s": pace.stuck_s(replica),
+        "stuck_s": throughput.stuck_s(replica),
         "waits": dict(waits.most_common()),
         "pool": pool,
         "cells": {

@@ -9,7 +9,7 @@ from aiohttp import web
 from slotwise.api.body import read_body
 from slotwise.api.catalog import ModelInfo
 from slotwise.api.duration import FOREVER_S
-from slotwise.api.ollama.requests import Named
+from slotwise.api.ollama.requests import NamedRequest
 from slotwise.api.responses import json_response
 from slotwise.api.service import SERVICE
 from slotwise.models.installed import Installed
@@ -62,7 +62,7 @@ async def ps(request: web.Request) -> web.Response:
 
 @routes.post("/api/show")
 async def show(request: web.Request) -> web.Response:
-    body = await read_body(request, Named)
+    body = await read_body(request, NamedRequest)
     model = await request.app[SERVICE].look_up(body.model or body.name)
     model_info = await request.app[SERVICE].catalog.model_info(model)
     parameters = [

@@ -36,12 +36,12 @@ class OllamaMessage(ChatMessage):
         self.content = self.content or ""  # Ollama's clients leave out an empty one.
 
 
-class Named(Struct):
+class NamedRequest(Struct):
     model: str | None = None
     name: str | None = None  # What older clients call it.
 
 
-class PullRequest(Named):
+class PullRequest(NamedRequest):
     stream: bool | None = None
 
 

@@ -1,7 +1,6 @@
 """A URL and a JSON body in, a JSON body out, with no HTTP: what routes and batch lines share."""
 
 import base64
-import dataclasses
 
 from msgspec.structs import replace
 
@@ -63,8 +62,7 @@ async def answer_line(
             raise refusal("stream", "only a whole answer can be given here")
         if fields.seed is None:
             fields.seed = seed
-    # A client counts the scores of all its streams together, so each line has its own.
-    return await whole(fields, dataclasses.replace(client, streams=[]))
+    return await whole(fields, client)
 
 
 def parse(url: str, body: bytearray) -> Body:
@@ -84,16 +82,9 @@ async def whole(fields: Body, client: ModelClient) -> Json:
 
 async def generation(fields: ChatFields | TextFields, client: ModelClient) -> PromptGroup:
     if isinstance(fields, ChatFields):
-        return chat_generation(fields, client)
-    return await text_generation(fields, client)
-
-
-def chat_generation(fields: ChatFields, client: ModelClient) -> PromptGroup:
-    prompts, reply = {"messages": fields.chat(client.defaults)}, ChatReply(fields, client.model)
-    return PromptGroup(client, prompts, fields.options(client.defaults), fields.spellings(), reply)
-
-
-async def text_generation(fields: TextFields, client: ModelClient) -> PromptGroup:
+        chat, options = fields.chat(client.defaults), fields.options(client.defaults)
+        chat_reply = ChatReply(fields, client.model)
+        return PromptGroup(client, {"messages": chat}, options, fields.spellings(), chat_reply)
     # The runner always makes a token, which the reply then leaves out.
     asked = replace(fields, max_tokens=1) if fields.only_echoes else fields
     options = asked.options(client.defaults, DEFAULT_MAX_TOKENS)

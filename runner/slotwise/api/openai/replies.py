@@ -169,7 +169,7 @@ def _call_piece(piece: CallDelta) -> Json:
     return {"index": piece.index, **rest}
 
 
-class Transcript:
+class TextLogprobs:
     """A text choice's echo and scores, whole or by delta. Offsets count characters."""
 
     def __init__(self) -> None:
@@ -227,7 +227,7 @@ class TextReply(CompletionReply):
         self._only_echoes = fields.only_echoes
         # What each prompt's choices start with. None leaves it to its scores.
         self._echoes = echoes
-        self._transcripts: defaultdict[int, Transcript] = defaultdict(Transcript)
+        self._transcripts: defaultdict[int, TextLogprobs] = defaultdict(TextLogprobs)
 
     def whole_choice(self, index: int, choice: CompletionOutput, stream: RequestStream) -> Json:
         return self._said(index, choice, stream)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from slotwise.jobs.formats.delimited import read_delimited
 from slotwise.jobs.formats.json_rows import read_json
-from slotwise.jobs.rows import Row, refusal
+from slotwise.jobs.rows import Row, job_error
 
 STDIN = Path("-")
 _NOT_READ = {".xls", ".xlsb", ".ods", ".numbers", ".arrow", ".gz", ".zst", ".bz2", ".xz", ".zip"}
@@ -33,7 +33,7 @@ def read_rows(path: Path, wanted: Collection[str] = ()) -> Generator[Row, None, 
 
         yield from read_parquet(path)
     elif suffix in _NOT_READ:
-        raise refusal(f"{path}: {suffix} is not read; use JSONL, JSON, CSV, TSV, xlsx or Parquet")
+        raise job_error(f"{path}: {suffix} is not read; use JSONL, JSON, CSV, TSV, xlsx or Parquet")
     else:
         with path.open("rb") as file:
             yield from read_json(str(path), file)

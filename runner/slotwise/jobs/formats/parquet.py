@@ -13,7 +13,7 @@ from msgspec import Raw
 
 from slotwise.jobs.formats.json_rows import json_row
 from slotwise.jobs.formats.shapes import Shape, settled, widened
-from slotwise.jobs.rows import Row, decode_columns, refusal
+from slotwise.jobs.rows import Row, decode_columns, job_error
 
 _FILE = "read_parquet(?, hive_partitioning = false)"
 _DECIMAL = re.compile(r'("[^"]*")|DECIMAL\(\d+, ?\d+\)')  # but not in a field's name
@@ -43,7 +43,7 @@ def read_parquet(path: Path) -> Iterator[Row]:
                     row = Row(position, source, former_source=row.source)
                 yield row
     except duckdb.Error as error:
-        raise refusal(f"{path} cannot be read as Parquet: {_first_line(error)}") from None
+        raise job_error(f"{path} cannot be read as Parquet: {_first_line(error)}") from None
 
 
 def _exact(name: str, kind: str) -> str:

@@ -12,7 +12,7 @@ from zipfile import BadZipFile
 import openpyxl
 
 from slotwise.jobs.formats.table import SAMPLE_RECORDS, TableRecord, table_rows
-from slotwise.jobs.rows import Row, refusal
+from slotwise.jobs.rows import Row, job_error
 
 
 def read_xlsx(path: Path, wanted: Collection[str]) -> Iterator[Row]:
@@ -28,7 +28,7 @@ def read_xlsx(path: Path, wanted: Collection[str]) -> Iterator[Row]:
             first = list(islice(records, SAMPLE_RECORDS))
             yield from table_rows(str(path), first, records, wanted, grid=True)
         except (BadZipFile, KeyError, ValueError, SyntaxError) as error:
-            raise refusal(f"{path} is damaged, encrypted or no xlsx workbook: {error}") from None
+            raise job_error(f"{path} is damaged, encrypted or no xlsx workbook: {error}") from None
 
 
 def _choose(
@@ -43,10 +43,12 @@ def _choose(
     }
     best = [sheet for sheet, rank in ranks.items() if rank == max(ranks.values())]
     if not best:
-        raise refusal(f"{path} has no rows")
+        raise job_error(f"{path} has no rows")
     if len(best) > 1:
         titles = ", ".join(repr(sheet.title) for sheet in best)
-        raise refusal(f"{path} has several sheets that could be meant ({titles}): hide the others")
+        raise job_error(
+            f"{path} has several sheets that could be meant ({titles}): hide the others"
+        )
     return best[0], samples[best[0]]
 
 

@@ -25,7 +25,7 @@ class _Readings:
         self.tokens = {kind: RingBuffer(_READINGS) for kind in _TOTALS}
 
 
-class Pace:
+class Throughput:
     def __init__(self, manager: ModelManager) -> None:
         self._manager = manager
         self._readings: dict[ResidentModel, _Readings] = {}
@@ -68,4 +68,4 @@ def _rates(times: RingBuffer, totals: RingBuffer) -> list[float]:
     return [round((count - first) / (at - began), 1) for (began, first), (at, count) in spans]
 
 
-PACE = web.AppKey("pace", Pace)
+THROUGHPUT = web.AppKey("pace", Throughput)
