@@ -29,6 +29,7 @@ if not TYPE_CHECKING:
         # Imported on first use: the runner and `--help` pass through this module too.
         if name not in __all__:
             raise AttributeError(f"module 'slotwise' has no attribute {name!r}")
+        # `opening` has imported the classes that it returns.
         homes = "slotwise_protocol.errors", "slotwise.client.answer", "slotwise.client.opening"
         return next(vars(home)[name] for home in map(import_module, homes) if name in vars(home))
 

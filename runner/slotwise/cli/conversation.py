@@ -21,11 +21,7 @@ class Conversation:
         self._raw = flags.raw or not (has_template or flags.system is not None)
         think = None if self._raw else flags.think
         self._keywords = asdict(options)
-        self._keywords |= {
-            "system": flags.system,
-            "raw": flags.raw,
-            "think": think,
-        }
+        self._keywords |= {"system": flags.system, "raw": flags.raw, "think": think}
         escape_output()
 
     def chat(self) -> None:

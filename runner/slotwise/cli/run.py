@@ -35,9 +35,8 @@ def run(
         prompt = sys.stdin.buffer.read().decode("utf-8-sig")
     if prompt is not None and not prompt.strip():
         raise bad_flag("PROMPT", "it is empty")
-    with BlockingModel(
-        LoopThread(fetch(model), settings, use_uvloop=True, defaults=defaults)
-    ) as loaded:
+    thread = LoopThread(fetch(model), settings, use_uvloop=True, defaults=defaults)
+    with BlockingModel(thread) as loaded:
         conversation = Conversation(loaded, options, generation)
         if prompt is None:
             conversation.chat()
@@ -48,7 +47,6 @@ def run(
 @with_groups
 def runner(model: ModelName, loading: LoadingFlags) -> None:
     """Run the runner alone, on standard input and output, for any supervisor."""
-
     settings = loading.settings()
     path = fetch(model)
     # A Python handler would wait for native code to return.

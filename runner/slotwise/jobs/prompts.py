@@ -88,7 +88,10 @@ class RowPrompter:
         has_own = isinstance(given, Chat) and given.messages[0].role == "system"
         system = self._system.render(row) if self._system and not has_own else recipe.system
         chat: dict[str, Any] = {} if recipe.think is None else {"think": recipe.think}
-        return cast(RowPrompt, build_prompt(given, system=system, raw=recipe.raw, **chat))
+        try:
+            return cast(RowPrompt, build_prompt(given, system=system, raw=recipe.raw, **chat))
+        except SlotwiseError as error:
+            raise RowError("bad_column", error.message) from None
 
 
 def _own_prompt(row: Row) -> str | Chat:

@@ -51,9 +51,8 @@ class LineSender:
         except SlotwiseError as error:
             # A model that has loaded before can load again, so the batch waits for it.
             served = model is self._service.config.served
-            may_load = name in self._batch.answered or (
-                served and error.code == ErrorCode.LOAD_FAILED
-            )
+            is_retried = served and error.code == ErrorCode.LOAD_FAILED
+            may_load = is_retried or name in self._batch.answered
             if may_load or error.code not in (ErrorCode.LOAD_FAILED, ErrorCode.BAD_MODEL):
                 raise
             return self._unloadable.setdefault(name, error)

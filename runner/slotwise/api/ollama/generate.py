@@ -87,9 +87,8 @@ async def _answer(
             return json_response(await reply.whole(stream, cold))
     except SlotwiseError as error:
         prompt_field = "messages" if reply.chat else "prompt"
-        raise error.respelled(
-            {"prompt": prompt_field, "constraint": body.constraint()[0]}
-        ) from None
+        spellings = {"prompt": prompt_field, "constraint": body.constraint()[0]}
+        raise error.respelled(spellings) from None
 
 
 async def _generate_prompt(
@@ -109,9 +108,7 @@ async def _generate_prompt(
     if plain:
         return Tokens(body.context + await client.tokenize(Text(body.prompt), add_special=False))
     # Clients send the same system prompt with every turn.
-    new = (
-        [Message("system", body.system)] if body.system and body.system.strip() not in said else []
-    )
+    new = [Message("system", text) for text in [body.system] if text and text.strip() not in said]
     turn = await _after_an_answer([*new, Message("user", body.prompt)], fields, client)
     # An answer that ended by itself has the token that closes its turn already.
     closed = turn[:1] == body.context[-1:]
@@ -136,8 +133,6 @@ async def _after_an_answer(
     messages: list[Message], fields: dict[str, Any], client: ModelClient
 ) -> list[int]:
     """The tokens of these messages in the middle of a chat: what follows two unlike answers."""
-    chats = (
-        Chat([Message("user", "?"), Message("assistant", a), *messages], **fields) for a in "ab"
-    )
-    one, other = [await client.tokenize(chat) for chat in chats]
+    chats = ([Message("user", "?"), Message("assistant", answer), *messages] for answer in "ab")
+    one, other = [await client.tokenize(Chat(chat, **fields)) for chat in chats]
     return _common_start(reversed(one), reversed(other))[::-1]
