@@ -145,7 +145,9 @@ def test_a_long_input_is_cut_only_when_asked(server, embed, client):
     assert (whole.embedding, cut.embedding) == (expected(fits), expected(fits))
     assert (cut.truncated_tokens, reply.usage.truncated_tokens) == (5, 5)
 
-    with pytest.raises(ollama.ResponseError, match=r"128 tokens, but input\[1\] has 133"):
+    with pytest.raises(
+        ollama.ResponseError, match=r"128 tokens, but the input has 133.* input\[1\]"
+    ):
         client.embed("bert", [fits, long])
     with pytest.raises(ollama.ResponseError, match=r"10 tokens, but the input has 128.* is prompt"):
         client.embeddings("bert", fits, options={"num_ctx": 10})

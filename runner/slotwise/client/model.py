@@ -1,6 +1,5 @@
 """A loaded model, for async code."""
 
-from array import array
 from collections.abc import (
     AsyncGenerator,
     AsyncIterable,
@@ -25,7 +24,7 @@ from slotwise.client.keywords import EmbedKeywords, Keywords, PromptKeywords
 from slotwise.request.defaults import NO_DEFAULTS, ModelDefaults
 from slotwise.request.flight import Flight, In, Out
 from slotwise.request.options import derived_seed, merge_options, one_constraint
-from slotwise.request.vectors import embed_fields, raw_vector
+from slotwise.request.vectors import embed_fields
 from slotwise.settings import Settings
 from slotwise.supervisor.local import provision_locally
 from slotwise.supervisor.supervisor import Provisioner, RequestStream, Supervisor
@@ -140,19 +139,19 @@ class Model(ModelStatus):
         normalize = keywords.pop("normalize", True)
         fields = embed_fields(merge_options(builtin(keywords), self.defaults.options))
 
-        async def embed_one(text: str, _: int) -> "array[float]":
+        async def embed_one(text: str, _: int) -> "Vectors":
             try:
                 (reply,) = await self.supervisor.embed(
                     [Text(checked(text, str, "input"))], **fields
                 )
             except SlotwiseError as error:
                 raise error.respelled({"input": "input"}) from None
-            return raw_vector(reply)
+            return np.frombuffer(reply.vector, "<f4")
 
         width = _EMBEDDINGS_IN_FLIGHT
         flight = Flight(_naming_position(embed_one), items, lambda: width, width, ordered=True)
         async with aclosing(flight.results()) as results:
-            rows = [np.asarray(row, np.float32) async for row in results]
+            rows = [row async for row in results if not isinstance(row, PromptError)]
         vectors: Vectors = np.stack(rows) if rows else np.empty((0, 0), np.float32)
         if normalize:
             vectors /= np.linalg.norm(vectors, axis=1, keepdims=True).clip(min=1e-12)

@@ -8,7 +8,7 @@ from typing import Any
 import anyio.lowlevel
 from msgspec import Raw, json
 
-from slotwise_protocol.errors import ErrorCode, SlotwiseError, refusal
+from slotwise_protocol.errors import refusal
 from slotwise_protocol.messages import Embedded
 from slotwise_protocol.request import Options
 
@@ -26,7 +26,7 @@ async def unit_vectors(replies: Sequence[Embedded], dimensions: int | None) -> "
     """Each cut to its first `dimensions`, then scaled to length 1."""
     vectors = []
     for count, reply in enumerate(replies, 1):
-        vector = raw_vector(reply)
+        vector = array("f", reply.vector)
         if (dimensions or 0) > len(vector):
             raise refusal("dimensions", f"this model's vectors have only {len(vector)}")
         vector = vector[: dimensions or None]
@@ -40,11 +40,3 @@ async def unit_vectors(replies: Sequence[Embedded], dimensions: int | None) -> "
 def as_json(vector: "array[float]") -> Raw:
     """Encoded at once, so that a request's millions of numbers are never all objects."""
     return Raw(json.encode(vector.tolist()))
-
-
-def raw_vector(reply: Embedded) -> "array[float]":
-    vector = array("f", reply.vector)
-    if not math.isfinite(sum(vector)):
-        message = "the model gave no usable vector: its weights may be damaged"
-        raise SlotwiseError(ErrorCode.DECODE_FAILED, message)
-    return vector

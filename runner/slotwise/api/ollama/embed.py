@@ -1,6 +1,7 @@
 """/api/embed, and /api/embeddings before it. With nothing to embed, both load or unload."""
 
 import time
+from array import array
 from typing import Annotated
 
 from aiohttp import web
@@ -12,7 +13,7 @@ from slotwise.api.ollama.requests import ModelRequest
 from slotwise.api.responses import json_response
 from slotwise.api.service import SERVICE
 from slotwise.models.installed import Installed
-from slotwise.request.vectors import MAX_INPUTS, as_json, raw_vector, unit_vectors
+from slotwise.request.vectors import MAX_INPUTS, as_json, unit_vectors
 from slotwise_protocol.messages import Embedded
 from slotwise_protocol.request import Count, Text
 
@@ -55,7 +56,7 @@ async def legacy(request: web.Request) -> web.Response:
     inputs = {"prompt": Text(body.prompt)} if body.prompt else {}
     replies = await _embedded(request, body, model, inputs)
     # As in Ollama, this route does not normalise.
-    vector = raw_vector(replies[0]).tolist() if replies else []
+    vector = array("f", replies[0].vector).tolist() if replies else []
     cut = sum(reply.truncated_tokens for reply in replies)
     return json_response({"embedding": vector, "truncated_tokens": cut})
 
