@@ -41,6 +41,6 @@ def test_embeddings_have_a_speed_and_cut_answers_are_counted(tmp_path, monkeypat
 def test_a_long_read_says_how_far_it_is(monkeypatch, capsys):
     monkeypatch.setattr(progress, "_FIRST_SIGN_S", 0)
     monkeypatch.setattr(progress, "_SIGN_EVERY_S", 0.01)
-    with progress.Reading(Path("in.csv")) as reading:
+    with progress.ReadProgress(Path("in.csv")) as reading:
         next(reading.counting([Row(1200, b"{}")]))
         block_until(lambda: "Reading in.csv: 1,200 rows" in capsys.readouterr().err)

@@ -8,7 +8,7 @@ import anyio
 import duckdb
 import pytest
 
-from slotwise import client
+import slotwise
 from slotwise.jobs import agenda
 from slotwise.jobs.job import Job
 from slotwise.jobs.task import Result, RowCost
@@ -21,7 +21,7 @@ from tests.waiting import until
 
 @pytest.fixture(scope="module")
 async def model(tiny_model):
-    async with client.open(tiny_model(), threads=1, slots=4, kv_tokens=2048) as model:
+    async with slotwise.open(tiny_model(), threads=1, slots=4, kv_tokens=2048) as model:
         yield model
 
 
