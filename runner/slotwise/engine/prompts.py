@@ -201,8 +201,7 @@ def accept_input(
         except TooManyTokens as error:
             raise too_long(f"at least {error.at_least}") from None
         except SlotwiseError as error:
-            message = "input" + error.message.removeprefix(error.field or "")
-            raise SlotwiseError(error.code, message, "input") from None
+            raise error.renamed("input") from None
         prefix, suffix = limits.prefix, limits.suffix
         ids = ids if ids[: len(prefix)] == prefix else prefix + ids
     else:
