@@ -5,8 +5,6 @@ from pathlib import Path
 import llama_cpp
 
 from slotwise.llama.devices import REINSTALL
-from slotwise.llama.kernels.library import host_library
-from slotwise.llama.kernels.runtime import Kernels
 from slotwise.llama.paging import FilePages
 from slotwise.llama.planning import placement_of, plan_model
 from slotwise.llama.weights import Weights, amx_is_broken
@@ -27,6 +25,10 @@ class LlamaModel(Weights):
         self.weights_bytes = self.buffers.total()
         pages, chosen = FilePages(path), self.plan.kernels
         if chosen.formats or chosen.attention:
+            # Not above, as LLVM is installed only where the kernels run.
+            from slotwise.llama.kernels.library import host_library
+            from slotwise.llama.kernels.runtime import Kernels
+
             self.kernels = Kernels(
                 host_library(), chosen.formats, chosen.attention, self.plan.threads, pages.release
             )

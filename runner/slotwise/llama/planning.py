@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
 from functools import cache
+from importlib.util import find_spec
 from pathlib import Path
 
 import llama_cpp
@@ -14,8 +15,7 @@ from msgspec.structs import replace
 from slotwise.llama.context import GGML_TYPES, open_context
 from slotwise.llama.devices import find_machine
 from slotwise.llama.embedder import Embedder
-from slotwise.llama.kernels.checks import choose_kernels
-from slotwise.llama.kernels.graphs import fields
+from slotwise.llama.kernels.ggml import fields
 from slotwise.llama.log import Log
 from slotwise.llama.native import ggml
 from slotwise.llama.weights import EXPERTS, Placement, Weights, amx_is_broken
@@ -203,6 +203,10 @@ def _kernels(header: Header, settings: Settings, machine: Machine) -> KernelPlan
     if machine.gpus:
         # Our hook would make libllama wait after each GPU's part of the graph.
         return KernelPlan(left_out=["slotwise's are for models that run on the CPU alone"])
+    if not find_spec("llvmlite"):
+        return KernelPlan(left_out=["slotwise's are for Linux on x86"])
+    from slotwise.llama.kernels.checks import choose_kernels
+
     cell_type = GGML_TYPES["f16" if settings.kv_type == "f32" else settings.kv_type]
     return choose_kernels(header, cell_type, ggml_repacks=not amx_is_broken())
 

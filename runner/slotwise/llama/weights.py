@@ -5,17 +5,19 @@ import os
 from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
-from typing import NamedTuple, cast
+from typing import TYPE_CHECKING, NamedTuple, cast
 
 import llama_cpp
 
 from slotwise.llama.amx import amx_works
 from slotwise.llama.devices import device_named
-from slotwise.llama.kernels.runtime import Kernels
 from slotwise.llama.log import Log
 from slotwise.llama.native import ggml
 from slotwise.llama.paging import lazy_buffers
 from slotwise_protocol.errors import ErrorCode, SlotwiseError
+
+if TYPE_CHECKING:
+    from slotwise.llama.kernels.runtime import Kernels
 
 EXPERTS = r"ffn_(up|down|gate|gate_up)_(ch)?exps"
 

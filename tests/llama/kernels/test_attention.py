@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 
 from slotwise.llama.kernels import ggml
-from slotwise.llama.kernels.graphs import Graph, fields
+from slotwise.llama.kernels.ggml import fields
+from slotwise.llama.kernels.graphs import Graph
 from slotwise.llama.kernels.runtime import Kernels
 from tests.llama.kernels.rig import NAMES, THREADS, library, rig
 

@@ -7,7 +7,8 @@ import pytest
 from slotwise.llama.kernels import ggml
 from slotwise.llama.kernels.compiler import optimized, target_machine
 from slotwise.llama.kernels.formats import FORMATS
-from slotwise.llama.kernels.graphs import Graph, fields, random_weights
+from slotwise.llama.kernels.ggml import fields
+from slotwise.llama.kernels.graphs import Graph, random_weights
 from slotwise.llama.kernels.isa import AVX512_VNNI, AVX_VNNI
 from slotwise.llama.kernels.runtime import Kernels
 from tests.llama.kernels.rig import NAMES, THREADS, EmulatedLibrary, library, rig

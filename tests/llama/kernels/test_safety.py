@@ -171,3 +171,13 @@ def test_a_cache_that_cannot_be_written_is_done_without(tmp_path, monkeypatch):
     (tmp_path / "file").touch()
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "file"))
     assert cache.cached("part", "this CPU", lambda: b"code") == b"code"
+
+
+async def test_a_machine_without_llvm_runs_on_ggml(quantized, monkeypatch):
+    script = (
+        "import sys; sys.modules['llvmlite'] = None; import slotwise.engine.__main__ as m; m.run()"
+    )
+    monkeypatch.setattr(process, "RUNNER_COMMAND", [sys.executable, "-c", script])
+    async with slotwise.open(quantized, threads=1) as model:
+        assert (await model.generate("hi", max_tokens=2, ignore_eos=True)).finish_reason == "length"
+        assert model.info.kernels == "ggml's kernels (slotwise's are for Linux on x86)"

@@ -34,7 +34,6 @@ from slotwise.llama.kernels.schedule import (
 from slotwise.llama.kernels.team import LINE_BYTES, Team, kernel
 from slotwise.llama.kernels.vectors import (
     FLOAT,
-    Half,
     Pointer,
     Value,
     Variable,
@@ -111,7 +110,7 @@ _Fetch = Callable[[int], None]
 
 
 def _read_f16(cell: Pointer, at: Value, lanes: int) -> Value:
-    return cell.of(Half).vector(at, lanes)
+    return cell.of(ggml.Half).vector(at, lanes)
 
 
 def _read_bf16(cell: Pointer, at: Value, lanes: int) -> Value:

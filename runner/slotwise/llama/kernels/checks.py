@@ -17,7 +17,8 @@ from slotwise.llama.kernels import ggml as structs
 from slotwise.llama.kernels.attention import MAX_GROUP_HEADS, MAX_HEAD_WIDTH, WIDTH_STEP
 from slotwise.llama.kernels.cache import cached
 from slotwise.llama.kernels.formats import FORMATS, Format
-from slotwise.llama.kernels.graphs import Array, Graph, fields, random_weights
+from slotwise.llama.kernels.ggml import fields
+from slotwise.llama.kernels.graphs import Array, Graph, random_weights
 from slotwise.llama.kernels.library import KernelError, Library, host_library
 from slotwise.llama.kernels.runtime import Kernels
 from slotwise.llama.native import call, ggml

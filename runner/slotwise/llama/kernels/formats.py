@@ -11,7 +11,8 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
-from slotwise.llama.kernels.vectors import FLOAT, Half, Value
+from slotwise.llama.kernels.ggml import Half
+from slotwise.llama.kernels.vectors import FLOAT, Value
 
 # Takes a field's name, and the index of a number in it.
 Read = Callable[[str, int], Value]

@@ -1,5 +1,7 @@
 """ggml's structs, as the pinned llama-cpp-python has them. No other file knows their layout."""
 
+from __future__ import annotations
+
 from ctypes import (
     POINTER,
     Structure,
@@ -10,10 +12,14 @@ from ctypes import (
     c_int64,
     c_size_t,
     c_uint8,
+    c_uint16,
     c_void_p,
 )
+from typing import TYPE_CHECKING
 
-from slotwise.llama.kernels.vectors import Half, Pointer, Value
+if TYPE_CHECKING:
+    # Memory planning reads these structs too, on machines that have no LLVM.
+    from slotwise.llama.kernels.vectors import Pointer, Value
 
 F32, F16, Q4_0, Q8_0, I32, BF16 = 0, 1, 2, 8, 26, 30
 # What a buffer is used for.
@@ -22,6 +28,10 @@ WEIGHTS = 1
 ALL_THREADS = -1
 # Flags of a node. ggml skips one without the first, and has no use for the second.
 COMPUTED, OFFERED = 16, 1 << 30
+
+
+class Half(c_uint16):
+    """A 16-bit float in memory."""
 
 
 class Tensor(Structure):
@@ -89,6 +99,10 @@ class ProductParams(Structure):
 
 class AttentionParams(Structure):
     _fields_ = (("scale", c_float), ("alibi", c_float), ("softcap", c_float))
+
+
+def fields(tensor: c_void_p) -> Tensor:
+    return Tensor.from_address(tensor.value or 0)
 
 
 def row(tensor: Pointer, *indexes: Value | int) -> Pointer:

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from slotwise.llama.kernels import ggml as structs
 from slotwise.llama.kernels.formats import Format
-from slotwise.llama.kernels.vectors import Half
+from slotwise.llama.kernels.ggml import Half, fields
 from slotwise.llama.native import call, ggml
 
 Array = NDArray[Any]
@@ -23,10 +23,6 @@ _CONTEXT_BYTES = 1 << 20
 def aligned_bytes(size: int) -> Array:
     spare = np.zeros(size + _ALIGNMENT, np.uint8)
     return spare[-spare.ctypes.data % _ALIGNMENT :][:size]
-
-
-def fields(tensor: c_void_p) -> structs.Tensor:
-    return structs.Tensor.from_address(tensor.value or 0)
 
 
 def random_weights(rng: np.random.Generator, format: Format, *shape: int) -> Array:

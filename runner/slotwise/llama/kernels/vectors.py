@@ -15,6 +15,8 @@ from typing import Any, TypeAlias
 
 from llvmlite import ir
 
+from slotwise.llama.kernels.ggml import Half
+
 FLOAT, INT, ADDRESS = ir.FloatType(), ir.IntType(64), ir.PointerType()
 INT8, INT16, INT32, VOID = ir.IntType(8), ir.IntType(16), ir.IntType(32), ir.VoidType()
 Operand: TypeAlias = "Value | int | float"
@@ -23,10 +25,6 @@ Operand: TypeAlias = "Value | int | float"
 _ROUNDER = 1.5 * 2**23
 # Of the function that is being recorded.
 _builder: Any = None
-
-
-class Half(ctypes.c_uint16):
-    """A 16-bit float in memory."""
 
 
 def _operator(on_ints: str, on_floats: str = "", swap: bool = False) -> Callable[..., "Value"]:
