@@ -179,5 +179,6 @@ async def test_a_machine_without_llvm_runs_on_ggml(quantized, monkeypatch):
     )
     monkeypatch.setattr(process, "RUNNER_COMMAND", [sys.executable, "-c", script])
     async with slotwise.open(quantized, threads=1) as model:
-        assert (await model.generate("hi", max_tokens=2, ignore_eos=True)).finish_reason == "length"
+        answer = await model.generate("hi", max_tokens=2, ignore_eos=True)
+        assert len(answer.choices[0].tokens) == 2
         assert model.info.kernels == "ggml's kernels (slotwise's are for Linux on x86)"
