@@ -47,6 +47,8 @@ class Dialect:
         for name, option in self._options.items():
             if (value := getattr(source, name, None)) is not None:
                 values[option], spellings[option] = self._translate(option, value), prefix + name
+        if not values:
+            return values
         try:
             checked = Options.checked(**values)
         except SlotwiseError as error:
