@@ -23,7 +23,7 @@ ASK = "Write one new task that someone might give to an assistant. Reply in JSON
 TRIES_PER_TASK = 4
 
 
-class Task(Struct):
+class NewTask(Struct):
     instruction: Annotated[str, Meta(min_length=20, max_length=300)]
 
 
@@ -47,7 +47,7 @@ def chats(pool: list[str], rng: random.Random) -> Iterator[list[dict[str, str]]]
 def new_tasks(model: slotwise.BlockingModel, seeds: list[str], count: int, seed: int) -> list[str]:
     found: list[str] = []
     prompts = islice(chats(seeds, random.Random(seed)), count * TRIES_PER_TASK)
-    for answer in model.map(prompts, schema=Task, temperature=1.0, max_tokens=320, seed=seed):
+    for answer in model.map(prompts, schema=NewTask, temperature=1.0, max_tokens=320, seed=seed):
         if answer.error:
             continue
         task = answer.parsed.instruction.strip()

@@ -13,8 +13,7 @@ import pytest
 from msgspec.structs import replace
 
 from slotwise.api.batches.records import Batch, File
-from slotwise.api.batches.store import Store
-from slotwise.request.openai import HttpError
+from slotwise.api.batches.store import Store, UnknownRecordError
 from tests.ollama_store import add_model
 from tests.server import serving
 from tests.waiting import block_until
@@ -221,7 +220,7 @@ def test_a_key_sees_only_what_was_stored_under_it(tmp_path):
                 partial(other.open_work, replace(batch, id=Batch.new_id())),
                 partial(other.ask_to_cancel, batch.id),
             ):
-                with pytest.raises(HttpError, match="has the id"):
+                with pytest.raises(UnknownRecordError):
                     use()
         assert [*store.records(File, None, True), *store.records(Batch, None, True)] == [
             file,
@@ -301,7 +300,7 @@ def test_a_full_disk_refuses_uploads_and_pauses_batches(tiny_model):
         resource.prlimit(pid, resource.RLIMIT_FSIZE, (50_000, most))
         with pytest.raises(openai.APIStatusError, match="data folder") as refused:
             upload(client, ["a" * 100_000])
-        assert refused.value.status_code == 507
+        assert (refused.value.status_code, refused.value.code) == (507, "unavailable")
         batch = submit(client, long_lines(200, 1))
         paused = once(client, batch, lambda batch: batch.errors)
         assert (paused.status, paused.errors.data[0].code) == ("in_progress", "unavailable")

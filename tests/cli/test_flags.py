@@ -64,7 +64,7 @@ def test_constraints(tmp_path):
     assert GenerationFlags(choice=["a", "b"], temperature=0.8).options({}).constraint == OneOf(
         ("a", "b")
     )
-    with pytest.raises(typer.BadParameter, match="only one"):
+    with pytest.raises(typer.BadParameter, match="with --regex: give one"):
         GenerationFlags(regex="a", choice=["a"]).options({})
     schema.write_text("{type: object}")
     with pytest.raises(typer.BadParameter, match=r"schema\.json: JSON is malformed"):

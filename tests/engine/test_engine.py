@@ -227,3 +227,21 @@ def test_a_failed_batch_or_a_vector_with_nan_fails_only_those_inputs(bench, monk
     first, second, third = bench.drain(Failed, Embedded)
     assert first.problem.code == second.problem.code == ErrorCode.DECODE_FAILED
     assert (type(third), third.id) == (Embedded, 2)
+
+
+def test_the_inputs_of_a_failed_batch_are_tried_singly(bench, monkeypatch):
+    sound = bench.backend.embed
+
+    def embed(runs):
+        if any(len(run.tokens) == 7 for run in runs):
+            raise DecodeError("planted", damaged=True)
+        return sound(runs)
+
+    monkeypatch.setattr(bench.backend, "embed", embed)
+    for number, length in enumerate((5, 7, 6)):
+        bench.embed(number, length)
+    assert ids(bench.step(Started, Failed)) == [0, 1, 2]
+    first, second, third = bench.drain(Started, Failed, Embedded)
+    assert (second.id, second.problem.code) == (1, ErrorCode.DECODE_FAILED)
+    for reply, tokens in (first, text(0, 5)), (third, text(2, 6)):
+        assert [reply.vector] == sound([Run(0, 0, tokens, len(tokens))])

@@ -41,7 +41,7 @@ def prompt_of(line, **recipe):
         (
             json.dumps({"prompt": "hi", "tools": [json.dumps(TOOL)], "tool_choice": TOOL}),
             {"think": False},
-            Chat([USER], TOOLS, forced_tool="f", think=False),
+            Chat([USER], TOOLS, tool_choice="required", forced_tool="f", think=False),
         ),
         (
             json.dumps({"prompt": "hi", "Tools": json.dumps([TOOL]), "parallel_tool_calls": False}),

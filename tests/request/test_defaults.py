@@ -6,11 +6,15 @@ from contextlib import closing
 import pytest
 
 import slotwise
+from slotwise.jobs.batch_lines import LinesTask
 from slotwise.jobs.journal import Journal
+from slotwise.jobs.recipe import Recipe
+from slotwise.jobs.recipe_task import RecipeTask
 from slotwise.request.defaults import ModelDefaults
+from slotwise.request.options import merge_options
 from slotwise.request.prompts import build_prompt
 from slotwise_protocol.errors import ErrorCode, SlotwiseError
-from slotwise_protocol.request import Chat, Message, Text
+from slotwise_protocol.request import Chat, Message, Options, Text
 from tests.cli import command
 from tests.ollama_store import add_model
 
@@ -64,7 +68,41 @@ def test_a_job_keeps_the_defaults_that_it_began_with(store, tiny_model, tmp_path
         del settings["defaults"], settings["version"]
         journal.state.settings = json.dumps(settings)
         journal.save_state()
-    assert counts("pirate") == (len("userq") + 4 + len("<assistant\n"), 7)
+    flags = "--max-tokens", 7, "--temperature", 0, "--ignore-eos"
+    assert counts("pirate", *flags) == (len("userq") + 4 + len("<assistant\n"), 7)
+
+
+def test_a_flag_that_is_left_out_gives_way_to_the_defaults_that_the_job_began_with():
+    def task(modelfile, **flags):
+        options = merge_options(flags, modelfile)
+        return RecipeTask(Recipe(options=options, defaults=ModelDefaults(modelfile)), flags)
+
+    modelfile = {"max_tokens": 1000, "stop": ("x",), "logit_bias": {65: 1.0}}
+    begun, rerun = task(modelfile, max_tokens=50), task({"max_tokens": 9, "seed": 1, "top_k": 3})
+    assert rerun.resume(begun.settings()) == []
+    assert rerun.recipe.options == Options(**modelfile, seed=begun.seed)
+    changes = task({"top_k": 3}).resume(task({}, top_k=5).settings())
+    assert changes == ["--top-k was 5 and is now 40"]
+
+
+def test_batch_lines_keep_their_defaults_too_and_ctx_ranks_above_them(store, tiny_model, tmp_path):
+    add_model(store, "first", tiny_model(), params=PARAMETERS | {"logit_bias": {"65": 100}})
+    add_model(store, "changed", tiny_model(), params={"num_predict": 2, "num_ctx": 100})
+    lines = [
+        {"custom_id": prompt, "url": "/v1/completions", "body": {"prompt": prompt}}
+        for prompt in ("q", "q" * 250)
+    ]
+    source, output = command.write_rows(tmp_path / "in.jsonl", lines), tmp_path / "out.jsonl"
+    for name, *flags in ("first", "--limit", 1), ("changed", "--ctx", 300):
+        done = command.slotwise("batch", name, source, "-o", output, *flags)
+        assert done.returncode == 0, done.stderr
+    bodies = [row["response"]["body"] for row in command.read_rows(output)]
+    assert [body["choices"][0]["text"] for body in bodies] == ["AAAAA"] * 2
+
+
+def test_batch_lines_of_an_old_journal_take_the_present_defaults():
+    task = LinesTask(defaults=(defaults := ModelDefaults(system="S")))
+    assert (task.resume('{"seed":3}'), task.seed, task.defaults) == ([], 3, defaults)
 
 
 def test_text_is_not_sent_bare_to_a_model_whose_template_is_only_in_its_modelfile():

@@ -31,10 +31,12 @@ class ModelClient:
     on_usage: Callable[[int, int], None] = lambda *_: None
     # One for each prompt so far.
     streams: list[RequestStream] = field(default_factory=list)
+    # In place of the model's present ones.
+    job_defaults: ModelDefaults | None = None
 
     @cached_property
     def defaults(self) -> ModelDefaults:
-        return ModelDefaults.of(self.model)
+        return self.job_defaults or ModelDefaults.of(self.model)
 
     @contextmanager
     def generate(self, prompt: Prompt, options: Options, streamed: bool) -> Iterator[RequestStream]:

@@ -23,6 +23,7 @@ from slotwise.cli.pull import fetch
 
 if TYPE_CHECKING:
     from slotwise.jobs.batch_lines import Send
+    from slotwise.request.defaults import ModelDefaults
     from slotwise.supervisor.supervisor import Supervisor
 
 _RECIPE_FLAGS = {"prompt", "prompt_file", "n", "output_column", "dry_run"} | {
@@ -109,10 +110,10 @@ def batch(
     if task is not by_recipe:
         _refuse_recipe_flags(context)
     if dry_run:
-        trial = JobPreview(source, found, by_recipe, rows.limit)
+        preview = JobPreview(source, found, by_recipe, rows.limit)
         reading.close()
-        show_dry_run(trial, fetch(model), settings)
-        raise typer.Exit(console.ROWS_FAILED if trial.failures else 0)
+        show_dry_run(preview, fetch(model), settings)
+        raise typer.Exit(console.ROWS_FAILED if preview.failures else 0)
     assert output
     if log and log.resolve() in (source.resolve(), output.resolve()):
         raise bad_flag("--log", "it needs a file of its own")
@@ -144,10 +145,10 @@ def _refuse_recipe_flags(context: typer.Context) -> None:
             raise bad_flag("/".join(option.opts + option.secondary_opts), cause)
 
 
-def _line_sender(name: str, path: Path, supervisor: "Supervisor") -> "Send":
+def _line_sender(name: str, path: Path, supervisor: "Supervisor", kept: "ModelDefaults") -> "Send":
     from slotwise.api.model_client import ModelClient
     from slotwise.api.openai.endpoints import answer_line
     from slotwise.models.installed import as_installed
 
-    model = as_installed(name, path)
-    return lambda line, seed: answer_line(ModelClient(model, lambda: supervisor), line, seed)
+    client = partial(ModelClient, as_installed(name, path), lambda: supervisor, job_defaults=kept)
+    return lambda line, seed: answer_line(client(), line, seed)

@@ -12,10 +12,10 @@ import msgspec
 import typer
 from msgspec import inspect as kinds
 
-from slotwise.request.options import merge_options
+from slotwise.request.options import merge_options, one_constraint, one_of
 from slotwise.settings import KernelChoice, KvType, Settings
 from slotwise_protocol.errors import SlotwiseError
-from slotwise_protocol.request import Constraint, JsonSchema, OneOf, Options, Regex
+from slotwise_protocol.request import Constraint, JsonSchema, Options, Regex
 
 _T = TypeVar("_T")
 
@@ -146,12 +146,14 @@ class GenerationFlags:
             return merge_options(self.given() | more, defaults)
 
     def _constraint(self) -> Constraint | None:
-        if sum(value is not None for value in (self.schema, self.regex, self.choice)) > 1:
-            raise bad_flag("--schema", "give only one of --schema, --regex and --choice")
+        regex = None if self.regex is None else Regex(self.regex)
+        ways = {"--schema": self._schema(), "--regex": regex, "--choice": one_of(self.choice)}
+        with _naming_flag():
+            return one_constraint(ways)[1]
+
+    def _schema(self) -> JsonSchema | None:
         if self.schema is None:
-            if self.regex is not None:
-                return Regex(self.regex)
-            return OneOf(tuple(self.choice)) if self.choice else None
+            return None
         try:
             # Compact, so that a job outlives the reformatting of its schema.
             return JsonSchema(msgspec.json.format(_read("--schema", self.schema), indent=-1))
@@ -209,5 +211,6 @@ def _naming_flag() -> Iterator[None]:
     try:
         yield
     except SlotwiseError as error:
-        name = (error.field or "").partition("[")[0].removesuffix("_s").replace("_", "-")
+        field = (error.field or "").removeprefix("--").partition("[")[0]
+        name = field.removesuffix("_s").replace("_", "-")
         raise bad_flag("-n" if name == "n" else f"--{name}", error.cause or error.message) from None

@@ -212,22 +212,22 @@ def by_cause(failures: Counter[str], verb: str) -> str:
     return f"{failures.total():,} {verb} ({causes})" if causes else f"none {verb}"
 
 
-def show_dry_run(trial: JobPreview, path: Path, settings: Settings) -> None:
-    with repeating(lambda: f"Counting tokens: {trial.rows:,}/{trial.total:,} rows"):
-        trial.count_tokens(path, settings)
+def show_dry_run(preview: JobPreview, path: Path, settings: Settings) -> None:
+    with repeating(lambda: f"Counting tokens: {preview.rows:,}/{preview.total:,} rows"):
+        preview.count_tokens(path, settings)
     escape_output()
-    for position, (count, text) in trial.prompts.items():
+    for position, (count, text) in preview.prompts.items():
         print(f"--- row {position}: {count:,} tokens ---\n{text}")
-    print(f"--- {counted(trial.total)}, window {trial.window:,} ---")
-    if trial.lengths:
-        _show_lengths(trial, trial.task.recipe.options)
-    for position, note in trial.notes.items():
+    print(f"--- {counted(preview.total)}, window {preview.window:,} ---")
+    if preview.lengths:
+        _show_lengths(preview, preview.task.recipe.options)
+    for position, note in preview.notes.items():
         print(f"row {position}: {note}")
-    print(f"{by_cause(trial.failures, 'would fail').capitalize()}. Nothing was written.")
+    print(f"{by_cause(preview.failures, 'would fail').capitalize()}. Nothing was written.")
 
 
-def _show_lengths(trial: JobPreview, options: Options) -> None:
-    lengths, window = trial.lengths, trial.window
+def _show_lengths(preview: JobPreview, options: Options) -> None:
+    lengths, window = preview.lengths, preview.window
     tokens = sum(length * rows for length, rows in lengths.items())
     print(
         f"{tokens:,} prompt tokens: {min(lengths):,} to {max(lengths):,} a row, "

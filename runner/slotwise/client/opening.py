@@ -74,10 +74,7 @@ def model_defaults(name: ModelName, settings: Settings) -> ModelDefaults:
     # A file of that name comes before Ollama's model.
     if not model or model.source != "ollama" or resolve(name) != model.path:
         return NO_DEFAULTS
-    defaults = ModelDefaults.of(model)
-    if settings.ctx:
-        defaults.options.pop("window", None)  # the caller's own window ranks above num_ctx
-    return defaults
+    return ModelDefaults.of(model).under(settings.ctx)
 
 
 def _fetch_until_cancelled(model: ModelName) -> Path:

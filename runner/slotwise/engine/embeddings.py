@@ -26,6 +26,8 @@ class EmbeddingInput:
     priority: int
     rank: int = 0
     started: bool = False
+    # It was in a batch that failed.
+    alone: bool = False
 
     def reply(self, vector: bytes) -> Embedded | Failed:
         if not np.isfinite(np.frombuffer(vector, "<f4")).all():
@@ -61,7 +63,14 @@ class EmbeddingQueue(RankedQueue[EmbeddingInput]):
         for item in others:
             room -= len(item.tokens)
             # Less urgent inputs would only make the first wait for a longer batch.
-            if start or room < 0 or item.priority > first.priority:
+            if start or room < 0 or item.priority > first.priority or first.alone or item.alone:
                 break
             batch[item] = Run(len(batch), 0, item.tokens, len(item.tokens))
         return batch
+
+    def recover(self, batch: dict[EmbeddingInput, Run]) -> EmbeddingInput | None:
+        """After a batch fails, each input runs alone. Returns the one that has failed alone."""
+        self._partial_id = -1
+        for item in batch:
+            item.alone = True
+        return next(iter(batch)) if len(batch) == 1 else None

@@ -93,8 +93,8 @@ class Engine:
         try:
             vectors = self._backend.embed(list(batch.values()))
         except DecodeError as error:
-            for item in batch:
-                self._fail(item.id, Problem(ErrorCode.DECODE_FAILED, str(error)))
+            if hopeless := self._embeddings.recover(batch):
+                self._fail(hopeless.id, Problem(ErrorCode.DECODE_FAILED, str(error)))
             return True
         for (item, run), vector in zip(batch.items(), vectors, strict=True):
             if run.end == len(item.tokens):

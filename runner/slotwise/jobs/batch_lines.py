@@ -11,6 +11,7 @@ from msgspec import Raw
 
 from slotwise.jobs.rows import Row, RowError, decode_columns, excerpt, job_error, json_line
 from slotwise.jobs.task import Attempt, Result, RowCost
+from slotwise.request.defaults import NO_DEFAULTS, ModelDefaults
 from slotwise.request.openai import Json, error_body, error_status
 from slotwise.request.options import derived_seed
 from slotwise_protocol.errors import SlotwiseError
@@ -134,25 +135,33 @@ def _value(fields: dict[str, Raw], name: str) -> object:
 
 class _LinesSettings(msgspec.Struct):
     seed: int
+    defaults: ModelDefaults | None = None  # 0.1.0 stored none
 
 
 class LinesTask:
     kind = "openai"
     wanted_columns: Collection[str] = ()
 
-    def __init__(self, seed: int | None = None, endpoint: str | None = None) -> None:
+    def __init__(
+        self,
+        seed: int | None = None,
+        endpoint: str | None = None,
+        defaults: ModelDefaults = NO_DEFAULTS,
+    ) -> None:
+        """`defaults` are for a job with one model. It keeps those that it began with."""
+        self.defaults = defaults
         self.seed = secrets.randbits(32) if seed is None else seed
         self._seed_given = seed is not None
         self._endpoint = endpoint
 
     def settings(self) -> str:
-        return msgspec.json.encode(_LinesSettings(self.seed)).decode()
+        return msgspec.json.encode(_LinesSettings(self.seed, self.defaults)).decode()
 
     def resume(self, settings: str) -> list[str]:
-        earlier = msgspec.json.decode(settings, type=_LinesSettings).seed
-        if self._seed_given and earlier != self.seed:
-            return [f"--seed was {earlier} and is now {self.seed}"]
-        self.seed = earlier
+        earlier = msgspec.json.decode(settings, type=_LinesSettings)
+        if self._seed_given and earlier.seed != self.seed:
+            return [f"--seed was {earlier.seed} and is now {self.seed}"]
+        self.seed, self.defaults = earlier.seed, (earlier.defaults or self.defaults).retyped()
         return []
 
     def cost(self, row: Row) -> RowCost:

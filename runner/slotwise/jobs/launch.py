@@ -16,6 +16,7 @@ from slotwise.jobs.recipe_task import RecipeAnswerer, RecipeTask
 from slotwise.jobs.rows import Row, job_error
 from slotwise.jobs.task import Answerer
 from slotwise.models.fingerprint import fingerprint
+from slotwise.request.defaults import ModelDefaults
 from slotwise.settings import RunnerSettings, Settings
 from slotwise.supervisor.local import provision_locally
 from slotwise.supervisor.supervisor import Provisioner, Supervisor
@@ -34,7 +35,8 @@ def choose_task(
         if not row.broken:
             break
     if any(map(is_batch_line, seen)):
-        return LinesTask(seed), CustomIds().checked(chain(seen, rows))
+        lines = LinesTask(seed, defaults=task.recipe.defaults)
+        return lines, CustomIds().checked(chain(seen, rows))
     return task, chain(seen, rows)
 
 
@@ -62,7 +64,7 @@ def started(
     path: Path,
     settings: Settings,
     provisioner: Provisioner,
-    sender: Callable[[Supervisor], Send],
+    sender: Callable[[Supervisor, ModelDefaults], Send],
 ) -> Iterator[tuple[Future[None], Model]]:
     """Runs the job on another thread until the block ends. `sender` is for batch lines."""
     settings = RunnerSettings.of(settings, fingerprint=job.model)
@@ -70,7 +72,8 @@ def started(
         model = host.model
         answer: Answerer
         if isinstance(job.task, LinesTask):
-            answer = partial(job.task.answer, sender(model.supervisor))
+            send = sender(model.supervisor, job.task.defaults.under(settings.ctx))
+            answer = partial(job.task.answer, send)
         else:
             assert isinstance(job.task, RecipeTask)
             answer = answers = RecipeAnswerer.of(job.task, model)

@@ -8,12 +8,12 @@ from typing import Any, cast
 
 import msgspec
 
-from slotwise.client.inputs import PromptReader
+from slotwise.client.inputs import PromptReader, checked
 from slotwise.jobs.chaining import earlier_error
 from slotwise.jobs.recipe import Recipe
 from slotwise.jobs.rows import Row, RowError, job_error
 from slotwise.jobs.template import Template, listing
-from slotwise.request.prompts import build_prompt
+from slotwise.request.prompts import ToolEntry, build_prompt, read_tool_choice
 from slotwise_protocol.errors import SlotwiseError
 from slotwise_protocol.request import Chat, Text
 
@@ -127,10 +127,9 @@ def _with_own_fields(row: Row, prompt: RowPrompt) -> RowPrompt:
         raise _unread("`tools` would not reach the model under --raw")
     try:
         tools, choice, parallel = (_from_cell(fields.get(name)) for name in _TOOLS)
-        keywords = {"tool_choice": choice, "parallel_tools": parallel}
-        match choice:
-            case {"function": {"name": name}}:
-                keywords |= {"tool_choice": None, "forced_tool": name}
+        if isinstance(choice, dict):
+            choice = checked(choice, ToolEntry, "tool_choice")
+        keywords = read_tool_choice(choice) | {"parallel_tools": parallel}
         return cast(Chat, PromptReader(tools=tools, **keywords)(chat))
     except SlotwiseError as error:
         raise _unread(error.message) from None

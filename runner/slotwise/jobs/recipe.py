@@ -41,7 +41,8 @@ class Recipe(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
     def with_defaults_of(self, earlier: "Recipe", given: Collection[str]) -> "Recipe":
         """A job keeps the model's defaults that it began with, but for the options `given`."""
         names = {*self.defaults.options, *earlier.defaults.options}.difference(given)
-        options = replace(self.options, **{name: getattr(earlier.options, name) for name in names})
+        began = replace(Options(**earlier.defaults.retyped().options), seed=earlier.options.seed)
+        options = replace(self.options, **{name: getattr(began, name) for name in names})
         return replace(self, defaults=earlier.defaults, options=options)
 
     def options_for(self, position: int, attempt: int, n: int) -> Options:

@@ -4,11 +4,12 @@ import math
 from typing import Any, Self
 
 import msgspec
+from msgspec.structs import replace
 
 from slotwise.models.installed import Installed
 from slotwise.request.options import Dialect
 from slotwise_protocol.errors import ErrorCode, SlotwiseError
-from slotwise_protocol.request import Message
+from slotwise_protocol.request import Message, Options
 
 _INTEGERS = ("window", "keep", "max_tokens", "top_k", "priority", "seed", "repeat_last_n")
 _FILL_THE_WINDOW = -2
@@ -59,6 +60,16 @@ class ModelDefaults(msgspec.Struct, frozen=True, omit_defaults=True):
             raise SlotwiseError(ErrorCode.BAD_MODEL, message, "model") from None
         bare = "".join((model.template or "").split()) in ("", "{{.Prompt}}")
         return cls(options, model.system, messages, bool(model.system or messages) or not bare)
+
+    def under(self, ctx: int | None) -> Self:
+        """The caller's own window ranks above num_ctx."""
+        options = {k: v for k, v in self.options.items() if not (ctx and k == "window")}
+        return replace(self, options=options)
+
+    def retyped(self) -> Self:
+        """After a journal's JSON, which has neither tuples nor integer keys."""
+        typed = Options.checked(**self.options)
+        return replace(self, options={name: getattr(typed, name) for name in self.options})
 
 
 NO_DEFAULTS = ModelDefaults()

@@ -24,6 +24,7 @@ from slotwise.request.prompts import (
     ToolEntry,
     build_prompt,
     read_chat,
+    read_tool_choice,
     read_tools,
 )
 from slotwise_protocol.errors import ErrorCode, SlotwiseError, refusal
@@ -230,17 +231,13 @@ class ChatFields(CompletionFields):
         chat = read_chat(self.messages)
         if chat.messages:
             self._check_ending(chat.messages[-1].is_continued)
-        choice, forced = self.tool_choice or "auto", None
-        if isinstance(choice, ToolEntry):
-            forced, choice = choice.checked("tool_choice").name, "required"
         _, think = self._switch()
         return build_prompt(
             chat,
             defaults,
             system=self.system or None,
             tools=read_tools(self.tools),
-            tool_choice=choice,
-            forced_tool=forced,
+            **read_tool_choice(self.tool_choice),
             parallel_tools=self.parallel_tool_calls is not False,
             think=think,
             reasoning_effort=self.reasoning_effort if think and self._effort_thinks else None,
@@ -328,10 +325,11 @@ def refuse_unless_neutral(fields: Struct) -> None:
 
 
 class HttpError(SlotwiseError):
-    """A refusal that has to do with HTTP itself."""
+    """An error whose status no code implies."""
 
     def __init__(self, status: int, message: str) -> None:
-        super().__init__(ErrorCode.INVALID_REQUEST, message)
+        code = ErrorCode.INVALID_REQUEST if status < 500 else ErrorCode.UNAVAILABLE
+        super().__init__(code, message)
         self.status = status
 
 

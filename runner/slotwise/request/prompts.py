@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from itertools import takewhile
 from typing import Annotated, Any
 
-from msgspec import UNSET, Meta, Struct, UnsetType
+from msgspec import Meta, Struct
 from msgspec.structs import replace
 
 from slotwise.request.defaults import NO_DEFAULTS, ModelDefaults
@@ -105,6 +105,13 @@ def read_tools(entries: Sequence[ToolEntry] | None) -> list[Tool]:
     ]
 
 
+def read_tool_choice(choice: str | ToolEntry | None) -> dict[str, Any]:
+    """As fields of `Chat`."""
+    if isinstance(choice, ToolEntry):
+        return {"tool_choice": "required", "forced_tool": choice.checked("tool_choice").name}
+    return {} if choice is None else {"tool_choice": choice}
+
+
 class ContentPart(Struct):
     type: str
     text: str | None = None
@@ -121,7 +128,7 @@ class ChatMessage(Struct):
     """OpenAI's message, with the names that vLLM and Ollama have for some of its fields."""
 
     role: Annotated[str, Meta(pattern=r"^[A-Za-z_]{1,32}\Z")]
-    content: str | list[ContentPart] | UnsetType | None = UNSET
+    content: str | list[ContentPart] | None = None
     refusal: str | None = None
     reasoning: str | None = None
     reasoning_content: str | None = None
@@ -142,8 +149,8 @@ class ChatMessage(Struct):
         # Few templates know the developer role, and those that do read a system message as it.
         role = "system" if self.role.lower() == "developer" else self.role.lower()
         reasoning = self.reasoning or self.reasoning_content or self.thinking
-        absent = self.content is UNSET and not (self.tool_calls or reasoning or self.refusal)
-        if absent or (self.content is None and role in ("user", "system")):
+        # Some clients leave out an answer or a tool's result that is empty.
+        if self.content is None and role in ("user", "system"):
             raise refusal(f"{field}.content", f'a message with the role "{role}" has no "content"')
         content = self.content or self.refusal or ""
         if isinstance(content, list):

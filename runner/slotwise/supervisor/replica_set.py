@@ -99,6 +99,12 @@ class ReplicaSet:
     def resume(self, call: Call) -> None:
         call.paused, self._dispatch_due = False, True
 
+    def stop_streaming(self, call: TextCall) -> None:
+        """Its reader wants only the whole answer."""
+        call.stop_streaming()
+        if call.paused:
+            self.resume(call)
+
     def stop(self, reason: SlotwiseError, now: float) -> None:
         self.stop_reason = self.stop_reason or reason
         for call in list(self.backlog.calls):

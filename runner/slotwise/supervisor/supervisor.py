@@ -199,9 +199,7 @@ class Supervisor:
                 calls.append(call)
             for index, call in enumerate(calls):
                 if error := await self._ended(call):
-                    if error.field == "input":
-                        error.field = f"input[{index}]"
-                    raise error
+                    raise error.renamed(f"input[{index}]") if error.field == "input" else error
                 assert isinstance(call.last_reply, kind)
                 replies.append(call.last_reply)
             return replies
@@ -257,7 +255,8 @@ class RequestStream(TextCall):
         while (delta := self.read()) is None:
             if self.ended_at is not None:
                 raise self.error or StopAsyncIteration
-            self._resume()
+            if self.paused:
+                self._supervisor._apply(self._supervisor._core.resume, self)
             await self._supervisor._wait(self)
         return delta
 
@@ -268,14 +267,9 @@ class RequestStream(TextCall):
 
     async def answer(self) -> RequestOutput:
         """Waits for the end. Deltas that were not read by now are dropped."""
-        self.stop_streaming()
-        self._resume()
+        self._supervisor._apply(self._supervisor._core.stop_streaming, self)
         await self.result()
         return self.output()
 
     def abandon(self, error: SlotwiseError) -> None:
         self._supervisor._apply(self._supervisor._core.abandon, self, error, monotonic())
-
-    def _resume(self) -> None:
-        if self.paused:
-            self._supervisor._apply(self._supervisor._core.resume, self)

@@ -15,9 +15,8 @@ from anyio.to_thread import run_sync
 from slotwise.api.batches.records import Batch, BatchError, BatchErrors
 from slotwise.api.batches.run import BatchRun
 from slotwise.api.batches.sender import LineSender, other_model
-from slotwise.api.batches.store import Store
+from slotwise.api.batches.store import RecordError, Store
 from slotwise.api.service import Service
-from slotwise.request.openai import HttpError
 from slotwise_protocol.errors import ErrorCode, SlotwiseError
 
 # `elsewhere` is with another server, and `no_model` names models that this one does not have.
@@ -82,7 +81,7 @@ class Dispatcher:
                         self.states.keep_only(ids := await run_sync(self.store.unfinished))
                         for id in ids:
                             # Requests for a batch that cannot be read say why.
-                            with suppress(HttpError, OSError):
+                            with suppress(RecordError, OSError):
                                 await self._consider(id, tasks)
                     with anyio.move_on_after(_LOOK_EVERY_S):
                         await self._changed.wait()
@@ -156,9 +155,9 @@ class Dispatcher:
         """No row is to blame, and none that has finished is lost."""
         pause_s = min(2 * self._pauses.get(id, (1, 0))[0], _MAX_PAUSE_S)
         self._pauses[id] = pause_s, time.monotonic() + pause_s
-        known = isinstance(error, SlotwiseError | OSError)
+        known = isinstance(error, SlotwiseError | RecordError | OSError)
         log.warning("%s is paused for %.0f s: %s", id, pause_s, error, exc_info=not known)
-        with suppress(HttpError, OSError):
+        with suppress(RecordError, OSError):
             batch = await run_sync(self.store.load, Batch, id)
             self.states.note(batch, "paused")
             batch.errors = BatchErrors(

@@ -16,7 +16,7 @@ from msgspec import Meta, Struct
 from slotwise.api.batches.dispatcher import DISPATCHER
 from slotwise.api.batches.inputs import receive, validate
 from slotwise.api.batches.records import Batch, BatchError, BatchErrors, File, Record
-from slotwise.api.batches.store import Store
+from slotwise.api.batches.store import RecordError, Store, UnknownRecordError
 from slotwise.api.body import read_body
 from slotwise.api.openai.endpoints import ENDPOINTS
 from slotwise.api.responses import json_response
@@ -135,11 +135,14 @@ def _page(records: Iterator[Record], limit: int) -> web.Response:
     )
 
 
-def _naming_the_disk(handler: Handler) -> Handler:
+def _with_statuses(handler: Handler) -> Handler:
     @wraps(handler)
     async def handle(request: web.Request) -> web.StreamResponse:
         try:
             return await handler(request)
+        except RecordError as error:
+            status = 404 if isinstance(error, UnknownRecordError) else 422
+            raise HttpError(status, str(error)) from None
         except ConnectionError:
             raise
         except OSError as error:
@@ -151,7 +154,7 @@ def _naming_the_disk(handler: Handler) -> Handler:
 
 
 routes = [
-    route(path, _naming_the_disk(handler))
+    route(path, _with_statuses(handler))
     for route, path, handler in (
         (web.post, "/v1/files", add_file),
         (web.get, "/v1/files", list_files),

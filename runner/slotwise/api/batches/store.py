@@ -16,13 +16,21 @@ import msgspec
 
 from slotwise.api.batches.records import VERSION, Batch, File, Record
 from slotwise.jobs.output import sync_path
-from slotwise.request.openai import HttpError
 
 R = TypeVar("R", bound=Record)
 
 _KEY = "[0-9a-f]{32}"
 # What is this old and unfinished belongs to no live server.
 _STALE_S = 24 * 3600
+
+
+class RecordError(Exception):
+    """A file's or a batch's record cannot be read."""
+
+
+class UnknownRecordError(RecordError):
+    def __init__(self, kind: type[Record], id: str) -> None:
+        super().__init__(f"no {kind.noun} has the id {id[:60]!a}")
 
 
 class _Stamp(msgspec.Struct):
@@ -43,14 +51,14 @@ class Store:
             data = path.read_bytes()
             if (version := msgspec.json.decode(data, type=_Stamp).version) > VERSION:
                 cause = f"a newer slotwise wrote {id} (format {version}); upgrade to read it"
-                raise HttpError(422, cause)
+                raise RecordError(cause)
             record = msgspec.json.decode(data, type=kind)
         except (FileNotFoundError, NotADirectoryError):
-            raise _unknown(kind, id) from None
+            raise UnknownRecordError(kind, id) from None
         except msgspec.DecodeError as error:
-            raise HttpError(422, f"the record of {id} is damaged: {error}") from None
+            raise RecordError(f"the record of {id} is damaged: {error}") from None
         if record.owner not in (None, self.owner):
-            raise _unknown(kind, id)
+            raise UnknownRecordError(kind, id)
         if isinstance(record, Batch) and record.live and (asked_at := self.cancel_asked_at(id)):
             record.status, record.cancelling_at = "cancelling", asked_at
         return record
@@ -62,7 +70,7 @@ class Store:
         ids = (path.stem for path in (self.root / kind.folder).glob("*.json"))
         for id in sorted(ids, reverse=newest_first):
             if not after or (id < after if newest_first else id > after):
-                with suppress(HttpError):
+                with suppress(RecordError):
                     yield self.load(kind, id)
 
     def save(self, record: Record) -> None:
@@ -158,7 +166,7 @@ class Store:
 
     def _path(self, kind: type[Record], id: str, folder: str, suffix: str = "") -> Path:
         if not re.fullmatch(kind.prefix + _KEY, id):
-            raise _unknown(kind, id)
+            raise UnknownRecordError(kind, id)
         return self.root / folder / (id + suffix)
 
 
@@ -167,10 +175,6 @@ def _owner(api_key: str | None) -> str:
     if api_key is None:
         return ""
     return hashlib.pbkdf2_hmac("sha256", os.fsencode(api_key), b"slotwise", 100_000).hex()
-
-
-def _unknown(kind: type[Record], id: str) -> HttpError:
-    return HttpError(404, f"no {kind.noun} has the id {id[:60]!a}")
 
 
 def _share(source: Path, target: Path) -> None:
