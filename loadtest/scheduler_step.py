@@ -15,12 +15,12 @@ SLOTS, WAITING, STEPS = 256, 5000, 3000
 
 def main() -> None:
     rng = random.Random(0)
-    costs = Costs(Work(12, 1, 0.3, 0.004, 0.0016, 0.0002), tile_tokens=64)
+    costs = Costs(Work(12, 1, 0.3, 0.002, 0.001, 0), tile_tokens=0)
     scheduler = Scheduler(
         Limits(cells=131_072, slots=SLOTS, batch_tokens=512, batch_outputs=SLOTS, costs=costs)
     )
     preamble = rng.choices(range(50_000), k=30)
-    times_s: dict[str, list[float]] = {"decode": [], "prefill": []}
+    times_s: dict[str, list[float]] = {"decode": [], "with prompts": []}
     for _ in range(STEPS):
         while len(scheduler) < SLOTS + WAITING:
             prompt = array("i", preamble + rng.choices(range(50_000), k=rng.randint(40, 200)))
@@ -33,8 +33,9 @@ def main() -> None:
         for sequence in plan.sampling:
             scheduler.advance(sequence, token, stops=False)
         if running == SLOTS:
-            kind = "decode" if len(plan.runs) > SLOTS / 2 else "prefill"
-            times_s[kind].append(time.perf_counter() - began)
+            took_s = time.perf_counter() - began
+            decodes = all(len(run.tokens) == 1 for run in plan.runs)
+            times_s["decode" if decodes else "with prompts"].append(took_s)
     for kind, samples in times_s.items():
         cuts = statistics.quantiles(samples, n=100)
         print(f"{kind}: median {cuts[49] * 1e3:.2f} ms, p99 {cuts[98] * 1e3:.2f} of {len(samples)}")

@@ -13,7 +13,7 @@ import psutil
 import pytest
 
 from slotwise.engine.core.scheduler import Scheduler
-from slotwise.engine.core.step import Run
+from slotwise.engine.core.step import Run, Trim
 from slotwise.llama.backend import LlamaBackend
 from slotwise.llama.context import Context
 from slotwise.llama.embedder import Embedder
@@ -104,17 +104,21 @@ def test_embeddings_agree_with_ggml(tmp_path):
 
 def test_a_real_model_is_as_close_to_its_floats_as_on_ggml(smollm, tmp_path):
     floats = requantized(smollm, tmp_path / "f32.gguf", "ALL_F32")
-    text, rows = Path(os.__file__).read_text()[:2000], []
-    for path, kernels in (floats, "ggml"), (smollm, "ggml"), (smollm, "auto"):
-        with (
-            closing(LlamaModel(path, Settings(threads=1, kernels=kernels))) as model,
-            closing(Context(model, ContextSizes(256, 128, 256, 1), "f16")) as context,
-        ):
-            tokens = array("i", LlamaTokenizer(model.pointer).encode(text, add_bos=False)[:128])
-            rows.append(context.execute((), [Run(0, 0, tokens, 128)]).copy())
-    floats.unlink()
-    true, theirs, ours = rows
-    assert divergence(true, ours).mean() < 1.1 * divergence(true, theirs).mean()
+    with ExitStack() as stack:
+        contexts = []
+        for path, kernels in (floats, "ggml"), (smollm, "ggml"), (smollm, "auto"):
+            model = stack.enter_context(closing(LlamaModel(path, Settings(kernels=kernels))))
+            context = Context(model, ContextSizes(256, 128, 256, 1), "f16")
+            contexts.append(stack.enter_context(closing(context)))
+        floats.unlink()
+        text = Path(os.__file__).read_text()[:12_000]
+        tokens, ratios = array("i", LlamaTokenizer(model.pointer).encode(text, add_bos=False)), []
+        for start in range(0, 1024, 128):
+            run = Run(0, 0, tokens[start : start + 128], 128)
+            true, theirs, ours = (each.execute([Trim(0, 0)], [run]).copy() for each in contexts)
+            ratios.append(divergence(true, ours) / divergence(true, theirs))
+    # Rounding makes each row's ratio vary severalfold, so it takes many and their median.
+    assert np.median(ratios) < 1.1
 
 
 def test_one_copy_of_the_weights_is_resident_and_the_pool_only_as_it_fills(smollm):
