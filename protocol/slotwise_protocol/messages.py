@@ -10,7 +10,7 @@ from slotwise_protocol.request import Count, Options, Priority, Prompt, Text, To
 VERSION = 1
 
 RequestId = Annotated[int, Meta(ge=0, le=2**63 - 1)]
-FinishReason = Literal["stop", "length", "tool_calls"]
+FinishReason = Literal["stop", "length", "tool_calls", "repetition"]
 # Whether the prompt has opened the thinking, the model may, or there is none to come.
 Thinking = Literal["begun", "possible", "none"]
 # A free slot, free cells, the prompts ahead of it, or a prefix that another is computing.
@@ -183,6 +183,8 @@ class Delta(_Message, frozen=True):
     scores: list[Score] = []
     reasoning: str = ""
     calls: list[CallDelta] = []
+    # Each label's share, in the constraint's order, with the label and if they were asked for.
+    probabilities: list[float] = []
 
 
 class Finished(_Message, frozen=True):
