@@ -3,19 +3,22 @@
 import os
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, aclosing, closing, contextmanager
+from contextlib import AbstractContextManager, ExitStack, aclosing, closing, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import anyio
 
 from slotwise.jobs.agenda import Agenda
-from slotwise.jobs.formats import STDIN, name_of, read_rows
+from slotwise.jobs.formats import STDIN
 from slotwise.jobs.journal import Journal, State
 from slotwise.jobs.output import Output, ParquetOutput, Recorder
 from slotwise.jobs.rows import Row, job_error
+from slotwise.jobs.source import Source, as_source
 from slotwise.jobs.survey import survey
 from slotwise.jobs.task import CUT_MARK, Answerer, Attempt, Result, Task
+
+OpenOutput = Callable[[Path | None, Path], AbstractContextManager[Output]]
 
 SHOWN_ERRORS = 5
 _NOT_WRITTEN = {".csv", ".tsv", ".xlsx", ".gz", ".zst"}
@@ -42,6 +45,25 @@ class JobCounts:
                 self.first_errors.append(result.error)
 
 
+@contextmanager
+def open_output(source: Path | None, target: Path) -> Iterator[Output]:
+    suffix = target.suffix.lower()
+    if target == Path("-") or (target.exists() and not target.is_file()):
+        raise job_error(f"the output must be a regular file, and {target} is not")
+    if suffix in _NOT_WRITTEN:
+        raise job_error(
+            f"the output is JSONL or Parquet, not {suffix}: name it {target.stem}.jsonl"
+        )
+    read = source and (os.fstat(0) if source == STDIN else source.stat())
+    with closing(ParquetOutput(target) if suffix == ".parquet" else Output(target)) as output:
+        for path in (*output.files, output.journal_path):
+            if read and path.exists() and os.path.samestat(path.stat(), read):
+                raise job_error(f"writing {path} would destroy the input; choose another -o")
+        if not os.access(output.journal_path.parent, os.W_OK):
+            raise job_error(f"cannot write the journal {output.journal_path}: permission denied")
+        yield output
+
+
 class Job:
     """Opening and `finish` block, so a running event loop gives them to a thread.
 
@@ -52,7 +74,7 @@ class Job:
 
     def __init__(
         self,
-        source: Path,
+        source: Source | Path,
         target: Path,
         task: Task,
         identify: Callable[[], str],
@@ -61,10 +83,11 @@ class Job:
         retries: int = 0,
         overwrite: bool = False,
         rows: Iterable[Row] | None = None,
+        open_output: OpenOutput = open_output,
     ) -> None:
-        self.task, self._retries = task, retries
+        self.task, self._retries, source = task, retries, as_source(source)
         with ExitStack() as stack:
-            self.output = output = stack.enter_context(_open_output(source, target))
+            self.output = output = stack.enter_context(open_output(source.path, target))
             self._journal = journal = None if overwrite else Journal.find(output.journal_path)
             if journal:
                 stack.callback(journal.close)
@@ -79,10 +102,10 @@ class Job:
             self._state = state = journal.state if journal else State(task.kind, "", "")
             self._round = state.round + (state.round_retries != retries)
             self._agenda = stack.enter_context(closing(Agenda()))
-            with closing(read_rows(source, task.wanted_columns)) as unread:
+            with closing(source.read(task.wanted_columns)) as unread:
                 rows = unread if rows is None else rows
                 before = self._round if retries else 0
-                found = survey(name_of(source), rows, task, self._agenda, limit, journal, before)
+                found = survey(source.name, rows, task, self._agenda, limit, journal, before)
             self.survey = found
             self.tally = JobCounts(found.rows, found.done, found.failures.copy(), found.cut)
             if journal:
@@ -155,22 +178,3 @@ class Job:
                 f"cannot resume {self.output.path}: {'; '.join(named)}. "
                 "Use --overwrite to start again, or another -o"
             )
-
-
-@contextmanager
-def _open_output(source: Path, target: Path) -> Iterator[Output]:
-    suffix = target.suffix.lower()
-    if target == Path("-") or (target.exists() and not target.is_file()):
-        raise job_error(f"the output must be a regular file, and {target} is not")
-    if suffix in _NOT_WRITTEN:
-        raise job_error(
-            f"the output is JSONL or Parquet, not {suffix}: name it {target.stem}.jsonl"
-        )
-    read = os.fstat(0) if source == STDIN else source.stat()
-    with closing(ParquetOutput(target) if suffix == ".parquet" else Output(target)) as output:
-        for path in (*output.files, output.journal_path):
-            if path.exists() and os.path.samestat(path.stat(), read):
-                raise job_error(f"writing {path} would destroy the input; choose another -o")
-        if not os.access(output.journal_path.parent, os.W_OK):
-            raise job_error(f"cannot write the journal {output.journal_path}: permission denied")
-        yield output

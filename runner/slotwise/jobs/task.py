@@ -44,6 +44,10 @@ class Task(Protocol):
     kind: str
     wanted_columns: Collection[str]  # by these the header of a table is known
 
+    @property
+    def seed(self) -> int | None:
+        """For the summary. None where nothing is random."""
+
     def settings(self) -> str:
         """All but the model and the rows that decides the output, as JSON for the journal."""
 

@@ -1,10 +1,10 @@
 import re
 from concurrent.futures import Future
-from pathlib import Path
 from types import SimpleNamespace
 
-from slotwise.cli import progress
+from slotwise.jobs import progress
 from slotwise.jobs.rows import Row
+from slotwise.jobs.source import Source
 from slotwise_protocol.messages import Stats
 from tests.jobs.bench import Bench
 from tests.waiting import block_until
@@ -19,7 +19,7 @@ def test_tokens_may_be_counted_before_any_row_has_ended(tmp_path, monkeypatch, c
     model = SimpleNamespace(info=info, replicas=1, stats=Stats())
     with Bench(tmp_path).given([{"prompt": "hi"}]).open() as job:
         job.tally.completion_tokens = 5
-        progress.JobReport(job, 1, None).follow(work, model)
+        progress.JobReport(job, None).follow(work, model)
     state = capsys.readouterr().err.splitlines()[-1]
     assert state.startswith("0/1 rows") and "left" not in state
 
@@ -30,7 +30,7 @@ def test_embeddings_have_a_speed_and_cut_answers_are_counted(tmp_path, monkeypat
     info = SimpleNamespace(window=64, pool=64, slots=1)
     with Bench(tmp_path).given([{"prompt": "hi"}]).open() as job:
         job.tally.prompt_tokens, job.tally.cut = 10**9, 23
-        report = progress.JobReport(job, 1, None)
+        report = progress.JobReport(job, None)
         report.follow(work, SimpleNamespace(info=info, replicas=1, stats=Stats()))
         report.summary()
     *_, cut, speed = capsys.readouterr().err.splitlines()
@@ -41,6 +41,7 @@ def test_embeddings_have_a_speed_and_cut_answers_are_counted(tmp_path, monkeypat
 def test_a_long_read_says_how_far_it_is(monkeypatch, capsys):
     monkeypatch.setattr(progress, "_FIRST_SIGN_S", 0)
     monkeypatch.setattr(progress, "_SIGN_EVERY_S", 0.01)
-    with progress.ReadProgress(Path("in.csv")) as reading:
-        next(reading.counting([Row(1200, b"{}")]))
+    with progress.ReadProgress("in.csv") as reading:
+        source = Source("in.csv", lambda _: (Row(at, b"{}") for at in [1200]))
+        next(reading.counting(source).read(()))
         block_until(lambda: "Reading in.csv: 1,200 rows" in capsys.readouterr().err)

@@ -1,14 +1,15 @@
-"""What a batch job says on standard error and in its log, and what a dry run prints."""
+"""What a batch job says on standard error and in its log."""
 
 import logging
 import sys
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Generator, Iterator
 from concurrent.futures import Future, wait
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from copy import copy
+from dataclasses import replace
 from datetime import timedelta
 from pathlib import Path
 from typing import Self
@@ -16,15 +17,11 @@ from typing import Self
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
-from slotwise.cli.console import escape_output
-from slotwise.client.model import Model
 from slotwise.jobs.batch_lines import LinesTask
-from slotwise.jobs.dry_run import JobPreview
-from slotwise.jobs.formats import name_of
+from slotwise.jobs.hosts import JobModel
 from slotwise.jobs.job import Job
 from slotwise.jobs.rows import Row
-from slotwise.settings import Settings
-from slotwise_protocol.request import Options
+from slotwise.jobs.source import Source
 
 _LOGGER = logging.getLogger("slotwise")
 _REDRAW_S = 0.5
@@ -65,26 +62,30 @@ def repeating(line: Callable[[], str]) -> Iterator[None]:
 class ReadProgress(ExitStack):
     """Says how much of the input has been read, until it is closed."""
 
-    def __init__(self, source: Path) -> None:
+    def __init__(self, name: str) -> None:
         super().__init__()
         self._rows = 0
-        self.enter_context(repeating(lambda: f"Reading {name_of(source)}: {counted(self._rows)}"))
+        self.enter_context(repeating(lambda: f"Reading {name}: {counted(self._rows)}"))
 
-    def counting(self, rows: Iterable[Row]) -> Iterator[Row]:
-        for row in rows:
-            self._rows = row.position
-            yield row
+    def counting(self, source: Source) -> Source:
+        def read(wanted: Collection[str]) -> Generator[Row, None, None]:
+            with closing(source.read(wanted)) as rows:
+                for row in rows:
+                    self._rows = row.position
+                    yield row
+
+        return replace(source, read=read)
 
 
 class JobReport(logging.Handler):
     """As a handler, it passes on what the supervisor says of its runners."""
 
-    def __init__(self, job: Job, seed: int | None, log: Path | None) -> None:
+    def __init__(self, job: Job, log: Path | None) -> None:
         super().__init__()
-        self._job, self._tally, self._seed, self._log = job, job.tally, seed, log
+        self._job, self._tally, self._log = job, job.tally, log
         self._done_before = job.tally.done
         self._elapsed_s = self._runner_s = self._decode_s = 0.0
-        self._shown_errors = 0
+        self._shown_errors, self._knows_model_time = 0, False
 
     def __enter__(self) -> Self:
         if self._log:
@@ -113,9 +114,9 @@ class JobReport(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         self._say(record.getMessage())
 
-    def follow(self, work: Future[None], model: Model) -> None:
+    def follow(self, work: Future[None], model: JobModel) -> None:
         """Shows progress until the work ends, and raises what it raised."""
-        info = model.info
+        info, self._knows_model_time = model.info, model.stats is not None
         self._say(f"Loaded: window {info.window:,}, pool {info.pool:,}, slots {info.slots}.")
         if (output := self._job.output).lines_path != output.path:
             self._say(f"Until the job is complete, its rows are in {output.lines_path}.")
@@ -135,8 +136,9 @@ class JobReport(logging.Handler):
                 self._elapsed_s += passed_s
                 self._runner_s += passed_s * max(1, model.replicas)
                 self._show_errors()
-                self._decode_s = model.stats.decode_s
-                state = self._state(model.stats.generated_tokens, model.replicas)
+                stats = model.stats
+                self._decode_s = stats.decode_s if stats else 0
+                state = self._state(stats.generated_tokens if stats else 0, model.replicas)
                 bar.update(task, completed=self._tally.done, description=state, refresh=True)
                 if self._elapsed_s >= line_at_s:
                     line_at_s = self._elapsed_s + _LINE_EVERY_S
@@ -157,11 +159,14 @@ class JobReport(logging.Handler):
             way_out = _REDO_LINES if isinstance(self._job.task, LinesTask) else _REDO
             self._say(f"Cut off by a length limit: {counted(tally.cut, 'answer')}. {way_out}.")
         if self._elapsed_s:
+            share = f", {self._decode_s / self._runner_s:.1%} of the time in the model"
+            seed = self._job.task.seed
             self._say(
                 f"{tally.prompt_tokens:,} prompt tokens and {tally.completion_tokens:,} generated "
-                f"in {self._elapsed_s:,.1f} s: {self._speed(tally.completion_tokens)}, "
-                f"{self._decode_s / self._runner_s:.1%} of the time in the model. "
-                f"Seed {self._seed}." + f" Retries: {tally.retries:,}." * bool(tally.retries)
+                f"in {self._elapsed_s:,.1f} s: {self._speed(tally.completion_tokens)}"
+                + (f"{share}." if self._knows_model_time else ".")
+                + (f" Seed {seed}." if seed is not None else "")
+                + (f" Retries: {tally.retries:,}." if tally.retries else "")
             )
 
     def _show_errors(self) -> None:
@@ -210,32 +215,3 @@ def counted(count: int, noun: str = "row") -> str:
 def by_cause(failures: Counter[str], verb: str) -> str:
     causes = ", ".join(f"{count:,} {cause}" for cause, count in failures.most_common())
     return f"{failures.total():,} {verb} ({causes})" if causes else f"none {verb}"
-
-
-def show_dry_run(preview: JobPreview, path: Path, settings: Settings) -> None:
-    with repeating(lambda: f"Counting tokens: {preview.rows:,}/{preview.total:,} rows"):
-        preview.count_tokens(path, settings)
-    escape_output()
-    for position, (count, text) in preview.prompts.items():
-        print(f"--- row {position}: {count:,} tokens ---\n{text}")
-    print(f"--- {counted(preview.total)}, window {preview.window:,} ---")
-    if preview.lengths:
-        _show_lengths(preview, preview.task.recipe.options)
-    for position, note in preview.notes.items():
-        print(f"row {position}: {note}")
-    print(f"{by_cause(preview.failures, 'would fail').capitalize()}. Nothing was written.")
-
-
-def _show_lengths(preview: JobPreview, options: Options) -> None:
-    lengths, window = preview.lengths, preview.window
-    tokens = sum(length * rows for length, rows in lengths.items())
-    print(
-        f"{tokens:,} prompt tokens: {min(lengths):,} to {max(lengths):,} a row, "
-        f"{tokens / lengths.total():,.0f} on average."
-    )
-    room = 0 if options.shift else options.max_tokens or 0
-    if tight := sum(rows for length, rows in lengths.items() if window - room < length < window):
-        print(f"With less room than --max-tokens: {counted(tight)}.")
-    if over := sum(rows for length, rows in lengths.items() if length >= window):
-        way_out = "--truncate cuts them" if options.truncate else "use a larger --ctx or --truncate"
-        print(f"Over the window: {counted(over)}; {way_out}.")

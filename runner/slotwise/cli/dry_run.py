@@ -1,0 +1,38 @@
+"""What a dry run prints."""
+
+from pathlib import Path
+
+from slotwise.cli.console import escape_output
+from slotwise.jobs.dry_run import JobPreview
+from slotwise.jobs.progress import by_cause, counted, repeating
+from slotwise.settings import Settings
+from slotwise_protocol.request import Options
+
+
+def show_dry_run(preview: JobPreview, path: Path, settings: Settings) -> None:
+    with repeating(lambda: f"Counting tokens: {preview.rows:,}/{preview.total:,} rows"):
+        preview.count_tokens(path, settings)
+    escape_output()
+    for position, (count, text) in preview.prompts.items():
+        print(f"--- row {position}: {count:,} tokens ---\n{text}")
+    print(f"--- {counted(preview.total)}, window {preview.window:,} ---")
+    if preview.lengths:
+        _show_lengths(preview, preview.task.recipe.options)
+    for position, note in preview.notes.items():
+        print(f"row {position}: {note}")
+    print(f"{by_cause(preview.failures, 'would fail').capitalize()}. Nothing was written.")
+
+
+def _show_lengths(preview: JobPreview, options: Options) -> None:
+    lengths, window = preview.lengths, preview.window
+    tokens = sum(length * rows for length, rows in lengths.items())
+    print(
+        f"{tokens:,} prompt tokens: {min(lengths):,} to {max(lengths):,} a row, "
+        f"{tokens / lengths.total():,.0f} on average."
+    )
+    room = 0 if options.shift else options.max_tokens or 0
+    if tight := sum(rows for length, rows in lengths.items() if window - room < length < window):
+        print(f"With less room than --max-tokens: {counted(tight)}.")
+    if over := sum(rows for length, rows in lengths.items() if length >= window):
+        way_out = "--truncate cuts them" if options.truncate else "use a larger --ctx or --truncate"
+        print(f"Over the window: {counted(over)}; {way_out}.")

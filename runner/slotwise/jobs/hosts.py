@@ -1,0 +1,105 @@
+"""What a job needs of a model, and of the host that keeps it: this process, or a server."""
+
+from collections.abc import Awaitable, Callable, Iterator
+from concurrent.futures import Future
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Protocol
+
+from slotwise.jobs.rows import job_error
+from slotwise.supervisor.output import RequestOutput
+from slotwise.supervisor.supervisor import Supervisor
+from slotwise_protocol.messages import Embedded, Ready, Stats
+from slotwise_protocol.request import Options, Prompt, Text, Tokens
+
+# Starts work on the model's event loop, from another thread. Cancelling the future cancels it.
+Start = Callable[[Callable[[], Awaitable[None]]], Future[None]]
+
+
+class JobModel(Protocol):
+    @property
+    def info(self) -> Ready: ...
+
+    @property
+    def replicas(self) -> int: ...
+
+    @property
+    def stats(self) -> Stats | None:
+        """Since the job began. None where the runners' counts include the work of others."""
+
+    async def generate(self, prompt: Prompt, options: Options) -> RequestOutput: ...
+
+    async def embed(self, text: Text | Tokens, **fields: Any) -> Embedded:
+        """`fields` are those of the wire's `Embed`."""
+
+    async def tokenize(self, prompt: Prompt) -> list[int]: ...
+
+    async def detokenize(self, ids: list[int]) -> str: ...
+
+
+class ModelHost(Protocol):
+    def identify(self, output: Path) -> str:
+        """The model's fingerprint. It may download, and refuses an output that is the model."""
+
+    def running(self) -> AbstractContextManager[tuple[JobModel, Start]]:
+        """The model that was identified, ready to answer."""
+
+
+class LocalModel:
+    """A model whose supervisor is in this process."""
+
+    def __init__(self, supervisor: Supervisor) -> None:
+        self.supervisor, self._before = supervisor, supervisor.stats
+
+    @property
+    def info(self) -> Ready:
+        assert self.supervisor.info
+        return self.supervisor.info
+
+    @property
+    def replicas(self) -> int:
+        return len(self.supervisor.runners)
+
+    @property
+    def stats(self) -> Stats:
+        now, before = self.supervisor.stats, self._before
+        return Stats(
+            generated_tokens=now.generated_tokens - before.generated_tokens,
+            decode_s=now.decode_s - before.decode_s,
+        )
+
+    async def generate(self, prompt: Prompt, options: Options) -> RequestOutput:
+        with self.supervisor.submit(prompt, options) as stream:
+            return await stream.answer()
+
+    async def embed(self, text: Text | Tokens, **fields: Any) -> Embedded:
+        return (await self.supervisor.embed([text], **fields))[0]
+
+    async def tokenize(self, prompt: Prompt) -> list[int]:
+        return await self.supervisor.tokenize(prompt)
+
+    async def detokenize(self, ids: list[int]) -> str:
+        return await self.supervisor.detokenize(ids)
+
+
+@dataclass(frozen=True)
+class SharedHost:
+    """A model that the caller has loaded, and keeps after the job."""
+
+    supervisor: Supervisor
+    start: Start
+
+    def identify(self, output: Path) -> str:
+        check_not_model(output, self.supervisor.path)
+        assert self.supervisor.settings.fingerprint
+        return self.supervisor.settings.fingerprint
+
+    @contextmanager
+    def running(self) -> Iterator[tuple[JobModel, Start]]:
+        yield LocalModel(self.supervisor), self.start
+
+
+def check_not_model(output: Path, model_path: Path) -> None:
+    if output.exists() and model_path.exists() and output.samefile(model_path):
+        raise job_error(f"the output {output} is the model")

@@ -1,0 +1,41 @@
+"""The two kinds of job that `batch` runs: which of them an input is, and a recipe's answerer."""
+
+from collections.abc import Collection, Generator
+from contextlib import closing
+from dataclasses import replace
+from itertools import chain, islice
+
+from slotwise.jobs.batch_lines import CustomIds, LinesTask, is_batch_line
+from slotwise.jobs.hosts import JobModel
+from slotwise.jobs.progress import ReadProgress
+from slotwise.jobs.recipe_task import RecipeAnswerer, RecipeTask
+from slotwise.jobs.rows import Row
+from slotwise.jobs.source import Source
+
+_MAX_BROKEN_AT_START = 100
+
+
+def choose_task(
+    task: RecipeTask, source: Source, seed: int | None
+) -> tuple[RecipeTask | LinesTask, Source]:
+    """`task`, unless the first whole row is a batch line. And the source: a pipe is read once."""
+    rows, seen = source.read(task.wanted_columns), []
+    with ReadProgress(source.name):
+        for row in islice(rows, _MAX_BROKEN_AT_START):
+            seen.append(row)
+            if not row.broken:
+                break
+    has_lines = any(map(is_batch_line, seen))
+
+    def read(_: Collection[str]) -> Generator[Row, None, None]:
+        with closing(rows):
+            yield from CustomIds().checked(chain(seen, rows)) if has_lines else chain(seen, rows)
+
+    chosen = LinesTask(seed, defaults=task.recipe.defaults) if has_lines else task
+    return chosen, replace(source, read=read)
+
+
+async def recipe_answerer(task: RecipeTask, model: JobModel) -> RecipeAnswerer:
+    answerer = RecipeAnswerer(task, model.info, model.generate)
+    await answerer.check()
+    return answerer

@@ -1,0 +1,22 @@
+"""Where a job's rows come from: files, or memory."""
+
+from collections.abc import Callable, Collection, Generator
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from slotwise.jobs.formats import name_of, read_rows
+from slotwise.jobs.rows import Row
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str  # for messages
+    read: Callable[[Collection[str]], Generator[Row, None, None]]  # takes the wanted columns
+    path: Path | None = None  # None for rows in memory
+
+
+def as_source(given: Source | Path) -> Source:
+    if isinstance(given, Source):
+        return given
+    return Source(name_of(given), partial(read_rows, given), given)
