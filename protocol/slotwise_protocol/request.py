@@ -105,6 +105,9 @@ class Options(Struct, frozen=True, kw_only=True, omit_defaults=True, forbid_unkn
     """Every front end takes its options from here. Those with a `_flag` are flags of the CLI."""
 
     max_tokens: Annotated[PositiveCount | None, _flag("N", "Most tokens in an answer.")] = None
+    max_thinking: Annotated[
+        Count | None, _flag("N", "Close the thinking after N tokens, so that an answer comes.")
+    ] = None
     n: Annotated[int, Meta(ge=1, le=1024)] = 1
     stop: Annotated[
         tuple[StopString, ...],
@@ -113,7 +116,12 @@ class Options(Struct, frozen=True, kw_only=True, omit_defaults=True, forbid_unkn
     ] = ()
     stop_token_ids: Annotated[tuple[Count, ...], Meta(max_length=256)] = ()
     ignore_eos: Annotated[bool, _flag(None, "Never let the model stop.")] = False
+    stop_loops: Annotated[
+        bool | None,
+        _flag(None, "End an answer that only repeats itself. On unless --max-tokens is given."),
+    ] = None
     constraint: Constraint | None = None
+    probabilities: Annotated[bool, _flag(None, "Give the probability of each --choice.")] = False
 
     seed: Annotated[Seed | None, _flag("S", "Source of all randomness.")] = None
     temperature: Annotated[

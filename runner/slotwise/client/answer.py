@@ -81,6 +81,10 @@ class Answer(RequestOutput, Generic[T], frozen=True):
         return self.choices[0].tool_calls
 
     @property
+    def probabilities(self) -> dict[str, float] | None:
+        return self.choices[0].probabilities
+
+    @property
     def message(self) -> dict[str, Any]:
         return self.choices[0].message
 
@@ -94,10 +98,12 @@ def parsed(answer: RequestOutput, parse: Parser[T] | None, position: int = 0) ->
 def _outcome(choice: CompletionOutput, parse: Parser[T] | None) -> dict[str, Any]:
     if parse is None:
         return {"_value": choice.text}
+    count = len(choice.tokens)
     # Even if it parses: 12 may be the start of 125.
     if choice.finish_reason == "length":
-        count = len(choice.tokens)
         return {"error": f"the answer was cut off after {count:,} tokens: raise max_tokens or ctx"}
+    if choice.finish_reason == "repetition":
+        return {"error": f"the answer repeated itself, and was ended after {count:,} tokens"}
     if choice.tool_calls:
         return {"error": "the model called a tool instead of answering"}
     try:

@@ -1,6 +1,7 @@
 """The keywords of the Python API, for type checkers and editors. msgspec checks the values."""
 
 from collections.abc import Mapping, Sequence
+from os import PathLike
 from typing import Any, Literal, TypedDict
 
 from slotwise.settings import KernelChoice, KvType
@@ -10,6 +11,8 @@ ToolLike = type | Mapping[str, Any] | Tool
 
 
 class SettingsKeywords(TypedDict, total=False):
+    lora: str | PathLike[str] | None
+    chat_template: str | PathLike[str] | None
     kv_tokens: int | None
     ctx: int | None
     slots: int | None
@@ -40,11 +43,14 @@ class PromptKeywords(ChatKeywords, total=False):
 
 class OptionKeywords(TypedDict, total=False):
     max_tokens: int | None
+    max_thinking: int | None
     n: int
     stop: str | Sequence[str] | None
     stop_token_ids: Sequence[int]
     ignore_eos: bool
+    stop_loops: bool | None
     constraint: Constraint | None
+    probabilities: bool
     seed: int | None
     temperature: float
     top_k: int

@@ -23,9 +23,13 @@ class Recipe(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
     raw: bool = False
     think: bool | None = None
     output_column: str = "response"
+    # The column whose chat gains the prompt and the answer.
+    append_to: str | None = None
     # The flags' values, over those of `defaults`.
     options: Options = Options()
     defaults: ModelDefaults = NO_DEFAULTS
+    # The lower values of --max-tokens in earlier runs. Answers that met one are made again.
+    outgrown_limits: tuple[int, ...] = ()
 
     @classmethod
     def from_json(cls, text: str) -> "Recipe":
@@ -45,15 +49,20 @@ class Recipe(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
         options = replace(self.options, **{name: getattr(began, name) for name in names})
         return replace(self, defaults=earlier.defaults, options=options)
 
+    def with_limits_of(self, earlier: "Recipe") -> "Recipe":
+        limits = {*earlier.outgrown_limits, earlier.options.max_tokens} - {self.options.max_tokens}
+        return replace(self, outgrown_limits=tuple(sorted(filter(None, limits))))
+
     def options_for(self, position: int, attempt: int, n: int) -> Options:
         return replace(self.options, seed=derived_seed(self.options.seed, position, attempt), n=n)
 
     def changes_since(self, earlier: "Recipe") -> Iterator[str]:
         before, now = earlier.flags(), self.flags()
-        # A higher limit changes only the answers that met the old one, which --retries redoes.
+        # A higher limit changes only the answers that met the old one, which are made again.
         old, new = earlier.options.max_tokens, self.options.max_tokens
         if old and (new is None or new > old):
             del now["--max-tokens"]
+        del now["--stop-loops"]  # like a limit, it changes only where some answers end
         if self.options.truncate:  # it changes only rows that failed without it
             del now["--truncate"]
         for flag, value in now.items():
@@ -64,7 +73,8 @@ class Recipe(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
 
     def flags(self) -> dict[str, Any]:
         fields = asdict(self) | asdict(self.options)
-        del fields["options"], fields["version"], fields["defaults"], fields["window"]
+        for name in "options", "version", "defaults", "window", "outgrown_limits":
+            del fields[name]
         rule = fields.pop("constraint")
         fields["schema"] = msgspec.Raw(rule.schema) if isinstance(rule, JsonSchema) else None
         fields["regex"] = rule.pattern if isinstance(rule, Regex) else None

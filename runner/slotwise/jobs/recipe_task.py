@@ -31,12 +31,19 @@ class _Ending(msgspec.Struct):
     usage: dict[str, int] | None
     error: str
 
+    @property
+    def cut_at(self) -> int | None:
+        """The tokens of an answer that met a length limit."""
+        cut = self.finish_reason == "length"
+        return self.usage["completion_tokens"] if cut and self.usage else None
 
-def _cut_at(line: bytes) -> int | None:
-    """The tokens of an answer that met a length limit, and did not fail for it."""
-    ending = msgspec.json.decode(line, type=_Ending)
-    cut = ending.finish_reason == "length" and not ending.error
-    return ending.usage["completion_tokens"] if cut and ending.usage else None
+    @property
+    def looped(self) -> bool:
+        return self.finish_reason == "repetition"
+
+
+def _endings(lines: bytes) -> list[_Ending]:
+    return [msgspec.json.decode(line, type=_Ending) for line in lines.splitlines()]
 
 
 class RecipeTask:
@@ -65,7 +72,7 @@ class RecipeTask:
             earlier = Recipe.from_json(settings)
         except msgspec.DecodeError as error:
             return [f"another version of slotwise began it ({error})"]
-        self.recipe = self.recipe.with_defaults_of(earlier, self._given)
+        self.recipe = self.recipe.with_defaults_of(earlier, self._given).with_limits_of(earlier)
         self._default_seed(earlier.options.seed)
         if earlier.version == 1:
             self.recipe = self.recipe.in_version_1()
@@ -83,12 +90,20 @@ class RecipeTask:
         return RowCost(text.encode(), n, len(row.source) + request_bytes * max(_PROMPT_WEIGHT, n))
 
     def count_cut(self, lines: bytes) -> int:
-        return sum(_cut_at(line) is not None for line in lines.splitlines())
+        return sum(each.cut_at is not None and not each.error for each in _endings(lines))
+
+    def count_loops(self, lines: bytes) -> int:
+        return sum(each.looped and not each.error for each in _endings(lines))
 
     def can_improve(self, lines: bytes) -> bool:
-        """Whether an answer was cut off by anything but the present --max-tokens."""
+        """Whether an answer looped, or was cut off by anything but the present --max-tokens."""
         limit = self.recipe.options.max_tokens
-        return any(_cut_at(line) not in (None, limit) for line in lines.splitlines())
+        return any(each.looped or each.cut_at not in (None, limit) for each in _endings(lines))
+
+    def has_more_room(self, lines: bytes) -> bool:
+        """Whether an answer was cut off by a --max-tokens that has since been raised."""
+        limits = self.recipe.outgrown_limits
+        return bool(limits) and any(each.cut_at in limits for each in _endings(lines))
 
     def _default_seed(self, seed: int | None) -> None:
         if not self._seed_given:
@@ -177,7 +192,8 @@ class RecipeAnswerer:
             lines[index] = self._line(row, index, outcome)
         if failure := next((outcome.error for outcome in outcomes if outcome.error), None):
             return Result(b"".join(lines), *tokens, failure.cause, _text(row, failure), by_chance)
-        return Result(b"".join(lines), *tokens)
+        looped = any(outcome.finish_reason == "repetition" for outcome in outcomes)
+        return Result(b"".join(lines), *tokens, worth_retrying=looped)
 
     def _is_wanted(self, line: bytes) -> bool:
         return not line or _failed(line) or self._task.can_improve(line)
@@ -204,11 +220,17 @@ class RecipeAnswerer:
         options = self._recipe.options
         if options.constraint and choice.finish_reason == "length":
             count = len(choice.tokens)
-            flag = "--max-tokens" if count == options.max_tokens else "--ctx"
+            way_out = "--max-tokens" if count == options.max_tokens else "--ctx and --retries 1"
             raise RowError(
                 "cut_off",
                 f"the answer was cut off after {count:,} tokens: {excerpt(choice.text)}. "
-                f"Run again with a larger {flag} and --retries 1",
+                f"Run again with a larger {way_out}",
+            )
+        if options.constraint and choice.finish_reason == "repetition":
+            raise RowError(
+                "repetition",
+                f"the answer repeated itself, and was ended after {len(choice.tokens):,} tokens: "
+                f"{excerpt(choice.text)}",
             )
         if options.constraint and choice.tool_calls:
             return None

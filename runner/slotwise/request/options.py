@@ -59,7 +59,10 @@ class Dialect:
 def merge_options(given: Mapping[str, Any], defaults: Mapping[str, Any]) -> Options:
     """Checks what the request gives, and fills in the rest from `defaults`, which are trusted."""
     inherited = {name: value for name, value in defaults.items() if name not in given}
-    return replace(Options.checked(**given), **inherited)
+    options = replace(Options.checked(**given), **inherited)
+    if options.probabilities and not isinstance(options.constraint, OneOf):
+        raise refusal("probabilities", "it needs choices to answer with")
+    return options
 
 
 def derived_seed(seed: int | None, *place: int) -> int:

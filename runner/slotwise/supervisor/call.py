@@ -116,7 +116,7 @@ class TextCall(Call):
 
     def output(self) -> RequestOutput:
         assert self.options.seed is not None
-        choices = [output.build() for output in self._outputs]
+        choices = [output.build(self.options) for output in self._outputs]
         counts = len(self.prompt), self.cached_tokens or 0, self.truncated_tokens
         return RequestOutput(choices, *counts, self.options.seed, self.prompt_scores)
 

@@ -6,8 +6,9 @@ from io import StringIO
 from msgspec import Struct, msgpack
 
 from slotwise_protocol.messages import CallDelta, Delta, FinishReason, Score
-from slotwise_protocol.request import ToolCall
+from slotwise_protocol.request import OneOf, Options, ToolCall
 
+_FLOAT_BYTES = 32
 _unpack_scores = msgpack.Decoder(list[Score]).decode
 
 
@@ -19,6 +20,8 @@ class CompletionOutput(Struct, frozen=True):
     scores: list[Score]
     reasoning: str = ""
     tool_calls: list[ToolCall] = []
+    # Each label's share, if they were asked for and the answer is a label.
+    probabilities: dict[str, float] | None = None
 
 
 class RequestOutput(Struct, frozen=True):
@@ -36,6 +39,14 @@ class RequestOutput(Struct, frozen=True):
     @property
     def completion_tokens(self) -> int:
         return sum(len(choice.tokens) for choice in self.choices)
+
+
+def label_probabilities(options: Options, delta: Delta) -> dict[str, float] | None:
+    """Names the shares that come with a label. A choice that was given twice has one share."""
+    if not (delta.probabilities and isinstance(options.constraint, OneOf)):
+        return None
+    labels = dict.fromkeys(options.constraint.choices)
+    return dict(zip(labels, delta.probabilities, strict=True))
 
 
 class OutputBuilder:
@@ -70,9 +81,10 @@ class OutputBuilder:
         if delta.scores and self._keeps_scores:
             self._scores.append(msgpack.encode(delta.scores))
             self.size_bytes += len(self._scores[-1])
+        self.size_bytes += _FLOAT_BYTES * len(delta.probabilities)
         self._last = delta
 
-    def build(self) -> CompletionOutput:
+    def build(self, options: Options) -> CompletionOutput:
         assert self._last and self._last.finish_reason
         return CompletionOutput(
             self._text.getvalue(),
@@ -82,4 +94,5 @@ class OutputBuilder:
             [score for packed in self._scores for score in _unpack_scores(packed)],
             self._reasoning.getvalue(),
             [ToolCall(call.id, call.name, arguments.getvalue()) for call, arguments in self._calls],
+            label_probabilities(options, self._last),
         )
