@@ -1,10 +1,11 @@
 from types import SimpleNamespace
 
+import llama_cpp
 import pynvml
 import pytest
 
 from slotwise.llama import devices
-from slotwise.placement import nvidia
+from slotwise.placement import host, nvidia
 from slotwise.placement.machine import Gpu, discover
 from slotwise.placement.nvidia import Card
 from slotwise.settings import RunnerSettings
@@ -13,13 +14,17 @@ SLOW = Card("GTX 1080 Ti", "GPU-aa11", "0000:01:00.0", 10)
 FAST = Card("RTX 4090", "GPU-ab22", "0000:c1:00.0", 20)
 
 
+HALF, OTHER_HALF = (Card("RTX 4090", uuid, FAST.bus_id, 10) for uuid in ("MIG-c1", "MIG-d2"))
+CUT_UP = FAST._replace(free_bytes=None, instances=(HALF, OTHER_HALF))
+
+
 def seen(name, card, **fields):
     return Gpu(name, 99, 99, bus_id=card.bus_id, **fields)
 
 
 @pytest.fixture
 def driver(monkeypatch):
-    """The second of three cards is lost, and the third gives no memory figures."""
+    """The second of three cards is lost, and the third is cut up and gives no memory figures."""
 
     def get(value):
         if value is None:
@@ -31,10 +36,12 @@ def driver(monkeypatch):
         "Shutdown": lambda: None,
         "DeviceGetCount": lambda: 3,
         "DeviceGetHandleByIndex": lambda index: get([SLOW, None, FAST][index]),
-        "DeviceGetMemoryInfo": lambda card: SimpleNamespace(free=get({SLOW: 10}.get(card))),
+        "DeviceGetMemoryInfo": lambda card: SimpleNamespace(free=get(None if card == FAST else 10)),
         "DeviceGetPciInfo": lambda card: SimpleNamespace(
             domain=0, bus=int(card.bus_id[5:7], 16), device=0
         ),
+        "DeviceGetMaxMigDeviceCount": lambda card: get({FAST: 3}.get(card)),
+        "DeviceGetMigDeviceHandleByIndex": lambda _, index: get([HALF, None, OTHER_HALF][index]),
         "DeviceGetName": lambda card: card.name,
         "DeviceGetUUID": lambda card: card.uuid,
     }
@@ -46,7 +53,28 @@ def driver(monkeypatch):
 
 
 def test_a_broken_card_hides_no_other(driver):
-    assert nvidia.cards() == [SLOW, FAST._replace(free_bytes=None)]
+    assert nvidia.cards() == [SLOW, CUT_UP]
+
+
+@pytest.mark.parametrize(
+    ("listed", "cards"),
+    [
+        (None, {"GPU-aa11": SLOW, "MIG-c1": HALF, "MIG-d2": OTHER_HALF}),
+        ("MIG-d2,0", {"MIG-d2": OTHER_HALF, "0": SLOW}),
+        ("MIG-GPU-ab22/1/0", {"MIG-GPU-ab22/1/0": CUT_UP}),
+        ("MIG-e3", {}),
+    ],
+)
+def test_mig_instances_are_cards(listed, cards):
+    assert nvidia.visible([SLOW, CUT_UP], listed) == cards
+    assert discover([], [SLOW, CUT_UP], listed)[1] == list(cards.values())
+
+
+def test_a_build_without_the_cpus_vector_instructions_says_so(monkeypatch):
+    monkeypatch.setattr(host, "cpu_flags", lambda: {"avx", "avx2", "fma"})
+    monkeypatch.setattr(llama_cpp, "llama_print_system_info", lambda: b"CPU : AVX = 1 | FMA = 1 |")
+    (warning,) = devices.find_machine(RunnerSettings(gpu_layers=0))[1]
+    assert "without this CPU's AVX2," in warning and "-DGGML_NATIVE=ON pip install" in warning
 
 
 def test_a_driver_that_does_not_start_means_no_cards_and_no_word(driver, monkeypatch):

@@ -42,3 +42,23 @@ def test_container_limits_count(tmp_path, files):
     finally:
         resource.setrlimit(resource.RLIMIT_NOFILE, limits)
     assert kills_with_no_file_to_spare == 3
+
+
+@pytest.mark.parametrize(
+    ("allowed", "cores"), [(range(8), 2), ((0, 1), 1), ((0, 2, 7), 2), ((4, 5, 6), 3)]
+)
+@pytest.mark.parametrize("maker", ["Intel", "Arm"])
+def test_efficiency_cores_are_used_only_if_there_are_no_others(
+    tmp_path, monkeypatch, maker, allowed, cores
+):
+    files = {"cpu_atom/cpus": "4-6,7\n"} if maker == "Intel" else {}
+    for cpu, siblings in enumerate(["0-1", "0-1", "2-3", "2-3", "4", "5", "6", "7"]):
+        files[f"system/cpu/cpu{cpu}/topology/thread_siblings_list"] = siblings
+        if maker == "Arm":
+            files[f"system/cpu/cpu{cpu}/cpu_capacity"] = ["1024", "870", "414", "414"][cpu // 2]
+    for name, text in files.items():
+        (path := tmp_path / "sys/devices" / name).parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(text)
+    monkeypatch.setattr(host.sys, "platform", "linux")
+    monkeypatch.setattr(host.os, "sched_getaffinity", lambda _: set(allowed), raising=False)
+    assert host.usable_cores(tmp_path) == cores

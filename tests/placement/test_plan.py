@@ -104,6 +104,30 @@ def test_unified_memory_is_counted_once():
 EIGHT_B = ModelShape((*[Layer(128 * MIB, cell_bytes=F16_CELL)] * 32, Layer(0)), 0)
 
 
+def on_a_mac(gib, **flags):
+    """Metal gathers one layer's keys and values for every slot, and gets two thirds of memory."""
+
+    def measure(sizes, on_gpu):
+        gathered = sizes.cells * sizes.slots * F16_CELL
+        return Compute(64 * MIB, 300 * MIB + gathered) if on_gpu else Compute(300 * MIB)
+
+    mac = machine(gib * 1024 * 2 / 3, host_gib=gib - 3, unified=True)
+    return make_plan(EIGHT_B, mac, RunnerSettings(**flags), measure)
+
+
+def test_slots_that_cost_memory_are_given_up_before_layers():
+    plans = [on_a_mac(gib) for gib in (9, 16, 32, 192)]
+    assert [plan.gpu_layers for plan in plans] == [30, 33, 33, 33]
+    assert [plan.slots for plan in plans] == [17, 61, 113, 256]
+    assert all(plan.cells >= 200 * plan.slots for plan in plans)
+    assert on_a_mac(16, slots=256).gpu_layers < 12
+
+
+def test_setbacks_cut_slots_that_cost_memory_before_layers():
+    plans = [on_a_mac(16, setbacks=(Setback(True, False),) * count) for count in (2, 3, 4, 5)]
+    assert [(p.slots, p.gpu_layers) for p in plans] == [(61, 33), (30, 33), (16, 33), (16, 29)]
+
+
 @pytest.mark.parametrize(("left_gib", "cells"), [(100, 32_768), (2, 8192), (-3, 256)])
 def test_on_a_cpu_the_pool_is_the_cap_or_half_of_what_is_left(left_gib, cells):
     plan = planned(EIGHT_B, machine(host_gib=4 + left_gib))

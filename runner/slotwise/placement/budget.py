@@ -45,7 +45,7 @@ class Budget:
         self.machine = machine
         # Not by free memory or the order given, so that the order is the same at every start.
         self.gpus = sorted(machine.gpus, key=lambda gpu: (-gpu.total_bytes, gpu.bus_id, gpu.name))
-        self._measure = measure
+        self.measure = measure
         self._shares = {gpu.name: s for gpu, s in zip(machine.gpus, shares, strict=False) if s}
         self._unified = any(gpu.unified for gpu in machine.gpus)
 
@@ -56,7 +56,7 @@ class Budget:
         # A dry run is slow, so it is made only for what has a chance.
         if not self._pack(costs, self._rooms(0)):
             return False
-        return bool(self._pack(costs, self._rooms(self._measure(sizes, True).gpu_bytes)))
+        return bool(self._pack(costs, self._rooms(self.measure(sizes, True).gpu_bytes)))
 
     def fits_host(self, layout: Layout, sizes: ContextSizes, margin: Margin = EXACT) -> bool:
         on_gpu = layout.gpu_layers > 0
@@ -69,7 +69,7 @@ class Budget:
             room -= self._host_weights_bytes(Layout(0) if shared else layout)
         if sum(_pool_bytes(layer, sizes, margin) for layer in layers) > room:
             return False
-        compute = self._measure(sizes, on_gpu)
+        compute = self.measure(sizes, on_gpu)
         compute_bytes = compute.host_bytes + (compute.gpu_bytes if shared else 0)
         return pool_bytes + compute_bytes + HOST_HEADROOM_BYTES <= room
 
@@ -87,7 +87,7 @@ class Budget:
         costs = self.gpu_costs(layout, sizes)
         if self._shares:
             return self._by_shares(len(costs))
-        rooms = self._rooms(self._measure(sizes, True).gpu_bytes)
+        rooms = self._rooms(self.measure(sizes, True).gpu_bytes)
         among = among or list(self._pack(costs, rooms))
         if not among:
             # Nothing fits. This split is only for the numbers in the refusal.
@@ -102,7 +102,7 @@ class Budget:
 
     def devices(self, layout: Layout, sizes: ContextSizes, split: Split) -> list[DeviceMemory]:
         """The GPUs in the order in which tokens pass through them, and then the host."""
-        layers, compute = self.shape.layers, self._measure(sizes, bool(split))
+        layers, compute = self.shape.layers, self.measure(sizes, bool(split))
         first = self._first_gpu_layer(layout)
         runs = pairwise(accumulate((split.get(gpu.name, 0) for gpu in self.gpus), initial=first))
         gpus = [

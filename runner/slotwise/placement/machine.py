@@ -6,7 +6,7 @@ from typing import NamedTuple
 from slotwise.placement.nvidia import Card, visible
 
 # Left free for what no dry run shows: cuBLAS's workspace, temporaries and CUDA graphs.
-_GPU_HEADROOM_BYTES, _GPU_HEADROOM_SHARE = 512 << 20, 0.02
+GPU_HEADROOM_BYTES, _GPU_HEADROOM_SHARE = 512 << 20, 0.02
 # Left free for the queue, the sampler and the tokenizer.
 HOST_HEADROOM_BYTES = 256 << 20
 HOST = "CPU"
@@ -24,7 +24,7 @@ class Gpu(NamedTuple):
 
     @property
     def headroom_bytes(self) -> int:
-        return _GPU_HEADROOM_BYTES + int(_GPU_HEADROOM_SHARE * self.total_bytes)
+        return GPU_HEADROOM_BYTES + int(_GPU_HEADROOM_SHARE * self.total_bytes)
 
 
 class Machine(NamedTuple):

@@ -5,6 +5,7 @@ Each is the best that the ones before it allow, so more memory never gives a wor
 
 from bisect import bisect_left
 from collections.abc import Callable, Iterator
+from functools import cached_property
 from typing import NamedTuple
 
 from slotwise.placement.budget import EXACT, Budget, Layout, Margin, Split
@@ -22,6 +23,9 @@ from slotwise_protocol.errors import ErrorCode, SlotwiseError
 
 # A GPU gives up layers until it has room for this much.
 USEFUL_CELLS, USEFUL_RECURRENT_SLOTS = 8192, 8
+# Metal's scratch memory grows with slots times cells. Where all slots would take more than
+# _DEAR_SLOTS_BYTES, they are given up before layers are, and each is worth having only with cells.
+USEFUL_DEAR_SLOTS, _CELLS_A_DEAR_SLOT, _DEAR_SLOTS_BYTES = 16, 256, 512 << 20
 # Of what the weights leave on the host, state takes up to a quarter and the whole pool half.
 _HOST_SLOTS, _HOST_CELLS = Margin(state=4), Margin(cells=2, state=2)
 # A GPU keeps some room for embeddings and for other programs.
@@ -82,6 +86,17 @@ class PlanSearch:
         }
         return ", ".join(f"{flag} {value}" for flag, value in values.items() if value)
 
+    @cached_property
+    def slots_are_dear(self) -> bool:
+        if self.settings.slots or not self.layouts()[0].gpu_layers:
+            return False
+        least = self._least(BATCH_SIZES[0])
+        few, many = (
+            self.budget.measure(_clamped(self._raised(least, USEFUL_CELLS, slots)), True).gpu_bytes
+            for slots in (USEFUL_DEAR_SLOTS, MAX_SLOTS)
+        )
+        return many - few > _DEAR_SLOTS_BYTES
+
     def _candidates(self) -> Iterator[tuple[Layout, ContextSizes, ContextSizes]]:
         """Layouts, each with the least sizes that the flags allow and with sizes worth having."""
         layouts = self.layouts()
@@ -103,8 +118,10 @@ class PlanSearch:
         return ContextSizes(self.least_cells, self.least_slots, batch_tokens, threads)
 
     def _useful(self, batch_tokens: int) -> ContextSizes:
-        spare_slots = self.budget.shape.spare_slots
-        slots = USEFUL_RECURRENT_SLOTS + spare_slots if self.recurrent else MAX_SLOTS
+        slots = MAX_SLOTS
+        if self.recurrent or self.slots_are_dear:
+            running = USEFUL_RECURRENT_SLOTS if self.recurrent else USEFUL_DEAR_SLOTS
+            slots = running + self.budget.shape.spare_slots
         return self._raised(self._least(batch_tokens), USEFUL_CELLS, slots)
 
     def _most(self, layout: Layout, least: ContextSizes) -> ContextSizes:
@@ -134,6 +151,9 @@ class PlanSearch:
         def slots_fit(slots: int) -> bool:
             margin = _GPU_SLOTS if slots > useful.slots else EXACT
             on_gpus, on_host = (_clamped(each._replace(slots=slots)) for each in (useful, least))
+            if self.slots_are_dear and layout.gpu_layers:
+                cells = min(most.cells, round_up(slots * _CELLS_A_DEAR_SLOT, CELL_BLOCK))
+                on_gpus, on_host = (self._raised(each, cells, slots) for each in (on_gpus, on_host))
             return fits_gpus(layout, on_gpus, margin) and fits_host(layout, on_host, _HOST_SLOTS)
 
         def cells_fit(cells: int) -> bool:

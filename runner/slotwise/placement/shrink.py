@@ -1,9 +1,9 @@
-"""What to give up after running out of memory: micro-batch, then GPU layers, then pool.
+"""What to give up after running out of memory: micro-batch, dear slots, GPU layers, then pool.
 
 Nothing that a flag has set is given up, and the memory that a step frees stays free.
 """
 
-from slotwise.placement.search import Allocation, PlanSearch
+from slotwise.placement.search import USEFUL_DEAR_SLOTS, Allocation, PlanSearch
 from slotwise.placement.sizing import BATCH_SIZES, CELL_BLOCK, round_up
 
 # A smaller allocation, and what it gives up, in words for the user.
@@ -15,7 +15,7 @@ def shrink(search: PlanSearch, first: Allocation, last: Allocation, on_gpu: bool
     # Layers that leave a GPU would only make the host's shortage worse.
     step = (
         _smaller_batch(search, last)
-        or (_fewer_layers(search, first, last) if on_gpu else None)
+        or (on_gpu and (_fewer_slots(search, last) or _fewer_layers(search, first, last)))
         or _smaller_pool(search, last)
         or _without_repack(last)
     )
@@ -33,6 +33,15 @@ def _smaller_batch(search: PlanSearch, last: Allocation) -> _Shrunk | None:
             given_up = f"the micro-batch from {sizes.batch_tokens} to {tokens} tokens"
             return last._replace(sizes=smaller), given_up
     return None
+
+
+def _fewer_slots(search: PlanSearch, last: Allocation) -> _Shrunk | None:
+    slots = last.sizes.slots
+    fewer = max(USEFUL_DEAR_SLOTS + search.budget.shape.spare_slots, slots // 2)
+    if fewer >= slots or not last.layout.gpu_layers or not search.slots_are_dear:
+        return None
+    smaller = last._replace(sizes=last.sizes._replace(slots=fewer))
+    return smaller, f"the slots from {slots} to {fewer}"
 
 
 def _fewer_layers(search: PlanSearch, first: Allocation, last: Allocation) -> _Shrunk | None:
