@@ -18,8 +18,8 @@ _SIDE = 32
 _ONES = b"\x00\x3c" + b"\x01" * 32
 
 
-def amx_works(libraries: Path) -> bool:
-    command = [sys.executable, "-P", __file__, str(libraries / "libggml.so")]
+def amx_works(cpu_library: Path) -> bool:
+    command = [sys.executable, "-P", __file__, str(cpu_library)]
     return subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True).returncode == 0
 
 

@@ -5,17 +5,13 @@ import os
 import platform
 from ctypes import c_char_p, c_size_t, c_void_p
 
-import llama_cpp
-
-from slotwise.llama.native import ggml
+from slotwise.llama.build import build_warnings
+from slotwise.llama.native import REINSTALL, backend_function, ggml
 from slotwise.placement import host, nvidia
 from slotwise.placement.machine import Gpu, Machine, discover
 from slotwise.settings import RunnerSettings
+from slotwise_protocol.errors import ErrorCode, SlotwiseError
 
-REINSTALL = (
-    "pip install --force-reinstall --no-deps --no-cache-dir "
-    f"llama-cpp-python=={llama_cpp.__version__}"
-)
 _GPU, _INTEGRATED_GPU = 1, 2
 
 
@@ -36,16 +32,33 @@ def device_named(name: str) -> c_void_p:
 
 
 def find_machine(settings: RunnerSettings) -> tuple[Machine, list[str]]:
-    """With a warning for the cards that this build cannot use."""
+    """With warnings for the devices and instructions that this build leaves unused."""
     gpus: tuple[Gpu, ...] = ()
-    unusable: list[nvidia.Card] = []
+    warnings = build_warnings()
     if settings.gpu_layers != 0:
+        warnings += _add_rpc_servers()
         # ggml goes first, so that the driver's figures include the CUDA context that it makes.
         devices = ggml_gpus()
         gpus, unusable = discover(devices, nvidia.cards(), os.environ.get("CUDA_VISIBLE_DEVICES"))
+        warnings += [_advice(unusable)] if unusable else []
     host_bytes = host.free_memory_bytes() - settings.others_bytes
     machine = Machine(host_bytes, settings.threads or host.usable_cores(), gpus)
-    return machine, [_advice(unusable)] if unusable else []
+    return machine, warnings
+
+
+def _add_rpc_servers() -> list[str]:
+    """Gives ggml the devices of the llama.cpp RPC servers in SLOTWISE_RPC. Warns of absent ones."""
+    warnings = []
+    for address in os.environ.get("SLOTWISE_RPC", "").replace(",", " ").split():
+        if not (connect := backend_function("RPC", "rpc_add_server")):
+            cure = f"CMAKE_ARGS=-DGGML_RPC=ON {REINSTALL}"
+            message = f"SLOTWISE_RPC needs a llama-cpp-python with RPC. To rebuild: {cure}"
+            raise SlotwiseError(ErrorCode.LOAD_FAILED, message)
+        if server := ctypes.CFUNCTYPE(c_void_p, c_char_p)(connect)(address.encode()):
+            ggml("backend_register", c_void_p(server))
+        else:
+            warnings.append(f"the RPC server at {address} does not answer, so it is not used")
+    return warnings
 
 
 def ggml_gpus() -> list[Gpu]:

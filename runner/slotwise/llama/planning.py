@@ -12,13 +12,14 @@ from pathlib import Path
 import llama_cpp
 from msgspec.structs import replace
 
+from slotwise.llama.build import amx_is_broken
 from slotwise.llama.context import GGML_TYPES, open_context
 from slotwise.llama.devices import find_machine
 from slotwise.llama.embedder import Embedder
 from slotwise.llama.kernels.ggml import fields
 from slotwise.llama.log import Log
 from slotwise.llama.native import ggml
-from slotwise.llama.weights import EXPERTS, Placement, Weights, amx_is_broken
+from slotwise.llama.weights import EXPERTS, Placement, Weights
 from slotwise.models.header import Header, TensorInfo, check_model
 from slotwise.placement.machine import HOST, Gpu, Machine
 from slotwise.placement.plan import KernelPlan, MemoryPlan, make_plan
@@ -68,8 +69,6 @@ class DryRun(Weights):
         return self.step_bytes(sizes) + embedder
 
     def step_bytes(self, sizes: ContextSizes) -> Counter[str]:
-        if not self.generates_text:
-            return self._embedder_bytes(sizes)
         if not self.generates_text:
             return self._embedder_bytes(sizes)
         # Even a dry context keeps a record of each cell, so the largest pools are scaled up to.
@@ -168,7 +167,6 @@ def _cache_bytes(
 def plan_model(path: Path, settings: Settings, imagined: Sequence[int] = ()) -> MemoryPlan:
     """`imagined` are the sizes of GPUs to plan for in place of this machine's."""
     header = check_model(path)
-    llama_cpp.llama_backend_init()
     settings = RunnerSettings.of(settings)
     machine, warnings = find_machine(replace(settings, gpu_layers=0) if imagined else settings)
     if imagined:
