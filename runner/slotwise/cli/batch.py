@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from slotwise.jobs.hosts import JobModel
     from slotwise.jobs.task import Answerer
 
-_RECIPE_FLAGS = {"prompt", "prompt_file", "n", "output_column", "dry_run"} | {
+_RECIPE_FLAGS = {"prompt", "prompt_file", "n", "output_column", "append_to", "dry_run"} | {
     field.name for field in fields(GenerationFlags) if field.name != "seed"
 }
 
@@ -42,6 +42,10 @@ class RowFlags:
     output_column: Annotated[str, flag("--output-column", "NAME", "The column for the answer.")] = (
         "response"
     )
+    append_to: Annotated[
+        str | None,
+        flag("--append-to", "COLUMN", "Add the prompt and its answer to the chat in this column."),
+    ] = None
 
 
 @with_groups
@@ -81,6 +85,7 @@ def batch(
         raw=generation.raw,
         think=generation.think,
         output_column=rows.output_column,
+        append_to=rows.append_to,
         options=generation.options(defaults.options, n=rows.n),
         defaults=defaults,
     )

@@ -16,7 +16,7 @@ from slotwise.jobs.output import Output, ParquetOutput, Recorder
 from slotwise.jobs.rows import Row, job_error
 from slotwise.jobs.source import Source, as_source
 from slotwise.jobs.survey import survey
-from slotwise.jobs.task import CUT_MARK, Answerer, Attempt, Result, Task
+from slotwise.jobs.task import CUT_MARK, LOOP_MARK, Answerer, Attempt, Result, Task, TextTask
 
 OpenOutput = Callable[[Path | None, Path], AbstractContextManager[Output]]
 
@@ -32,6 +32,7 @@ class JobCounts:
     done: int = 0
     failures: Counter[str] = field(default_factory=Counter)
     cut: int = 0  # answers that met a length limit, without failing
+    loops: int = 0  # and those that were ended for repeating
     retries: int = 0
     prompt_tokens: int = 0
     completion_tokens: int = 0
@@ -107,7 +108,9 @@ class Job:
                 before = self._round if retries else 0
                 found = survey(source.name, rows, task, self._agenda, limit, journal, before)
             self.survey = found
-            self.tally = JobCounts(found.rows, found.done, found.failures.copy(), found.cut)
+            self.tally = JobCounts(
+                found.rows, found.done, found.failures.copy(), found.cut, found.loops
+            )
             if journal:
                 edited = "the file was edited or replaced, or its journal is an older copy"
                 self._refuse_if(found.change, not output.follows(journal) and edited)
@@ -144,6 +147,8 @@ class Job:
                 tally.add(result)
                 if CUT_MARK in result.lines:
                     tally.cut += self.task.count_cut(result.lines)
+                if LOOP_MARK in result.lines and isinstance(self.task, TextTask):
+                    tally.loops += self.task.count_loops(result.lines)
                 await recorder.add(attempt, result)
 
     def finish(self) -> None:

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import msgspec
 
 from slotwise.jobs.rows import job_error
-from slotwise.jobs.task import CUT_MARK, Attempt, Result
+from slotwise.jobs.task import CUT_MARK, LOOP_MARK, Attempt, Result
 
 VERSION = 1
 _APPLICATION_ID = int.from_bytes(b"slot")
@@ -58,7 +58,7 @@ class JournalEntry(NamedTuple):
     round: int
     attempt: int
     cause: str | None
-    lines: bytes  # empty, unless the row failed or may have been cut off
+    lines: bytes  # empty, unless the row failed, or may have been cut off or looped
 
 
 class Journal:
@@ -120,11 +120,11 @@ class Journal:
             database.execute("DELETE FROM replacements")
 
     def entry(self, position: int) -> JournalEntry | None:
-        lines = "iif(cause IS NOT NULL OR instr(lines, ?2), lines, x'')"
+        lines = "iif(cause IS NOT NULL OR instr(lines, ?2) OR instr(lines, ?3), lines, x'')"
         select = f"SELECT digest, round, attempt, cause, {lines} FROM"
         where = "WHERE position = ?1"
         query = f"{select} replacements {where} UNION ALL {select} rows {where} LIMIT 1"
-        found = self._database.execute(query, (position, CUT_MARK)).fetchone()
+        found = self._database.execute(query, (position, CUT_MARK, LOOP_MARK)).fetchone()
         return JournalEntry(*found) if found else None
 
     def lines_after(self, position: int) -> Iterator[bytes]:

@@ -31,11 +31,12 @@ _FIRST_SIGN_S = 2.0
 _SIGN_EVERY_S = 5.0
 _RETRY = "--retries N gives them new attempts"
 _FIX = "correct them in the input and run again"
-_REDO = "To redo only those, run again with a larger --max-tokens or --ctx, and --retries 1"
+_REDO = "To redo only those, run again with a larger --max-tokens (or --ctx and --retries 1)"
 _REDO_LINES = "To redo those, run their lines as a new job, with a larger max_tokens or --ctx"
 _WAYS_OUT = {
     "context_length_exceeded": "run again with a larger --ctx and --retries 1",
-    "cut_off": "run again with --retries N, and a larger --max-tokens or --ctx",
+    "cut_off": "run again with a larger --max-tokens, or with --retries N (and a larger --ctx)",
+    "repetition": "run again with --retries N",
     "failed_earlier": "mend the earlier job, then run this one again",
 } | dict.fromkeys(("broken_row", "missing_column", "bad_column", "template_error"), _FIX)
 
@@ -158,6 +159,8 @@ class JobReport(logging.Handler):
         if tally.cut:
             way_out = _REDO_LINES if isinstance(self._job.task, LinesTask) else _REDO
             self._say(f"Cut off by a length limit: {counted(tally.cut, 'answer')}. {way_out}.")
+        if tally.loops:
+            self._say(f"Ended for repeating itself: {counted(tally.loops, 'answer')}. {_RETRY}.")
         if self._elapsed_s:
             share = f", {self._decode_s / self._runner_s:.1%} of the time in the model"
             seed = self._job.task.seed

@@ -5,9 +5,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from slotwise.jobs.agenda import Agenda
-from slotwise.jobs.journal import Journal
+from slotwise.jobs.journal import Journal, JournalEntry
 from slotwise.jobs.rows import Row, RowError, job_error
-from slotwise.jobs.task import Attempt, RowCost, Task
+from slotwise.jobs.task import Attempt, RowCost, Task, TextTask
 
 
 @dataclass
@@ -16,6 +16,7 @@ class Survey:
     done: int = 0
     failures: Counter[str] = field(default_factory=Counter)  # among those done
     cut: int = 0  # answers, among those done, that met a length limit
+    loops: int = 0  # and those that were ended for repeating
     again: int = 0  # failed or cut off earlier, and run again
     unfit: int = 0  # left to run, and bound to fail
     first_unfit: str | None = None
@@ -34,7 +35,16 @@ def survey(
     """Fills the agenda. Refuses an input of which no row can run."""
     found = Survey()
     last = journal.last_position() if journal else 0
-    position = 0
+    position, text_task = 0, task if isinstance(task, TextTask) else None
+
+    def is_redone(entry: JournalEntry) -> bool:
+        if not (entry.lines or entry.cause):
+            return False
+        if text_task and text_task.has_more_room(entry.lines):
+            return True
+        may_retry = entry.round < retry_before_round
+        return may_retry and (entry.cause is not None or task.can_improve(entry.lines))
+
     for row in rows:
         position = row.position
         entry = journal.entry(position) if journal and position <= last else None
@@ -57,16 +67,14 @@ def survey(
                 found.first_unfit = found.first_unfit or f"row {position}: {cost}"
                 cost = RowCost(size_bytes=len(row.source))
             agenda.add(Attempt(row), cost)
-        elif (
-            entry.round < retry_before_round
-            and (entry.cause or task.can_improve(entry.lines))
-            and isinstance(cost := _cost(task, row), RowCost)
-        ):
+        elif is_redone(entry) and isinstance(cost := _cost(task, row), RowCost):
             found.again += 1
             agenda.add(Attempt(row, entry.attempt + 1, entry.lines), cost)
         else:
             found.done += 1
-            found.cut += task.count_cut(entry.lines) if entry.lines else 0
+            if entry.lines:
+                found.cut += task.count_cut(entry.lines)
+                found.loops += text_task.count_loops(entry.lines) if text_task else 0
             if entry.cause:
                 found.failures[entry.cause] += 1
     if not found.rows:

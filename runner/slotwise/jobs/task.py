@@ -2,12 +2,13 @@
 
 from collections.abc import Awaitable, Callable, Collection
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 from slotwise.jobs.rows import Row
 
-# Lines without this hold no answer that was cut off, and need not be parsed to find one.
+# Lines without these hold no answer that was cut off or looped, and need not be parsed to find one.
 CUT_MARK = b'"finish_reason":"length"'
+LOOP_MARK = b'"finish_reason":"repetition"'
 
 
 @dataclass(frozen=True)
@@ -62,3 +63,14 @@ class Task(Protocol):
 
     def can_improve(self, lines: bytes) -> bool:
         """Whether such an answer could be longer in this run."""
+
+
+@runtime_checkable
+class TextTask(Task, Protocol):
+    """A kind of job that sets the limits of its own answers, and so knows why they end."""
+
+    def count_loops(self, lines: bytes) -> int:
+        """How many answers in a row's output were ended for repeating, without failing."""
+
+    def has_more_room(self, lines: bytes) -> bool:
+        """Whether an answer met a limit that has since been raised. It is then made again."""
