@@ -2,19 +2,25 @@
 
 import fcntl
 import os
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+import shutil
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping
+from contextlib import asynccontextmanager, closing, contextmanager, suppress
 from hashlib import file_digest
 from pathlib import Path
 
 import anyio
 
+from slotwise.jobs.formats import STDIN, local_files, writer_for
+from slotwise.jobs.formats.shapes import Shape
+from slotwise.jobs.formats.sources import would_match
 from slotwise.jobs.journal import Journal
 from slotwise.jobs.rows import job_error
 from slotwise.jobs.task import Attempt, Result
+from slotwise_protocol.errors import SlotwiseError
 
 SAVE_EVERY_S = 0.2
 MAX_UNSAVED = 1024
+_NOT_WRITTEN = {".xls", ".xlsm", ".xlsb", ".ods", ".gz", ".zst"}
 
 
 class Output:
@@ -23,7 +29,8 @@ class Output:
     def __init__(self, path: Path, lines_path: Path | None = None) -> None:
         self.path = path
         self.lines_path = lines_path or path
-        self.journal_path = Path(f"{os.path.realpath(path)}.journal")
+        self._target = Path(os.path.realpath(path))
+        self.journal_path = Path(f"{self._target}.journal")
         self._provisional = not self.lines_path.exists()
         self._rows = self._offset = 0
         self._descriptor = os.open(self.lines_path, os.O_RDWR | os.O_CREAT, 0o666)
@@ -37,6 +44,9 @@ class Output:
     def files(self) -> list[Path]:
         """All that a run may replace, but for the journal."""
         return [self.lines_path]
+
+    def check_room(self, rows: int) -> None:
+        """Refuses more rows than the format holds."""
 
     def follows(self, journal: Journal) -> bool:
         """Whether the file holds only the journal's rows. `extend` starts at the first torn one."""
@@ -83,6 +93,28 @@ class Output:
     def publish(self, journal: Journal) -> None:
         """Called once every row is in. Lines need nothing more."""
 
+    def is_published_by(self, journal: Journal) -> bool:
+        """Whether the file is as `replace` left it, or holds nothing to lose."""
+        return digest_of(self.path) in ("", *journal.state.published)
+
+    def made_from(self, journal: Journal) -> str | None:
+        """The origin that `replace` was given for the present file."""
+        return journal.state.published.get(digest_of(self.path))
+
+    def replace(self, journal: Journal, draft: Path, origin: str) -> None:
+        """Puts a whole file in place, at once."""
+        sync_path(draft)
+        # Whichever of the two files a crash leaves, the journal knows it.
+        present, published = digest_of(self.path), journal.state.published
+        old = {present: published[present]} if present in published else {}
+        journal.state.published = old | {digest_of(draft): origin}
+        journal.save_state()
+        with suppress(FileNotFoundError):
+            shutil.copymode(self._target, draft)
+        draft.replace(self._target)
+        self._provisional = self.lines_path != self.path
+        sync_path(self._target.parent)
+
     def clear(self) -> None:
         self._provisional = False
         self._cut()
@@ -97,38 +129,38 @@ class Output:
         os.fsync(self._descriptor)
 
 
-class ParquetOutput(Output):
-    """Parquet cannot grow, so the rows gather as JSONL beside it and are converted at the end."""
+class ConvertedOutput(Output):
+    """A format that cannot grow. The rows gather as JSONL beside it, and are converted at the end.
 
-    def __init__(self, path: Path) -> None:
-        self._target = Path(os.path.realpath(path))
-        self._draft = Path(f"{self._target}.part")
-        super().__init__(path, Path(f"{self._target}.jsonl"))
+    A table cannot either, as a late row may bring a new column.
+    """
+
+    def __init__(self, path: Path, types: Mapping[str, Shape] = {}) -> None:
+        """`types` are those of the columns that the job adds, where their values do not tell."""
+        target = os.path.realpath(path)
+        super().__init__(path, Path(f"{target}.jsonl"))
+        self._types, self._draft = types, Path(f"{target}.part")
 
     @property
     def files(self) -> list[Path]:
         return [self.path, self.lines_path, self._draft]
 
+    def check_room(self, rows: int) -> None:
+        if self.path.suffix.lower() == ".xlsx":
+            from slotwise.jobs.formats.xlsx import check_rows
+
+            check_rows(rows)
+
     def follows(self, journal: Journal) -> bool:
-        return super().follows(journal) and _digest(self.path) in ("", *journal.state.published)
+        return super().follows(journal) and self.is_published_by(journal)
 
     def publish(self, journal: Journal) -> None:
-        from slotwise.jobs.formats.parquet import write_parquet
-
-        present, lines = _digest(self.path), _digest(self.lines_path)
-        held = journal.state.published.get(present)
-        if held != lines:
+        if self.made_from(journal) != (origin := self._origin(journal)):
             try:
-                write_parquet(self.lines_path, self._draft)
-                sync_path(self._draft)
-                # Whichever of the two files a crash leaves, the journal knows it.
-                old = {present: held} if held else {}
-                journal.state.published = old | {_digest(self._draft): lines}
-                journal.save_state()
-                self._draft.replace(self._target)
+                self._write_draft(journal)
+                self.replace(journal, self._draft, origin)
             finally:
                 self._draft.unlink(missing_ok=True)
-            sync_path(self._target.parent)
         self._provisional = True  # the lines have served
 
     def clear(self) -> None:
@@ -136,8 +168,49 @@ class ParquetOutput(Output):
         self._target.unlink(missing_ok=True)
         sync_path(self._target.parent)
 
+    def _origin(self, journal: Journal) -> str:
+        """A digest of all that decides the file."""
+        return digest_of(self.lines_path)
 
-def _digest(path: Path) -> str:
+    def _write_draft(self, journal: Journal) -> None:
+        if not (write := writer_for(self.path)):
+            shutil.copyfile(self.lines_path, self._draft)
+            return
+        try:
+            write(self.lines_path, self._draft, self._types)
+        except (OSError, SlotwiseError) as error:
+            raise OSError(
+                f"cannot write {self.path}: {error}. The rows are safe in {self.lines_path}, "
+                "which `slotwise select` can convert"
+            ) from None
+
+
+@contextmanager
+def open_output(
+    source: Path | None, target: Path, kind: Callable[[Path], Output] | None = None
+) -> Iterator[Output]:
+    """Refuses a target that cannot be written, or only at the cost of the `source` file."""
+    if target == Path("-") or (target.exists() and not target.is_file()):
+        raise job_error(f"the output must be a regular file, and {target} is not")
+    if target.parts[0] == "hf:":
+        raise job_error("the output must be a file on this machine; `hf upload` can publish it")
+    if (suffix := target.suffix.lower()) in _NOT_WRITTEN:
+        raise job_error(f"the output is JSONL, CSV, TSV, xlsx or Parquet, not {suffix}")
+    if source and would_match(source, target):
+        raise job_error(f"{source} would take in the output {target} too; choose another -o")
+    read = [path.stat() for path in local_files(source)] if source else []
+    read += [os.fstat(0)] if source == STDIN else []
+    kind = kind or (ConvertedOutput if writer_for(target) else Output)
+    with closing(kind(target)) as output:
+        for path in (*output.files, output.journal_path):
+            if path.exists() and any(os.path.samestat(path.stat(), each) for each in read):
+                raise job_error(f"writing {path} would destroy the input; choose another -o")
+        if not os.access(output.journal_path.parent, os.W_OK):
+            raise job_error(f"cannot write the journal {output.journal_path}: permission denied")
+        yield output
+
+
+def digest_of(path: Path) -> str:
     if not path.exists() or not path.stat().st_size:
         return ""
     with path.open("rb") as file:

@@ -1,28 +1,59 @@
-"""Rows from each kind of file. Every reader streams."""
+"""Rows from each kind of file, and JSON lines into each. Every reader and writer streams."""
 
 import sys
-from collections.abc import Collection, Generator
+from collections.abc import Callable, Collection, Generator, Iterator, Mapping
+from functools import partial
 from pathlib import Path
 
-from slotwise.jobs.formats.delimited import read_delimited
+from slotwise.jobs.formats.delimited import read_delimited, write_delimited
 from slotwise.jobs.formats.json_rows import read_json
+from slotwise.jobs.formats.shapes import Shape
+from slotwise.jobs.formats.sources import STDIN, is_pattern, local_files, name_of, shards
 from slotwise.jobs.rows import Row, job_error
 
-STDIN = Path("-")
+__all__ = ["STDIN", "Writer", "local_files", "name_of", "read_rows", "writer_for"]
+
+# Takes a file of JSON lines, the file to write, and columns to have whatever the lines hold.
+Writer = Callable[[Path, Path, Mapping[str, Shape]], None]
+
 _NOT_READ = {".xls", ".xlsb", ".ods", ".numbers", ".arrow", ".gz", ".zst", ".bz2", ".xz", ".zip"}
 
 
-def name_of(path: Path) -> str:
-    return "standard input" if path == STDIN else str(path)
-
-
-def read_rows(path: Path, wanted: Collection[str] = ()) -> Generator[Row, None, None]:
+def read_rows(source: Path, wanted: Collection[str] = ()) -> Generator[Row, None, None]:
     """A table's header is the first row that names one of the `wanted` columns."""
-    suffix = path.suffix.lower()
-    if path == STDIN:
+    if source == STDIN:
         with open(sys.stdin.fileno(), "rb", closefd=False) as file:
-            yield from read_json(name_of(path), file)
-    elif suffix in (".csv", ".tsv"):
+            yield from read_json(name_of(source), file)
+        return
+    position, several = 0, is_pattern(source)
+    for name, path in shards(source):
+        for row in _read_file(path, wanted):
+            position += 1
+            if several:
+                broken = row.broken and f"in {name}, {row.broken}"
+                row = Row(position, row.source, broken, row.former_source)
+            yield row
+
+
+def writer_for(target: Path) -> Writer | None:
+    """None for JSONL."""
+    match suffix := target.suffix.lower():
+        case ".csv" | ".tsv":
+            return partial(write_delimited, "," if suffix == ".csv" else "\t")
+        case ".xlsx":
+            from slotwise.jobs.formats.xlsx import write_xlsx
+
+            return write_xlsx
+        case ".parquet":
+            from slotwise.jobs.formats.parquet import write_parquet
+
+            return write_parquet
+    return None
+
+
+def _read_file(path: Path, wanted: Collection[str]) -> Iterator[Row]:
+    suffix = path.suffix.lower()
+    if suffix in (".csv", ".tsv"):
         yield from read_delimited(path, wanted)
     elif suffix in (".xlsx", ".xlsm"):
         from slotwise.jobs.formats.xlsx import read_xlsx

@@ -1,16 +1,30 @@
-"""Reads CSV and TSV. The standard library's parser lets a bad record fail alone, in its place."""
+"""Reads and writes CSV and TSV.
+
+The standard library's parser lets a bad record fail alone, in its place.
+"""
 
 import csv
 import re
 from collections import deque
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from functools import partial
 from itertools import islice, product
 from pathlib import Path
 from typing import NamedTuple
 
+from msgspec import Raw
+
+from slotwise.jobs.formats.cells import cell_rows, unescaped
+from slotwise.jobs.formats.shapes import Shape
 from slotwise.jobs.formats.table import SAMPLE_RECORDS, TableRecord, find_header, table_rows
 from slotwise.jobs.rows import MAX_ROW_CHARS, Row, excerpt
+
+# A spreadsheet runs a cell that begins so, unless an apostrophe stands before it. Text that has
+# apostrophes there already gets one more, so that taking one away always gives the text back.
+_FORMULA = re.compile(r"'*(?:\s*[=+\-@\uff1d\uff0b\uff0d\uff20]|[\t\r\n])")
+_NUMBER = re.compile(r"[+-]?[0-9]+(\.[0-9]+)?([eE][+-]?[0-9]+)?")
+# How the files written here begin: a byte-order mark, and every name in quotes.
+_OWN_HEADER = re.compile(rb'\xef\xbb\xbf(?:"(?:[^"]|"")*+"[,\t]?)++\r?\n')
 
 
 class _Span(NamedTuple):
@@ -22,6 +36,33 @@ class _Span(NamedTuple):
 
 
 def read_delimited(path: Path, wanted: Collection[str]) -> Iterator[Row]:
+    with path.open("rb") as file:
+        is_own = _OWN_HEADER.match(file.read(1 << 20))
+    rows = _read(path, wanted)
+    # In another program's file, an apostrophe is the user's text.
+    return unescaped(rows, b"\"'", _unguarded) if is_own else rows
+
+
+def write_delimited(
+    delimiter: str, lines: Path, target: Path, types: Mapping[str, Shape] = {}
+) -> None:
+    # Without the byte-order mark, Excel takes UTF-8 for the machine's old code page.
+    with target.open("w", encoding="utf-8-sig", newline="") as file:
+        for cells in cell_rows(lines, types):
+            file.write(delimiter.join(map(_written, cells)) + "\r\n")
+
+
+def _written(cell: str | Raw | None) -> str:
+    if not isinstance(cell, str):
+        return "" if cell is None else bytes(cell).decode()
+    return _quoted("'" + cell if _FORMULA.match(cell) and not _NUMBER.fullmatch(cell) else cell)
+
+
+def _unguarded(text: str) -> str:
+    return text[1:] if text.startswith("'") and _FORMULA.match(text) else text
+
+
+def _read(path: Path, wanted: Collection[str]) -> Iterator[Row]:
     csv.field_size_limit(MAX_ROW_CHARS)
     with path.open(encoding="utf-8-sig", errors="surrogateescape") as file:
 

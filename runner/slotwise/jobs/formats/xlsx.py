@@ -1,18 +1,29 @@
-"""Reads the one sheet of a workbook that holds the job's columns."""
+"""Reads the one sheet of a workbook that holds the job's columns, and writes a workbook."""
 
 import re
 import warnings
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from datetime import date, datetime, time
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
 from zipfile import BadZipFile
 
 import openpyxl
+from msgspec import Raw
+from openpyxl.cell import WriteOnlyCell
 
+from slotwise.jobs.formats.cells import cell_rows, unescaped
+from slotwise.jobs.formats.shapes import Shape
 from slotwise.jobs.formats.table import SAMPLE_RECORDS, TableRecord, table_rows
 from slotwise.jobs.rows import Row, job_error
+
+# Excel's limits. It counts characters in UTF-16, where an emoji is two.
+MAX_ROWS, _MAX_COLUMNS, _MAX_CELL_CHARS, _MAX_DIGITS = 1_048_575, 16_384, 32_767, 15
+# What XML cannot hold is spelled as in _x001B_, and so is the _ of text that looks like that.
+_UNWRITABLE = re.compile(r"[\x00-\x08\x0b-\x1f\ufffe\uffff]|_(?=x[0-9a-fA-F]{4})")
+_SPELLED = re.compile(r"_x(00[01][0-9A-F]|FFF[EF]|005F)_")
 
 
 def read_xlsx(path: Path, wanted: Collection[str]) -> Iterator[Row]:
@@ -26,7 +37,8 @@ def read_xlsx(path: Path, wanted: Collection[str]) -> Iterator[Row]:
             width = max((len(record.cells) for record in sample), default=0)
             records = _records(sheet, formulas, width)
             first = list(islice(records, SAMPLE_RECORDS))
-            yield from table_rows(str(path), first, records, wanted, grid=True)
+            rows = table_rows(str(path), first, records, wanted, grid=True)
+            yield from unescaped(rows, b"_x", partial(_SPELLED.sub, lambda at: chr(int(at[1], 16))))
         except (BadZipFile, KeyError, ValueError, SyntaxError) as error:
             raise job_error(f"{path} is damaged, encrypted or no xlsx workbook: {error}") from None
 
@@ -92,3 +104,57 @@ def _text(cell: Any) -> str:
             return value.isoformat()
         case value:
             return re.sub(r"_x000[dD]_\n?", "\n", str(value))  # Excel's spelling of CR
+
+
+def write_xlsx(lines: Path, target: Path, types: Mapping[str, Shape] = {}) -> None:
+    book = openpyxl.Workbook(write_only=True)
+    sheet = book.create_sheet("rows")
+    sheet.freeze_panes = "A2"
+    try:
+        for position, cells in enumerate(cell_rows(lines, types)):
+            if not position:
+                names = cells
+                _check(len(names), _MAX_COLUMNS, "columns")
+            check_rows(position)
+            values = [_value(cell) for cell in cells]
+            for at, value in enumerate(values):
+                if isinstance(value, str):
+                    if len(value) > _MAX_CELL_CHARS // 2:
+                        what = f"characters in a cell (row {position}, column {names[at]!r})"
+                        _check(len(value.encode("utf-16-le")) // 2, _MAX_CELL_CHARS, what)
+                    if value.startswith(("=", "+", "-", "@", "#")):
+                        values[at] = _text_cell(sheet, value)
+            sheet.append(values)
+    except BaseException:
+        sheet.close()  # or else openpyxl complains when it is collected
+        raise
+    book.save(target)
+
+
+def check_rows(count: int) -> None:
+    _check(count, MAX_ROWS, "rows")
+
+
+def _check(count: int, limit: int, what: str) -> None:
+    if count > limit:
+        raise job_error(f"xlsx holds at most {limit:,} {what}: write CSV, JSONL or Parquet instead")
+
+
+def _value(cell: str | Raw | None) -> Any:
+    if cell is None:
+        return None
+    if isinstance(cell, str):
+        return _UNWRITABLE.sub(lambda match: f"_x{ord(match[0]):04X}_", cell)
+    text = bytes(cell).decode()
+    if text in ("true", "false"):
+        return text == "true"
+    # A longer integer is likely an id, whose last digits Excel would turn to zeros.
+    return float(text) if abs(float(text)) < 10**_MAX_DIGITS else text
+
+
+def _text_cell(sheet: Any, text: str) -> Any:
+    """openpyxl would make a formula of =1+1, and an error of #N/A."""
+    cell: Any = WriteOnlyCell(sheet, text)
+    cell.data_type = "s"
+    cell.quotePrefix = True  # it stays text when someone edits it, too
+    return cell
