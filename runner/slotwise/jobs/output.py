@@ -93,6 +93,10 @@ class Output:
     def publish(self, journal: Journal) -> None:
         """Called once every row is in. Lines need nothing more."""
 
+    def summary(self, rows: str) -> str:
+        """Where the job's rows, such as "3 rows", have gone."""
+        return f"{rows} in {self.path}"
+
     def is_published_by(self, journal: Journal) -> bool:
         """Whether the file is as `replace` left it, or holds nothing to lose."""
         return digest_of(self.path) in ("", *journal.state.published)
@@ -183,6 +187,9 @@ class ConvertedOutput(Output):
                 f"cannot write {self.path}: {error}. The rows are safe in {self.lines_path}, "
                 "which `slotwise select` can convert"
             ) from None
+
+
+ParquetOutput = ConvertedOutput
 
 
 @contextmanager
