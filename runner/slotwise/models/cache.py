@@ -72,8 +72,9 @@ def write_record(record: RepoRecord) -> None:
 def converted_path(folder: Path, name: str) -> Path:
     """Named after the source's files, so that a change to any of them converts it afresh."""
     digest = hashlib.sha256(str(CONVERTER_VERSION).encode())
-    for file in sorted(folder.iterdir()):
-        if file.suffix in (".json", ".jinja", ".safetensors") and file.is_file():
+    # sentence-transformers keeps each step, such as pooling, in a numbered folder.
+    for file in sorted([*folder.iterdir(), *folder.glob("[0-9]*_*/*")]):
+        if file.suffix in (".json", ".jinja", ".model", ".safetensors") and file.is_file():
             stat = file.stat()
             facts = (file.name, str(file.resolve()), stat.st_size, stat.st_mtime_ns)
             digest.update(repr(facts).encode())

@@ -1,5 +1,6 @@
 """Brings a repo's model onto the disk, converting it if need be, and records it."""
 
+import re
 from pathlib import Path
 
 from slotwise.models import cache
@@ -10,13 +11,24 @@ from slotwise.models.names import LATEST, HubName, Variant, choose_variant, vari
 from slotwise.models.progress import Progress
 from slotwise_protocol.errors import ErrorCode, SlotwiseError
 
+# All that the converter reads besides weights. With these it can refuse a model early.
 _SMALL_FILES = (
     "config.json",
     "generation_config.json",
     "tokenizer.json",
     "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "tokenizer.model",
+    "sentencepiece.bpe.model",
     "chat_template.jinja",
+    "chat_template.json",
+    "modules.json",
+    "sentence_bert_config.json",
+    "config_sentence_transformers.json",
 )
+# Of a step of sentence-transformers, such as 1_Pooling.
+_MODULE_CONFIG = re.compile(r"\d+_\w+/config\.json")
 
 
 def download(name: HubName, progress: Progress) -> Path:
@@ -78,6 +90,7 @@ def _download_and_convert(repo: HubRepo, old: CacheEntry | None, progress: Progr
 
     _require(repo, ("config.json",))
     wanted = _SMALL_FILES if SINGLE in repo.files else (*_SMALL_FILES, INDEX)
+    wanted += tuple(filter(_MODULE_CONFIG.fullmatch, sorted(repo.files)))
     small = [repo.download(file) for file in wanted if file in repo.files]
     source = Source(small[0].parent, repo.name)
     conversion = Conversion.of(source)
