@@ -164,10 +164,10 @@ def weights_with(changes):
 
 
 REFUSALS = {
-    "Qwen2ForCausalLM": config_with(model_type="qwen2", architectures=["Qwen2ForCausalLM"]),
+    "Phi3ForCausalLM.*Qwen3": config_with(model_type="phi3", architectures=["Phi3ForCausalLM"]),
     "LlamaForTokenClassification": config_with(architectures=["LlamaForTokenClassification"]),
     "already quantised, with awq": config_with(quantization_config={"quant_method": "awq"}),
-    "activation is gelu": config_with(hidden_act="gelu"),
+    'hidden_act is "gelu"': config_with(hidden_act="gelu"),
     "hidden_size": config_with(hidden_size=-1),
     "head counts": config_with(num_key_value_heads=3),
     "rope scaling is dynamic": config_with(rope_scaling={"type": "dynamic", "factor": 2}),
@@ -178,7 +178,7 @@ REFUSALS = {
     "names 0 end-of-generation": config_with(eos_token_id=None),
     "names 7 end-of-generation": config_with(eos_token_id=list(range(7))),
     "lack model.layers.2": config_with(num_hidden_layers=3),
-    "Llama lacks, such as model.layers.1": config_with(num_hidden_layers=1),
+    "Llama lacks, such as layers.1": config_with(num_hidden_layers=1),
     r"shape \(96, 64\)": config_with(intermediate_size=32),
     "config.json is not understood": {"config.json": b"<html>"},
     r"tokenizer \(Whitespace\)": tokenizer_with(pre_tokenizer={"type": "Whitespace"}),
@@ -186,7 +186,7 @@ REFUSALS = {
     "two ids": tokenizer_with(added_tokens=[{"id": 280, "content": "ab"}]),
     "sets lstrip": tokenizer_with(added_tokens=[{"id": 1, "content": "<go>", "lstrip": True}]),
     "is cut off": {"model.safetensors": safetensors(WEIGHTS)[:-1]},
-    "no whole safetensors header": {"model.safetensors": b"<!doctype html>"},
+    "is not safetensors": {"model.safetensors": b"<!doctype html>"},
     "git-lfs": {"model.safetensors": b"version https://git-lfs.github.com/spec/v1"},
     "as I32": {"model.safetensors": safetensors(WEIGHTS, "I32")},
     "NaN": weights_with({"model.norm.weight": np.full(64, np.nan, np.float32)}),

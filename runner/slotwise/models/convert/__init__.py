@@ -1,1 +1,1 @@
-"""From a Llama-architecture safetensors folder to a Q8_0 GGUF, without torch."""
+"""From a folder of safetensors to a GGUF, without torch. `families` lists what converts."""

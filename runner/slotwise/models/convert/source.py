@@ -1,14 +1,41 @@
 """The folder being converted: its small files, and how to refuse it."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
+from fnmatch import fnmatch
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import msgspec
 
 from slotwise_protocol.errors import ErrorCode, SlotwiseError
 
 T = TypeVar("T")
+
+SINGLE = "model.safetensors"
+INDEX = "model.safetensors.index.json"
+USE_A_GGUF = (
+    "If llama.cpp runs this model, use a GGUF of it: look for a repo whose name ends in -GGUF, or "
+    "make one with llama.cpp's convert_hf_to_gguf.py"
+)
+_SMALL_FILES = (
+    "config.json",
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "chat_template.jinja",
+    "chat_template.json",
+    "modules.json",
+    "sentence_bert_config.json",
+    "config_sentence_transformers.json",
+    "[0-9]_Pooling/config.json",
+)
+
+
+def small_files(files: Collection[str]) -> list[str]:
+    """Those of a repo's files that decide whether it converts, with config.json first."""
+    patterns = _SMALL_FILES if SINGLE in files else (*_SMALL_FILES, INDEX)
+    return [file for pattern in patterns for file in files if fnmatch(file, pattern)]
 
 
 @dataclass(frozen=True)
@@ -29,12 +56,16 @@ class Source:
         except ValueError as error:
             raise self.unsupported(f"its {file} is not understood ({error})") from None
 
-    def unsupported(self, cause: str) -> SlotwiseError:
-        return SlotwiseError(
-            ErrorCode.BAD_MODEL,
-            f"{self.name} cannot be converted: {cause}. Use a GGUF of it instead: look for a repo "
-            "whose name ends in -GGUF, or make one with llama.cpp's convert_hf_to_gguf.py.",
-        )
+    def parse(self, file: str, fields: dict[str, Any], schema: type[T]) -> T:
+        """Checks fields that were read from `file`."""
+        try:
+            return msgspec.convert(fields, schema)
+        except ValueError as error:
+            raise self.unsupported(f"its {file} is not understood ({error})") from None
+
+    def unsupported(self, cause: str, advice: str = USE_A_GGUF) -> SlotwiseError:
+        message = f"{self.name} cannot be converted: {cause}. {advice}."
+        return SlotwiseError(ErrorCode.BAD_MODEL, message)
 
     def damaged(self, file: str, cause: str) -> SlotwiseError:
         return SlotwiseError(

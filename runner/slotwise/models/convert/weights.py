@@ -1,32 +1,32 @@
-"""Reads safetensors a few rows at a time. The library's numpy reader has no bfloat16."""
+"""Reads safetensors a few rows at a time.
+
+The library checks a file and lists its tensors. The values are read here, because its numpy reader
+has no bfloat16, and holds all that it has read in the process's memory.
+"""
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import msgspec
 import numpy as np
 from numpy.typing import NDArray
+from safetensors import SafetensorError, safe_open
 
-from slotwise.models.convert.source import Source
+from slotwise.models.convert.source import INDEX, SINGLE, Source
+from slotwise.models.convert.tensors import bare_name
 
-SINGLE = "model.safetensors"
-INDEX = "model.safetensors.index.json"
+__all__ = ["INDEX", "SINGLE", "StoredTensor", "read_tensors", "read_weights", "weight_files"]
+
 CHUNK_VALUES = 1 << 20
-MAX_HEADER_BYTES = 100_000_000
 
-_DTYPES = {"F32": "<f4", "F16": "<f2", "BF16": "<u2"}
+# Old BERT checkpoints save the numbers of their positions, as I64.
+_DTYPES = {"F32": "<f4", "F16": "<f2", "BF16": "<u2", "I64": "<i8"}
 
 
 class _Index(msgspec.Struct):
     weight_map: dict[str, str]
-
-
-class _HeaderEntry(msgspec.Struct):
-    dtype: str
-    shape: tuple[int, ...]
-    data_offsets: tuple[int, int]
 
 
 @dataclass(frozen=True)
@@ -39,6 +39,10 @@ class StoredTensor:
     @property
     def size_bytes(self) -> int:
         return math.prod(self.shape) * np.dtype(_DTYPES[self.dtype]).itemsize
+
+    def rows(self, start: int, stop: int) -> "StoredTensor":
+        offset = self.offset + self.size_bytes // self.shape[0] * start
+        return replace(self, offset=offset, shape=(stop - start, *self.shape[1:]))
 
     def chunks(self, row_multiple: int) -> Iterator[NDArray[np.float32]]:
         rows, row_values = self.shape[0], math.prod(self.shape[1:])
@@ -62,33 +66,49 @@ def weight_files(source: Source) -> list[str]:
 
 
 def read_weights(source: Source) -> dict[str, StoredTensor]:
-    return {name: found for file in weight_files(source) for name, found in _tensors(source, file)}
+    """The whole model, by bare names, with a tensor of its own for each matrix of each expert."""
+    weights: dict[str, StoredTensor] = {}
+    for file in weight_files(source):
+        for name, stored in read_tensors(source, file).items():
+            is_fused = name.endswith((".experts.gate_up_proj", ".experts.down_proj"))
+            if is_fused and len(stored.shape) == 3:
+                weights.update(_each_expert(bare_name(name), stored))
+            else:
+                weights[bare_name(name)] = stored
+    return weights
 
 
-def _tensors(source: Source, file: str) -> Iterator[tuple[str, StoredTensor]]:
+def _each_expert(name: str, fused: StoredTensor) -> Iterator[tuple[str, StoredTensor]]:
+    """transformers 5 can save a layer's experts as two tensors, with gate above up in one."""
+    prefix, _, module = name.rpartition(".")
+    modules = ("gate_proj", "up_proj") if module == "gate_up_proj" else (module,)
+    experts, height, width = fused.shape
+    matrix, step = replace(fused, shape=(experts * height, width)), height // len(modules)
+    for expert in range(experts):
+        for index, part in enumerate(modules):
+            start = expert * height + index * step
+            yield f"{prefix}.{expert}.{part}.weight", matrix.rows(start, start + step)
+
+
+def read_tensors(source: Source, file: str) -> dict[str, StoredTensor]:
     if not source.has(file):
         raise source.damaged(file, "is missing")
     path = source.folder / file
     with path.open("rb") as stream:
         prefix = stream.read(8)
-        if prefix == b"version ":
-            raise source.damaged(file, "is a git-lfs pointer, not the weights")
-        header_bytes = int.from_bytes(prefix, "little")
-        try:
-            header = stream.read(header_bytes if header_bytes <= MAX_HEADER_BYTES else 0)
-            fields = msgspec.json.decode(header, type=dict[str, object])
-            fields.pop("__metadata__", None)
-            listing = msgspec.convert(fields, dict[str, _HeaderEntry])
-        except ValueError:
-            raise source.damaged(file, "has no whole safetensors header") from None
-    data_start, file_bytes = 8 + header_bytes, path.stat().st_size
-    for name, listed in listing.items():
-        if listed.dtype not in _DTYPES:
-            raise source.unsupported(f"it stores {name} as {listed.dtype}")
-        start, end = listed.data_offsets
-        stored = StoredTensor(path, data_start + start, listed.dtype, listed.shape)
-        if start < 0 or end - start != stored.size_bytes:
-            raise source.damaged(file, f"gives {name} a size that does not match its shape")
-        if data_start + end > file_bytes:
-            raise source.damaged(file, "is cut off")
-        yield name, stored
+    if prefix == b"version ":
+        raise source.damaged(file, "is a git-lfs pointer, not the weights")
+    try:
+        with safe_open(path, "numpy") as opened:
+            listed = {name: opened.get_slice(name) for name in opened.offset_keys()}
+    except SafetensorError as error:
+        raise source.damaged(file, f"is cut off, or is not safetensors ({error})") from None
+    # The library has checked that the tensors follow the header in this order, without gaps.
+    offset = 8 + int.from_bytes(prefix, "little")
+    tensors = {}
+    for name, entry in listed.items():
+        if entry.get_dtype() not in _DTYPES:
+            raise source.unsupported(f"it stores {name} as {entry.get_dtype()}")
+        tensors[name] = StoredTensor(path, offset, entry.get_dtype(), tuple(entry.get_shape()))
+        offset += tensors[name].size_bytes
+    return tensors

@@ -1,128 +1,156 @@
 """Writes the GGUF: the header first, then each tensor in chunks, so memory stays flat."""
 
 import math
+import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import NamedTuple
 
 import gguf
 import numpy as np
 from gguf import GGMLQuantizationType as Quant
 
 from slotwise.models.cache import CONVERTED_QUANT, CONVERTER_VERSION, locked, replacing
-from slotwise.models.convert.config import (
-    EMBEDDING,
-    OUTPUT,
-    LlamaConfig,
-    RopeConfig,
-    TensorSpec,
-    read_config,
-    read_rope,
-)
+from slotwise.models.convert.config import ModelSpec, Purpose, TensorSpec
+from slotwise.models.convert.families import read_model
+from slotwise.models.convert.pooling import Pooling, read_pooling
 from slotwise.models.convert.source import Source
-from slotwise.models.convert.tokenizer import Vocab, read_vocab
+from slotwise.models.convert.tensors import bare_name, gguf_name, gguf_rows
+from slotwise.models.convert.vocab import Vocab, read_vocab
 from slotwise.models.convert.weights import StoredTensor, read_weights
 from slotwise.models.progress import Progress
+
+# What a checkpoint may hold besides the model: buffers that follow from its config, the heads that
+# it was pretrained with, and the half that sees images.
+_UNUSED = re.compile(
+    r".*\.(inv_freq|position_ids)|(lm_head|cls|pooler|vision_tower|multi_modal_projector)\..*"
+)
+
+
+class _OutputTensor(NamedTuple):
+    spec: TensorSpec
+    name: str
+    shape: tuple[int, ...]
+    quant: Quant
+    parts: list[StoredTensor]
 
 
 @dataclass(frozen=True)
 class Conversion:
-    source: Source
-    config: LlamaConfig
-    rope: RopeConfig
+    model: ModelSpec
     vocab: Vocab
+    pooling: Pooling | None
 
     @classmethod
     def of(cls, source: Source) -> "Conversion":
         """Refuses whatever can be refused without the weights."""
-        config = read_config(source)
-        return cls(source, config, read_rope(source, config), read_vocab(source, config))
+        model = read_model(source)
+        if model.purpose is Purpose.GENERATE:
+            return cls(model, read_vocab(model), None)
+        pooling = read_pooling(model)
+        vocab = read_vocab(model, pooling.lowercases)
+        return cls(replace(model, window=pooling.window), vocab, pooling)
 
-    def write(self, target: Path, progress: Progress) -> None:
-        """Does nothing if the target exists, as when another process has just written it."""
-        pairs = self._match_tensors()
-        what = f"Converting {Path(self.source.name).name} to {CONVERTED_QUANT}"
-        done_bytes, total_bytes = 0, sum(stored.size_bytes for _, stored in pairs)
+    def write(self, target: Path, progress: Progress, quant: str = CONVERTED_QUANT) -> None:
+        """Does nothing if the target exists, as when another process has just written it.
+
+        `quant` is the type of the matrices: Q8_0 or F16.
+        """
+        tensors = self._match_tensors(Quant[quant])
+        what = f"Converting {Path(self.model.source.name).name} to {quant}"
+        done_bytes = 0
+        total_bytes = sum(part.size_bytes for tensor in tensors for part in tensor.parts)
         with locked(target, progress):
             if target.exists():
                 return
             with replacing(target) as partial:
                 progress(what, 0, total_bytes)
-                name = target.stem.removesuffix(f"-{CONVERTED_QUANT}")
-                self._write_header(partial, name, [spec for spec, _ in pairs])
+                self._write_header(partial, target.stem.removesuffix(f"-{quant}"), quant, tensors)
                 with partial.open("ab") as file:
-                    for spec, stored in pairs:
-                        for data, read_bytes in self._encoded(spec, stored):
+                    for tensor in tensors:
+                        for data, read_bytes in self._encoded(tensor):
                             file.write(data)
                             done_bytes += read_bytes
                             progress(what, done_bytes, total_bytes)
                         file.write(bytes(-file.tell() % gguf.GGUF_DEFAULT_ALIGNMENT))
 
-    def _match_tensors(self) -> list[tuple[TensorSpec, StoredTensor]]:
-        weights = read_weights(self.source)
-        if self.config.tie_word_embeddings and OUTPUT in weights:
-            weights.setdefault(EMBEDDING, weights.pop(OUTPUT))
-        pairs = []
-        for spec in self.config.tensors():
-            stored = weights.pop(spec.source_name, None)
-            if stored is None:
-                raise self.source.unsupported(f"its weights lack {spec.source_name}")
-            if stored.shape != spec.shape:
-                raise self.source.unsupported(
-                    f"{spec.source_name} has the shape {stored.shape}, where its config.json "
-                    f"implies {spec.shape}"
-                )
-            pairs.append((spec, stored))
-        # Older checkpoints save the rope frequencies, which follow from the config.
-        if extra := [name for name in weights if not name.endswith(".inv_freq")]:
-            raise self.source.unsupported(f"it has weights that Llama lacks, such as {extra[0]}")
-        return pairs
+    def _match_tensors(self, quant: Quant) -> list[_OutputTensor]:
+        model = self.model
+        weights = read_weights(model.source)
+        if model.config.tie_word_embeddings and "lm_head.weight" in weights:
+            weights.setdefault("embed_tokens.weight", weights["lm_head.weight"])
+        tensors = []
+        for spec in model.config.tensors(model):
+            parts = [self._take(weights, name, spec) for name in spec.experts or [spec.name]]
+            shape = (len(parts), *spec.shape) if spec.experts else parts[0].shape
+            name = gguf_name(model.family.architecture, spec.name)
+            assert name, spec.name
+            tensors.append(_OutputTensor(spec, name, shape, _quant(spec, quant), parts))
+        if extra := [name for name in weights if not _UNUSED.fullmatch(name)]:
+            raise model.source.unsupported(
+                f"it has weights that {model.family.name} lacks, such as {extra[0]}"
+            )
+        return tensors
 
-    def _write_header(self, path: Path, name: str, tensors: list[TensorSpec]) -> None:
+    def _take(self, weights: dict[str, StoredTensor], name: str, spec: TensorSpec) -> StoredTensor:
+        stored = weights.pop(bare_name(name), None)
+        if stored is None:
+            raise self.model.source.unsupported(f"its weights lack {name}")
+        if stored.shape != spec.shape:
+            raise self.model.source.unsupported(
+                f"{name} has the shape {stored.shape}, where its config.json implies {spec.shape}"
+            )
+        return stored.rows(spec.rows.start, spec.rows.stop) if spec.rows else stored
+
+    def _write_header(
+        self, path: Path, name: str, quant: str, tensors: list[_OutputTensor]
+    ) -> None:
         """Ends the file just where the data of the first of `tensors` must begin."""
-        writer = gguf.GGUFWriter(path, "llama")
+        model = self.model
+        writer = gguf.GGUFWriter(path, model.family.architecture)
         writer.add_type("model")
         writer.add_name(name)
-        writer.add_file_type(gguf.LlamaFileType.MOSTLY_Q8_0)
+        writer.add_file_type(gguf.LlamaFileType[f"MOSTLY_{quant}"])
         writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
         writer.add_uint32("slotwise.converter_version", CONVERTER_VERSION)
-        for part in (self.config, self.rope, self.vocab):
-            part.add_metadata(writer)
-        divisors = self.rope.frequency_divisors(self.config.head_size)
-        if divisors is not None:
-            writer.add_tensor_info(
-                "rope_freqs.weight", divisors.shape, divisors.dtype, divisors.nbytes
-            )
-        for spec in tensors:
-            quant = _quant(spec.shape)
-            size_bytes = math.prod(gguf.quants.quant_shape_to_byte_shape(spec.shape, quant))
-            writer.add_tensor_info(spec.name, spec.shape, np.dtype("f4"), size_bytes, quant)
+        model.config.add_metadata(model, writer)
+        self.vocab.add_metadata(writer)
+        if self.pooling:
+            self.pooling.add_metadata(writer)
+        computed = model.config.computed_tensors(model)
+        for key, values in computed.items():
+            writer.add_tensor_info(key, values.shape, values.dtype, values.nbytes)
+        for tensor in tensors:
+            size = math.prod(gguf.quants.quant_shape_to_byte_shape(tensor.shape, tensor.quant))
+            writer.add_tensor_info(tensor.name, tensor.shape, np.dtype("f4"), size, tensor.quant)
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
         writer.write_ti_data_to_file()
         assert writer.fout
         writer.write_padding(writer.fout[0], writer.fout[0].tell())
-        if divisors is not None:
-            writer.write_tensor_data(divisors)
+        for values in computed.values():
+            writer.write_tensor_data(values)
         writer.close()
 
-    def _encoded(self, spec: TensorSpec, stored: StoredTensor) -> Iterator[tuple[bytes, int]]:
+    def _encoded(self, tensor: _OutputTensor) -> Iterator[tuple[bytes, int]]:
         """Yields GGUF data, and how many stored bytes it stands for."""
-        head_size = self.config.head_size
-        for rows in stored.chunks(row_multiple=head_size):
-            # The comparison is also false for NaN. Q8_0 keeps its scales as float16.
-            if not np.abs(rows).max() <= np.finfo(np.float16).max:
-                cause = f"has values in {spec.source_name} that are NaN or beyond float16"
-                raise self.source.damaged(stored.path.name, cause)
-            if spec.rotary:
-                # transformers rotates a head's first half with its second; ggml rotates pairs.
-                halves = rows.reshape(-1, 2, head_size // 2, *rows.shape[1:])
-                rows = halves.swapaxes(1, 2).reshape(rows.shape)
-            data = gguf.quants.quantize(rows, _quant(spec.shape))
-            yield data.tobytes(), stored.size_bytes * len(rows) // stored.shape[0]
+        model, head_size = self.model, self.model.config.head_size
+        for stored in tensor.parts:
+            for rows in stored.chunks(row_multiple=head_size):
+                # The comparison is also false for NaN. Q8_0 keeps its scales as float16.
+                if not np.abs(rows).max() <= np.finfo(np.float16).max:
+                    cause = f"has values in {tensor.spec.name} that are NaN or beyond float16"
+                    raise model.source.damaged(stored.path.name, cause)
+                if tensor.spec.plus:
+                    rows += tensor.spec.plus
+                rows = gguf_rows(model.family.architecture, tensor.name, rows, head_size)
+                data = gguf.quants.quantize(rows, tensor.quant)
+                yield data.tobytes(), stored.size_bytes * len(rows) // stored.shape[0]
 
 
-def _quant(shape: tuple[int, ...]) -> Quant:
-    if len(shape) == 1:
+def _quant(spec: TensorSpec, wanted: Quant) -> Quant:
+    if len(spec.shape) == 1:
         return Quant.F32
-    return Quant.F16 if shape[-1] % gguf.GGML_QUANT_SIZES[Quant.Q8_0][0] else Quant.Q8_0
+    wanted = wanted if spec.quant is None else spec.quant
+    return Quant.F16 if spec.shape[-1] % gguf.GGML_QUANT_SIZES[wanted][0] else wanted

@@ -1,0 +1,209 @@
+"""The table of the families that convert, and how a config.json finds its row."""
+
+import json
+from typing import Any
+
+import msgspec
+
+from slotwise.models.convert.config import Family, ModelSpec, Purpose
+from slotwise.models.convert.decoder import DecoderConfig, ExpertsConfig, GemmaConfig
+from slotwise.models.convert.encoder import EncoderConfig, RobertaConfig
+from slotwise.models.convert.pooling import MODULES, USE_ANOTHER_EMBEDDER
+from slotwise.models.convert.source import Source
+
+_QKV = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj")
+_ATTENTION = ("input_layernorm", *_QKV, "self_attn.o_proj", "post_attention_layernorm")
+_HEAD_NORMS = ("self_attn.q_norm", "self_attn.k_norm")
+_MLP = ("mlp.gate_proj", "mlp.up_proj", "mlp.down_proj")
+_MLP_NORMS = ("pre_feedforward_layernorm", "post_feedforward_layernorm")
+
+_SILU = {"hidden_act": ("silu", "swish")}
+_NO_BIAS = {"attention_bias": (False,), "mlp_bias": (False,)}
+_BERT = {
+    "hidden_act": ("gelu", "gelu_new", "gelu_pytorch_tanh"),
+    "position_embedding_type": ("absolute",),
+    "is_decoder": (False,),
+}
+_QWEN_DEFAULTS = {"max_position_embeddings": 32_768, "sliding_window": 4096}
+
+
+def _decoders(stem: str) -> dict[str, Purpose]:
+    return {f"{stem}ForCausalLM": Purpose.GENERATE, f"{stem}Model": Purpose.EMBED}
+
+
+def _encoders(stem: str) -> dict[str, Purpose]:
+    embedders = (f"{stem}Model", f"{stem}ForMaskedLM", f"{stem}ForPreTraining")
+    rerankers = {f"{stem}ForSequenceClassification": Purpose.RERANK}
+    return dict.fromkeys(embedders, Purpose.EMBED) | rerankers
+
+
+# By the model_type of config.json.
+FAMILIES = {
+    "llama": Family(
+        "Llama",
+        "llama",
+        DecoderConfig,
+        _decoders("Llama"),
+        layer=_ATTENTION + _MLP,
+        rope_types=("linear", "llama3", "yarn"),
+        fixed=_SILU,
+    ),
+    "mistral": Family(
+        "Mistral",
+        "llama",
+        DecoderConfig,
+        _decoders("Mistral"),
+        layer=_ATTENTION + _MLP,
+        rope_types=("linear", "llama3", "yarn"),
+        defaults={
+            "max_position_embeddings": 131_072,
+            "num_key_value_heads": 8,
+            "use_sliding_window": True,
+            "sliding_window": 4096,
+        },
+        fixed=_SILU | _NO_BIAS,
+    ),
+    "qwen2": Family(
+        "Qwen2",
+        "qwen2",
+        DecoderConfig,
+        _decoders("Qwen2"),
+        layer=_ATTENTION + _MLP,
+        biased=_QKV,
+        defaults=_QWEN_DEFAULTS | {"num_key_value_heads": 32},
+        fixed=_SILU,
+    ),
+    "qwen3": Family(
+        "Qwen3",
+        "qwen3",
+        DecoderConfig,
+        _decoders("Qwen3"),
+        layer=_ATTENTION + _HEAD_NORMS + _MLP,
+        defaults=_QWEN_DEFAULTS | {"num_key_value_heads": 32, "head_dim": 128},
+        fixed=_SILU | _NO_BIAS,
+    ),
+    "qwen3_moe": Family(
+        "Qwen3 MoE",
+        "qwen3moe",
+        ExpertsConfig,
+        _decoders("Qwen3Moe"),
+        layer=_ATTENTION + _HEAD_NORMS,
+        defaults=_QWEN_DEFAULTS | {"num_key_value_heads": 4, "norm_topk_prob": False},
+        fixed=_SILU
+        | _NO_BIAS
+        | {"norm_topk_prob": (True,), "decoder_sparse_step": (1,), "mlp_only_layers": ([], None)},
+    ),
+    "gemma3_text": Family(
+        "Gemma 3",
+        "gemma3",
+        GemmaConfig,
+        {
+            "Gemma3ForCausalLM": Purpose.GENERATE,
+            "Gemma3ForConditionalGeneration": Purpose.GENERATE,
+            "Gemma3TextModel": Purpose.EMBED,
+        },
+        layer=_ATTENTION + _HEAD_NORMS + _MLP + _MLP_NORMS,
+        rope_types=("linear",),
+        defaults={
+            "vocab_size": 262_208,
+            "num_attention_heads": 8,
+            "num_key_value_heads": 4,
+            "head_dim": 256,
+            "max_position_embeddings": 131_072,
+            "rope_theta": 1_000_000,
+            "sliding_window": 4096,
+            "tie_word_embeddings": True,
+            "bos_token_id": 2,
+            "eos_token_id": 1,
+        },
+        fixed=_NO_BIAS
+        | {
+            "hidden_activation": ("gelu_pytorch_tanh",),
+            "attn_logit_softcapping": (None,),
+            "use_bidirectional_attention": (False, None),
+        },
+    ),
+    "bert": Family(
+        "BERT",
+        "bert",
+        EncoderConfig,
+        _encoders("Bert"),
+        head=("pooler.dense", "classifier"),
+        fixed=_BERT,
+    ),
+    "xlm-roberta": Family(
+        "XLM-RoBERTa",
+        "bert",
+        RobertaConfig,
+        _encoders("XLMRoberta"),
+        head=("classifier.dense", "classifier.out_proj"),
+        fixed=_BERT,
+    ),
+}
+ARCHITECTURES = frozenset(family.architecture for family in FAMILIES.values())
+# Models that also see images, and the family of the text model inside each.
+_MULTIMODAL = {"gemma3": "gemma3_text"}
+
+
+class _Kind(msgspec.Struct):
+    model_type: str = "unknown"
+    architectures: list[str] | None = None
+    text_config: dict[str, Any] | None = None
+    quantization_config: dict[str, Any] | None = None
+    auto_map: dict[str, Any] | None = None
+    is_causal: bool | None = None
+
+
+def read_model(source: Source) -> ModelSpec:
+    fields = source.read("config.json", dict[str, Any])
+    kind = source.parse("config.json", fields, _Kind)
+    family, purpose = _recognise(source, kind)
+    if kind.model_type in _MULTIMODAL:
+        # The outer list of end tokens is the one that has the end of a turn.
+        ends = fields.get("eos_token_id")
+        fields = (kind.text_config or {}) | ({"eos_token_id": ends} if ends else {})
+    fields = family.defaults | fields
+    for key, allowed in family.fixed.items():
+        if fields.get(key, allowed[0]) not in allowed:
+            found, wanted = json.dumps(fields[key])[:100], json.dumps(allowed[0])
+            raise source.unsupported(f"its {key} is {found}, not {wanted}")
+    config = source.parse("config.json", fields, family.config)
+    model = ModelSpec(source, family, config, purpose, config.window)
+    config.check(model)
+    return model
+
+
+def _recognise(source: Source, kind: _Kind) -> tuple[Family, Purpose]:
+    family = FAMILIES.get(_MULTIMODAL.get(kind.model_type, kind.model_type))
+    classes = family.classes if family else {}
+    saved_as = (kind.architectures or [*classes, kind.model_type])[0]
+    # Early checkpoints spell it LLaMAForCausalLM.
+    purpose = {name.lower(): each for name, each in classes.items()}.get(saved_as.lower())
+    if not family or not purpose:
+        *names, last = (each.name for each in FAMILIES.values())
+        known = f"{family.name} as {', '.join(classes)}" if family else None
+        raise source.unsupported(
+            f"its architecture is {saved_as}, and slotwise converts "
+            + (known or f"{', '.join(names)} and {last}")
+        )
+    if kind.quantization_config:
+        method = kind.quantization_config.get("quant_method", "an unnamed method")
+        raise source.unsupported(
+            f"its weights are already quantised, with {method}",
+            "Use the repo that it was made from, or one whose name ends in -GGUF",
+        )
+    if issubclass(family.config, DecoderConfig):
+        if source.has(MODULES):
+            purpose = Purpose.EMBED
+        elif purpose is Purpose.EMBED:
+            raise source.unsupported(
+                f"it has neither an output layer nor a {MODULES} that says how to pool",
+                "Save it as a ForCausalLM class to generate text, or with sentence-transformers "
+                "to embed",
+            )
+        if kind.is_causal is False:
+            raise source.unsupported("its attention is not causal", USE_ANOTHER_EMBEDDER)
+    # Embedders that bring code often change the attention, which no weight would give away.
+    if purpose is not Purpose.GENERATE and "AutoModel" in (kind.auto_map or {}):
+        raise source.unsupported("it runs Python code of its own")
+    return family, purpose
