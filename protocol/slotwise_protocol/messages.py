@@ -5,7 +5,17 @@ from typing import Annotated, Literal
 from msgspec import Meta, Struct
 
 from slotwise_protocol.errors import Problem
-from slotwise_protocol.request import Count, Options, Priority, Prompt, Text, Tokens, Tool, Window
+from slotwise_protocol.request import (
+    Count,
+    Options,
+    PositiveCount,
+    Priority,
+    Prompt,
+    Text,
+    Tokens,
+    Tool,
+    Window,
+)
 
 VERSION = 1
 
@@ -71,6 +81,19 @@ class Embed(_Message, frozen=True):
     priority: Priority = 0
 
 
+class Rerank(_Message, frozen=True):
+    """Scores one document against a query. The answer is an `Embedded` of one number."""
+
+    id: RequestId
+    query: str
+    document: str
+    truncate: bool = False
+    window: Window | None = None
+    priority: Priority = 0
+    # Cuts the document to so many tokens, whatever `truncate` says.
+    document_tokens: PositiveCount | None = None
+
+
 class DeviceMemory(Struct, frozen=True):
     """A model's part of one GPU's memory, or of the host's under the name CPU."""
 
@@ -122,6 +145,8 @@ class Ready(_Message, frozen=True):
     reserved_bytes: int = 0
     # The CPU kernels in use, in words.
     kernels: str = ""
+    # A reranker scores documents, and does nothing else.
+    reranks: bool = False
 
 
 class Accepted(_Message, frozen=True):
@@ -185,6 +210,8 @@ class Delta(_Message, frozen=True):
     calls: list[CallDelta] = []
     # Each label's share, in the constraint's order, with the label and if they were asked for.
     probabilities: list[float] = []
+    # The one of the request's `stop` that ended the answer.
+    stop_string: str | None = None
 
 
 class Finished(_Message, frozen=True):
@@ -241,7 +268,7 @@ class Fatal(_Message, frozen=True):
     problem: Problem
 
 
-Question = Submit | Embed | Tokenize | Detokenize
+Question = Submit | Embed | Rerank | Tokenize | Detokenize
 Command = Hello | Cancel | Question
 Terminal = Finished | Failed | Embedded | Tokenized | Detokenized
 Reply = Accepted | Started | Scored | Delta | Terminal

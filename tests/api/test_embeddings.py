@@ -11,48 +11,15 @@ import pytest
 from tests.ollama_store import add_model
 from tests.server import serving
 from tests.tiny_embedding_model import (
-    CLS,
-    HEADS,
-    LAYERS,
-    SEP,
     TOKENS,
     WIDTH,
-    bert_weights,
+    hidden_states,
+    ids_of,
     write_tiny_bert,
 )
 
 WINDOW = 128
 TEXTS = ["a tiny model", "Embeds", "these three texts"]
-
-
-def ids_of(text):
-    pieces = [piece for word in text.lower().split() for piece in (f"▁{word[0]}", *word[1:])]
-    return [CLS, *map(TOKENS.index, pieces), SEP]
-
-
-def hidden_states(ids):
-    """BERT, written out."""
-    weights = bert_weights(WINDOW)
-
-    def linear(x, name):
-        return x @ weights[f"{name}.weight"].T + weights[f"{name}.bias"]
-
-    def norm(x, name):
-        x = (x - x.mean(-1, keepdims=True)) / x.std(-1, keepdims=True)
-        return x * weights[f"{name}.weight"] + weights[f"{name}.bias"]
-
-    x = weights["token_embd.weight"][ids] + weights["position_embd.weight"][: len(ids)]
-    x = norm(x + weights["token_types.weight"][0], "token_embd_norm")
-    for block in (f"blk.{layer}" for layer in range(LAYERS)):
-        q, k, v = (linear(x, f"{block}.attn_{n}").reshape(len(ids), HEADS, -1) for n in "qkv")
-        attention = np.exp(np.einsum("ihd,jhd->hij", q, k) / np.sqrt(WIDTH / HEADS))
-        mixed = np.einsum("hij,jhd->ihd", attention / attention.sum(-1, keepdims=True), v)
-        x = x + linear(mixed.reshape(-1, WIDTH), f"{block}.attn_output")
-        x = norm(x, f"{block}.attn_output_norm")
-        up = linear(x, f"{block}.ffn_up")
-        up = up * (1 + np.tanh(np.sqrt(2 / np.pi) * (up + 0.044715 * up**3))) / 2
-        x = norm(x + linear(up, f"{block}.ffn_down"), f"{block}.layer_output_norm")
-    return x
 
 
 def unit(vector):

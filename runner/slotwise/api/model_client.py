@@ -1,10 +1,11 @@
 """One HTTP request's calls to its model, which are counted for the log and the metrics."""
 
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Awaitable, Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Any
 
 from slotwise.api.metrics import Metrics, Timeline
 from slotwise.models.installed import Installed
@@ -53,19 +54,34 @@ class ModelClient:
 
     async def embed(self, inputs: Mapping[str, Text | Tokens], options: Options) -> list[Embedded]:
         """`inputs` holds each under the name that its caller knows it by."""
+        fields = embed_fields(options)
+        return await self._vectors(
+            lambda supervisor: supervisor.embed(inputs.values(), **fields), "input", list(inputs)
+        )
+
+    async def rerank(self, query: str, documents: list[str], **fields: Any) -> list[Embedded]:
+        """`fields` are those of `Rerank`."""
+        names = [f"documents[{index}]" for index in range(len(documents))]
+        return await self._vectors(
+            lambda supervisor: supervisor.rerank(query, documents, **fields), "documents", names
+        )
+
+    async def _vectors(
+        self, ask: Callable[[Supervisor], Awaitable[list[Embedded]]], field: str, names: list[str]
+    ) -> list[Embedded]:
         timeline, replies = Timeline(time.monotonic()), []
         timeline.error = SlotwiseError(ErrorCode.CANCELLED, "the request was cancelled")
         try:
             with self._asking() as supervisor:
-                replies = await supervisor.embed(inputs.values(), **embed_fields(options))
+                replies = await ask(supervisor)
             timeline.error = None
             return replies
         except SlotwiseError as error:
             timeline.error = error
             if error.code == ErrorCode.QUEUE_FULL and not supervisor.backlog.calls:
                 # A retry could not help.
-                raise refusal("input", "these inputs overfill even an empty queue") from None
-            raise _naming_input(error, list(inputs)) from None
+                raise refusal(field, "these inputs overfill even an empty queue") from None
+            raise _naming_input(error, names) from None
         finally:
             timeline.ended_at = time.monotonic()
             self._record(timeline, sum(reply.prompt_tokens for reply in replies), 0)

@@ -76,6 +76,14 @@ class StepOutput(Protocol):
         """
 
 
+class PairFrame(NamedTuple):
+    """The tokens that a cross-encoder was trained to see around a query and a document."""
+
+    before: list[int]
+    between: list[int]
+    after: list[int]
+
+
 class EmbeddingLimits(NamedTuple):
     window: int
     # The most tokens, and the most inputs, that are packed into one batch.
@@ -86,6 +94,8 @@ class EmbeddingLimits(NamedTuple):
     # The tokens that the model was trained to see around every input.
     prefix: list[int]
     suffix: list[int]
+    # Only a reranker has one: a frame, or a template that holds {query} and {document}.
+    pair: PairFrame | str | None = None
 
 
 class Backend(Protocol):
@@ -102,4 +112,7 @@ class Backend(Protocol):
         """Applies the operations in order, and then decodes the runs as one batch."""
 
     def embed(self, runs: Sequence[Run]) -> list[bytes]:
-        """Each input's float32 vector so far. A lone run may go on from the last call's."""
+        """Each input's float32 vector so far. A lone run may go on from the last call's.
+
+        A reranker's vector is one number, the score.
+        """

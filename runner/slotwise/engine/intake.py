@@ -16,7 +16,8 @@ from slotwise.engine.backend import Backend
 from slotwise.engine.constraints import ConstraintCompiler
 from slotwise.engine.core.queue import RankedQueue
 from slotwise.engine.engine import CANCELLED, Engine, Send, Submission
-from slotwise.engine.prompts import PromptEncoder, accept_input
+from slotwise.engine.inputs import InputEncoder, only_reranks
+from slotwise.engine.prompts import PromptEncoder
 from slotwise.engine.request_state import RequestState
 from slotwise.engine.threads import Stopwatch, deep_thread
 from slotwise.text.chat import ChatFormat
@@ -28,6 +29,7 @@ from slotwise_protocol.messages import (
     Failed,
     Question,
     Reply,
+    Rerank,
     Stats,
     Submit,
     Tokenize,
@@ -55,6 +57,7 @@ class Intake:
         self._backend, self._tokenizer, ready = backend, backend.tokenizer, backend.ready
         chat_format = ChatFormat(ready.chat_template, ready.bos_token, ready.eos_token)
         self._prompts = PromptEncoder(self._tokenizer, chat_format, ready.window)
+        self._inputs = InputEncoder(self._tokenizer, backend.embedding_limits)
         self._compiler = ConstraintCompiler(self._tokenizer, chat_format)
         self._engine = engine
         self._send = send
@@ -122,9 +125,11 @@ class Intake:
                     self._engine.inbox.put(work)
 
     def _answer(self, question: Question) -> tuple[Reply, Submission | None]:
-        if isinstance(question, Embed):
-            return accept_input(question, self._tokenizer, self._backend.embedding_limits)
+        if isinstance(question, Embed | Rerank):
+            return self._inputs.accept(question)
         if isinstance(question, Submit):
+            if self._backend.embedding_limits.pair:
+                raise only_reranks("makes no text")
             if not self._backend.ready.pool:
                 cause = "this is an embedding model, which makes no text"
                 raise SlotwiseError.refusal("model", cause)
@@ -157,7 +162,7 @@ def _lane_for(question: Question, size_bytes: int) -> str:
 def _priority(question: Question) -> int:
     if isinstance(question, Submit):
         return question.options.priority
-    return question.priority if isinstance(question, Embed) else 0
+    return question.priority if isinstance(question, Embed | Rerank) else 0
 
 
 def _has_grammar(question: Question) -> bool:

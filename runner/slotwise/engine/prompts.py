@@ -1,19 +1,17 @@
 """Turns a request's prompt into token ids that fit its window: whole, truncated or not at all."""
 
 import secrets
-from array import array
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator
 
 from msgspec.structs import replace
 
-from slotwise.engine.backend import EmbeddingLimits, Tokenizer, TooManyTokens
+from slotwise.engine.backend import Tokenizer, TooManyTokens
 from slotwise.engine.core.sequence import common_length
-from slotwise.engine.embeddings import EmbeddingInput
 from slotwise.text.chat import ChatFormat
 from slotwise.text.escaping import escaped
 from slotwise_protocol.errors import SlotwiseError
-from slotwise_protocol.messages import Accepted, Embed, Submit
+from slotwise_protocol.messages import Accepted, Submit
 from slotwise_protocol.request import MAX_PROMPT_BYTES, Chat, Message, Options, Prompt, Text, Tokens
 
 # Enough of a prompt to show a thinking tag at its end.
@@ -184,38 +182,6 @@ class PromptEncoder:
 
     def _leading_bos(self, ids: list[int]) -> int:
         return int(ids[0] == self._tokenizer.bos)
-
-
-def accept_input(
-    embed: Embed, tokenizer: Tokenizer, limits: EmbeddingLimits
-) -> tuple[Accepted, EmbeddingInput]:
-    window = min(embed.window or limits.window, limits.window)
-
-    def too_long(count: str) -> SlotwiseError:
-        cause = f"the input has {count}. Shorten it, or set truncate."
-        return SlotwiseError.overflow("input", window, cause)
-
-    if isinstance(embed.prompt, Text):
-        try:
-            ids = tokenizer.encode(embed.prompt.text, True, None if embed.truncate else window)
-        except TooManyTokens as error:
-            raise too_long(f"at least {error.at_least}") from None
-        except SlotwiseError as error:
-            raise error.renamed("input") from None
-        prefix, suffix = limits.prefix, limits.suffix
-        ids = ids if ids[: len(prefix)] == prefix else prefix + ids
-    else:
-        ids, suffix = embed.prompt.ids, []
-        tokenizer.check(ids, "input")
-    count = len(ids) + len(suffix)
-    if not count:
-        raise SlotwiseError.refusal("input", "it is empty")
-    if count > window and not embed.truncate:
-        raise too_long(str(count))
-    ids = ids[: window - len(suffix)] + suffix
-    cut = count - len(ids)
-    accepted = Accepted(embed.id, ids, seed=0, window=window, keep=0, truncated_tokens=cut)
-    return accepted, EmbeddingInput(embed.id, array("i", ids), cut, embed.priority)
 
 
 def _texts(chat: Chat) -> Iterator[str]:

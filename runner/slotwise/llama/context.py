@@ -94,7 +94,8 @@ class Context:
         # The time of the last decode.
         self.decode_s = 0.0
         self._vocabulary = model.vocabulary
-        self._width = llama_cpp.llama_model_n_embd_out(model.pointer)
+        # A reranker's score is the first of its head's outputs.
+        self._width = 1 if model.reranks else llama_cpp.llama_model_n_embd_out(model.pointer)
         self._batch = LlamaBatch(sizes.batch_tokens)
 
     def execute(self, operations: Iterable[Operation], runs: Sequence[Run]) -> NDArray[np.float32]:
@@ -115,9 +116,14 @@ class Context:
         first = llama_cpp.llama_get_logits(self._pointer).contents
         return _rows_at(ctypes.addressof(first), rows, self._vocabulary)
 
-    def embed(self, runs: Sequence[Run]) -> NDArray[np.float32]:
-        """A vector for each run, pooled over that run's tokens alone."""
-        self._decode(runs)
+    def embed(
+        self, runs: Sequence[Run], rows: NDArray[np.float32] | None = None
+    ) -> NDArray[np.float32]:
+        """A vector for each run, pooled over that run's tokens alone.
+
+        `rows` has one for each token, to take the place of the model's own token embedding.
+        """
+        self._decode(runs, rows)
         pooled = (llama_cpp.llama_get_embeddings_seq(self._pointer, run.slot) for run in runs)
         return np.stack([np.ctypeslib.as_array(vector, (self._width,)) for vector in pooled])
 
@@ -139,8 +145,13 @@ class Context:
     def close(self) -> None:
         llama_cpp.llama_free(self._pointer)
 
-    def _decode(self, runs: Sequence[Run]) -> None:
+    def _decode(self, runs: Sequence[Run], rows: NDArray[np.float32] | None = None) -> None:
         batch = self._batch.fill(runs)
+        if rows is not None:
+            floats = rows.ctypes.data_as(ctypes.POINTER(ctypes.c_float))
+            batch = llama_cpp.llama_batch(
+                batch.n_tokens, None, floats, batch.pos, batch.n_seq_id, batch.seq_id, batch.logits
+            )
         began = time.perf_counter()
         code = llama_cpp.llama_decode(self._pointer, batch)
         synchronize(self._pointer)

@@ -1,7 +1,7 @@
-"""Embeddings, from a small context of their own. A model that makes text gets it on first use.
+"""Embeddings and rerankers' scores, from a small context of their own.
 
-A decoder takes a long input in parts, which bounds a step's time and its compute buffer.
-The parts' vectors are pooled here.
+A model that makes text gets it on first use. A decoder takes a long input in parts, which bounds
+a step's time and its compute buffer. The parts' vectors are pooled here.
 """
 
 from collections.abc import Sequence
@@ -12,6 +12,7 @@ import numpy as np
 from slotwise.engine.backend import EmbeddingLimits
 from slotwise.engine.core.step import DecodeError, Run
 from slotwise.llama.context import Context
+from slotwise.llama.reranker import Segments, pair_format
 from slotwise.llama.weights import Weights
 from slotwise.placement.sizing import BATCH_SIZES, CELL_BLOCK, ContextSizes, round_up
 from slotwise_protocol.errors import SlotwiseError
@@ -29,21 +30,26 @@ class Embedder:
         window = min(wanted, model.trained_window or wanted, MAX_WINDOW)
         cells = round_up(window, CELL_BLOCK)
         batch_tokens = min(cells, pool.batch_tokens if model.generates_text else BATCH_SIZES[0])
-        self._takes_last = model.causal and model.pooling == llama_cpp.LLAMA_POOLING_TYPE_LAST
+        pools_last = model.reranks or model.pooling == llama_cpp.LLAMA_POOLING_TYPE_LAST
+        self._takes_last = model.causal and pools_last
         splits = model.generates_text or self._takes_last
         self.sizes = ContextSizes(
             cells, MAX_INPUTS, batch_tokens if splits else cells, pool.threads
         )
-        self.limits = EmbeddingLimits(window, batch_tokens, MAX_INPUTS, splits, *_frame(model))
+        pair = pair_format(model) if model.reranks else None
+        self.limits = EmbeddingLimits(
+            window, batch_tokens, MAX_INPUTS, splits, *_frame(model), pair
+        )
         self.context: Context | None = None
         self._model = model
+        self._segments = Segments.of(model, pair)
         self._last = np.empty((0, 0), np.float32)
 
     def embed(self, runs: Sequence[Run]) -> list[bytes]:
         context = self.context = self.context or self._open()
         if not runs[0].position:
             context.clear()
-        vectors = context.embed(runs)
+        vectors = context.embed(runs, self._segments.rows(runs) if self._segments else None)
         if runs[0].position and not self._takes_last:
             # The mean over all parts so far.
             vectors += (self._last - vectors) * (runs[0].position / runs[0].end)

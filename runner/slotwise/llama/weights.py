@@ -1,19 +1,21 @@
 """A model's weights where they were told to go, and what libllama knows about them."""
 
 import ctypes
+import math
 import os
 from collections.abc import Sequence
-from functools import cache
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple, cast
 
 import llama_cpp
 
-from slotwise.llama.amx import amx_works
+from slotwise.llama.build import amx_is_broken
 from slotwise.llama.devices import device_named
 from slotwise.llama.log import Log
 from slotwise.llama.native import ggml
 from slotwise.llama.paging import lazy_buffers
+from slotwise.models.header import Header, read_header
 from slotwise_protocol.errors import ErrorCode, SlotwiseError
 
 if TYPE_CHECKING:
@@ -27,12 +29,6 @@ class Placement(NamedTuple):
     split: Sequence[tuple[str, int]] = ()
     cpu_experts: Sequence[int] = ()
     repack: bool = False
-
-
-@cache
-def amx_is_broken() -> bool:
-    built_in = b"AMX_INT8 = 1" in llama_cpp.llama_print_system_info()
-    return built_in and not amx_works(Path(llama_cpp.llama_cpp._lib._name).parent)
 
 
 def metadata(model: llama_cpp.llama_model_p, key: str) -> str:
@@ -58,7 +54,7 @@ class Weights:
             log.raise_for_shortage()
             raise SlotwiseError(ErrorCode.BAD_MODEL, f"cannot load {path.name}: {log.cause}")
         self.pointer = pointer
-        self.name = path.name
+        self.path, self.name = path, path.name
         self.placement = placement
         self.kernels: Kernels | None = None
         self.architecture = metadata(pointer, "general.architecture")
@@ -71,18 +67,30 @@ class Weights:
         self.chat_template = template.decode(errors="replace") if template else None
         self.pooling = int(metadata(pointer, f"{self.architecture}.pooling_type") or 0)
         self.causal = metadata(pointer, f"{self.architecture}.attention.causal") != "false"
+        # llama.cpp's converter states no pooling for a cross-encoder, so its head must tell.
+        if not (self.causal or self.pooling) and self._has_scoring_head():
+            self.pooling = llama_cpp.LLAMA_POOLING_TYPE_RANK
+        self.reranks = self.pooling == llama_cpp.LLAMA_POOLING_TYPE_RANK
         self.generates_text = self.causal and not self.pooling
         if (
             llama_cpp.llama_model_has_encoder(pointer)
             or llama_cpp.llama_model_is_diffusion(pointer)
-            or self.pooling >= llama_cpp.LLAMA_POOLING_TYPE_RANK
+            or self.pooling > llama_cpp.LLAMA_POOLING_TYPE_RANK
         ):
             self.close()
             raise SlotwiseError(
                 ErrorCode.BAD_MODEL,
-                f"{self.name} is an encoder-decoder, diffusion or reranking model "
-                f"({self.architecture}). slotwise runs models that continue or embed text",
+                f"{self.name} is an encoder-decoder or diffusion model ({self.architecture}). "
+                "slotwise runs models that continue, embed or rerank text",
             )
+
+    @cached_property
+    def header(self) -> Header:
+        return read_header(self.path)
+
+    def _has_scoring_head(self) -> bool:
+        head = (t for t in self.header.tensors if t.name in ("cls.weight", "cls.output.weight"))
+        return any(math.prod(tensor.shape) == self.width for tensor in head)
 
     @property
     def plain_attention(self) -> bool:

@@ -1,4 +1,4 @@
-"""Embeddings as callers get them. Plain arrays, since the server holds no numpy."""
+"""Embeddings and rankings as callers get them. Plain arrays, since the server holds no numpy."""
 
 import math
 from array import array
@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import anyio.lowlevel
-from msgspec import Raw, json
+from msgspec import Raw, Struct, json
 
 from slotwise_protocol.errors import refusal
 from slotwise_protocol.messages import Embedded
@@ -17,8 +17,16 @@ MAX_INPUTS = 2048
 _VECTORS_A_TURN = 32
 
 
+class RankedDocument(Struct, frozen=True):
+    # Its place among the documents that were given.
+    index: int
+    score: float
+    document: str
+    truncated_tokens: int = 0
+
+
 def embed_fields(options: Options) -> dict[str, Any]:
-    """The options that bear on an embedding, as fields of `Embed`."""
+    """The options that bear on an embedding, as fields of `Embed` and `Rerank`."""
     return {"truncate": options.truncate, "window": options.window, "priority": options.priority}
 
 
@@ -35,6 +43,15 @@ async def unit_vectors(replies: Sequence[Embedded], dimensions: int | None) -> "
         if count % _VECTORS_A_TURN == 0:
             await anyio.lowlevel.checkpoint()
     return vectors
+
+
+def ranking(replies: Sequence[Embedded], documents: Sequence[str]) -> list[RankedDocument]:
+    """The best first. Documents with equal scores keep their order."""
+    scored = (
+        RankedDocument(index, array("f", reply.vector)[0], document, reply.truncated_tokens)
+        for index, (reply, document) in enumerate(zip(replies, documents, strict=True))
+    )
+    return sorted(scored, key=lambda each: -each.score)
 
 
 def as_json(vector: "array[float]") -> Raw:

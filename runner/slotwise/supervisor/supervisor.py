@@ -182,6 +182,13 @@ class Supervisor:
         """Queues all the inputs or none, with these fields of `Embed`. An error names its input."""
         return await self._ask((wire.Embed(0, each, **fields) for each in inputs), wire.Embedded)
 
+    async def rerank(
+        self, query: str, documents: Iterable[str], **fields: Any
+    ) -> list[wire.Embedded]:
+        """As `embed`, with fields of `Rerank`. Each vector is a document's one score."""
+        questions = (wire.Rerank(0, query, each, **fields) for each in documents)
+        return await self._ask(questions, wire.Embedded)
+
     async def tokenize(self, prompt: Prompt, add_special: bool = True) -> list[int]:
         return (await self._ask([wire.Tokenize(0, prompt, add_special)], wire.Tokenized))[0].ids
 

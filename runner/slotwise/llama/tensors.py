@@ -1,0 +1,31 @@
+"""Reads rows of a model's tensors from its file, as floats."""
+
+from typing import Self
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from slotwise.models.header import Header, TensorInfo, read_shard
+
+
+class TensorRows:
+    def __init__(self, data: NDArray[np.uint8], tensor: TensorInfo) -> None:
+        self.count = tensor.shape[1] if len(tensor.shape) > 1 else 1
+        self._data, self._type = data.reshape(self.count, -1), tensor.type
+
+    @classmethod
+    def find(cls, header: Header, name: str) -> Self | None:
+        for path in header.paths:
+            shard = header if len(header.paths) == 1 else read_shard(path)
+            for tensor in shard.tensors:
+                if tensor.name == name:
+                    data = np.memmap(path, np.uint8, "r", tensor.offset, tensor.size_bytes)
+                    return cls(np.asarray(data), tensor)
+        return None
+
+    def read(self, indexes: ArrayLike) -> NDArray[np.float32]:
+        # Not above, as it would slow the start of every other model.
+        from gguf import GGMLQuantizationType, dequantize
+
+        rows = self._data[np.asarray(indexes)]
+        return np.ascontiguousarray(dequantize(rows, GGMLQuantizationType[self._type]), np.float32)
