@@ -13,11 +13,13 @@ from slotwise.client.host import LoopThread, result
 from slotwise.client.inputs import PromptLike, check_many
 from slotwise.client.keywords import EmbedKeywords, Keywords, PromptKeywords
 from slotwise.client.model import ModelStatus, PreparedRequest, Prompts, Schema, Stream
+from slotwise.client.vectors import InputKeywords
 from slotwise.request.flight import Flight
+from slotwise.request.vectors import RankedDocument
 from slotwise_protocol.messages import Delta
 
 if TYPE_CHECKING:
-    from slotwise.client.model import Vectors
+    from slotwise.client.vectors import Vectors
 
 _END = object()
 
@@ -121,6 +123,19 @@ class BlockingModel(ModelStatus):
             check_many(texts, "texts")
             texts = list(texts)
         return self._host.call(lambda: self._model.embed(texts, **keywords))
+
+    def rerank(
+        self,
+        query: str,
+        documents: Iterable[str],
+        *,
+        top_n: int | None = None,
+        **keywords: Unpack[InputKeywords],
+    ) -> list[RankedDocument]:
+        """The documents with their scores, the most relevant first."""
+        check_many(documents, "documents")
+        texts = list(documents)
+        return self._host.call(lambda: self._model.rerank(query, texts, top_n=top_n, **keywords))
 
     def tokenize(self, prompt: PromptLike, **keywords: Unpack[PromptKeywords]) -> list[int]:
         """The ids that `generate` would run, chat template included."""

@@ -10,35 +10,30 @@ from collections.abc import (
     Mapping,
     Sequence,
 )
-from contextlib import aclosing, asynccontextmanager, closing
+from contextlib import asynccontextmanager, closing
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Generic, Literal, Self, Unpack, overload
 
 import anyio
 from msgspec.structs import replace
 
-from slotwise.client import schemas
+from slotwise.client import schemas, vectors
 from slotwise.client.answer import Answer, Parser, PromptError, T, parsed
 from slotwise.client.inputs import PromptLike, PromptReader, builtin, check_many, checked
 from slotwise.client.keywords import EmbedKeywords, Keywords, PromptKeywords
 from slotwise.request.defaults import NO_DEFAULTS, ModelDefaults
 from slotwise.request.flight import Flight, In, Out
 from slotwise.request.options import derived_seed, merge_options, one_constraint
-from slotwise.request.vectors import embed_fields
+from slotwise.request.vectors import RankedDocument
 from slotwise.settings import Settings
 from slotwise.supervisor.local import provision_locally
 from slotwise.supervisor.supervisor import Provisioner, RequestStream, Supervisor
-from slotwise_protocol.errors import SlotwiseError, refusal
+from slotwise_protocol.errors import SlotwiseError
 from slotwise_protocol.messages import Delta, Ready, Stats
-from slotwise_protocol.request import JsonSchema, OneOf, Regex, Text, Tokens
+from slotwise_protocol.request import JsonSchema, OneOf, Regex, Tokens
 
 if TYPE_CHECKING:
-    import numpy
-    from numpy.typing import NDArray
-
-    Vectors = NDArray[numpy.float32]
-
-_EMBEDDINGS_IN_FLIGHT = 256
+    from slotwise.client.vectors import Vectors
 
 Schema = type[T] | Mapping[str, Any] | None
 Prompts = Iterable[PromptLike] | AsyncIterable[PromptLike]
@@ -129,33 +124,20 @@ class Model(ModelStatus):
         self, texts: str | Iterable[str], **keywords: Unpack[EmbedKeywords]
     ) -> "Vectors":
         """A row for each text, or one vector for one text."""
-        # Imported here: numpy would weigh on every process that only makes text.
-        import numpy as np
+        return await vectors.embed(self.supervisor, self.defaults, texts, **keywords)
 
-        items = [texts] if isinstance(texts, str) else texts
-        check_many(items, "texts")
-        if unknown := keywords.keys() - EmbedKeywords.__annotations__:
-            raise refusal(min(unknown), "there is no such keyword")
-        normalize = keywords.pop("normalize", True)
-        fields = embed_fields(merge_options(builtin(keywords), self.defaults.options))
-
-        async def embed_one(text: str, _: int) -> "Vectors":
-            try:
-                (reply,) = await self.supervisor.embed(
-                    [Text(checked(text, str, "input"))], **fields
-                )
-            except SlotwiseError as error:
-                raise error.respelled({"input": "input"}) from None
-            return np.frombuffer(reply.vector, "<f4")
-
-        width = _EMBEDDINGS_IN_FLIGHT
-        flight = Flight(_naming_position(embed_one), items, lambda: width, width, ordered=True)
-        async with aclosing(flight.results()) as results:
-            rows = [row async for row in results if not isinstance(row, PromptError)]
-        vectors: Vectors = np.stack(rows) if rows else np.empty((0, 0), np.float32)
-        if normalize:
-            vectors /= np.linalg.norm(vectors, axis=1, keepdims=True).clip(min=1e-12)
-        return vectors.ravel() if isinstance(texts, str) else vectors
+    async def rerank(
+        self,
+        query: str,
+        documents: Iterable[str],
+        *,
+        top_n: int | None = None,
+        **keywords: Unpack[vectors.InputKeywords],
+    ) -> list[RankedDocument]:
+        """The documents with their scores, the most relevant first."""
+        return await vectors.rerank(
+            self.supervisor, self.defaults, query, documents, top_n, **keywords
+        )
 
     async def tokenize(self, prompt: PromptLike, **keywords: Unpack[PromptKeywords]) -> list[int]:
         """The ids that `generate` would run, chat template included."""
