@@ -28,7 +28,9 @@ _MAX_CHOICES = 1_000_000
 Input = Annotated[
     Path,
     typer.Argument(
-        metavar="INPUT", help="JSONL, JSON, CSV, TSV, xlsx or Parquet; - for standard input."
+        metavar="INPUT",
+        help="JSONL, JSON, CSV, TSV, xlsx or Parquet: a file, a quoted pattern, "
+        "hf://datasets/..., or - for standard input.",
     ),
 ]
 
@@ -36,7 +38,7 @@ Input = Annotated[
 @dataclass
 class JobFlags:
     output: Annotated[
-        Path | None, flag("--output -o", "FILE", "The JSONL or .parquet file to write.")
+        Path | None, flag("--output -o", "FILE", "The JSONL, CSV, TSV, xlsx or Parquet to write.")
     ] = None
     limit: Annotated[int | None, flag("--limit", "N", "Run only the first N rows.", min=1)] = None
     retries: Annotated[
@@ -61,13 +63,12 @@ class JobFlags:
         **more: Any,
     ) -> None:
         """Ends the command if rows failed. `more` are further keywords of `run_job`."""
+        from slotwise.jobs.formats import local_files
         from slotwise.jobs.launch import run_job
 
         output = self.require_output()
-        if self.log and self.log.resolve() in (
-            source.path and source.path.resolve(),
-            output.resolve(),
-        ):
+        used = [output, *(local_files(source.path) if source.path and self.log else ())]
+        if self.log and self.log.resolve() in map(Path.resolve, used):
             raise bad_flag("--log", "it needs a file of its own")
         more |= {name: getattr(self, name) for name in ("limit", "retries", "overwrite", "log")}
         if run_job(source, output, task, make_answerer, host, **more).failures:

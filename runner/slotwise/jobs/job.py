@@ -1,18 +1,16 @@
 """A job: check everything, run the rows that are left, keep the journal and the output."""
 
-import os
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, ExitStack, aclosing, closing, contextmanager
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, ExitStack, aclosing, closing
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import anyio
 
 from slotwise.jobs.agenda import Agenda
-from slotwise.jobs.formats import STDIN
 from slotwise.jobs.journal import Journal, State
-from slotwise.jobs.output import Output, ParquetOutput, Recorder
+from slotwise.jobs.output import Output, Recorder, open_output
 from slotwise.jobs.rows import Row, job_error
 from slotwise.jobs.source import Source, as_source
 from slotwise.jobs.survey import survey
@@ -21,7 +19,6 @@ from slotwise.jobs.task import CUT_MARK, LOOP_MARK, Answerer, Attempt, Result, T
 OpenOutput = Callable[[Path | None, Path], AbstractContextManager[Output]]
 
 SHOWN_ERRORS = 5
-_NOT_WRITTEN = {".csv", ".tsv", ".xlsx", ".gz", ".zst"}
 
 
 @dataclass
@@ -44,25 +41,6 @@ class JobCounts:
             self.failures[result.cause] += 1
             if len(self.first_errors) < SHOWN_ERRORS:
                 self.first_errors.append(result.error)
-
-
-@contextmanager
-def open_output(source: Path | None, target: Path) -> Iterator[Output]:
-    suffix = target.suffix.lower()
-    if target == Path("-") or (target.exists() and not target.is_file()):
-        raise job_error(f"the output must be a regular file, and {target} is not")
-    if suffix in _NOT_WRITTEN:
-        raise job_error(
-            f"the output is JSONL or Parquet, not {suffix}: name it {target.stem}.jsonl"
-        )
-    read = source and (os.fstat(0) if source == STDIN else source.stat())
-    with closing(ParquetOutput(target) if suffix == ".parquet" else Output(target)) as output:
-        for path in (*output.files, output.journal_path):
-            if read and path.exists() and os.path.samestat(path.stat(), read):
-                raise job_error(f"writing {path} would destroy the input; choose another -o")
-        if not os.access(output.journal_path.parent, os.W_OK):
-            raise job_error(f"cannot write the journal {output.journal_path}: permission denied")
-        yield output
 
 
 class Job:
@@ -107,6 +85,7 @@ class Job:
                 rows = unread if rows is None else rows
                 before = self._round if retries else 0
                 found = survey(source.name, rows, task, self._agenda, limit, journal, before)
+            output.check_room(found.rows)
             self.survey = found
             self.tally = JobCounts(
                 found.rows, found.done, found.failures.copy(), found.cut, found.loops

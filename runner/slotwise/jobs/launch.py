@@ -7,7 +7,8 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 
 from slotwise.jobs.hosts import JobModel, ModelHost, Start
-from slotwise.jobs.job import Job, JobCounts, OpenOutput, open_output
+from slotwise.jobs.job import Job, JobCounts, OpenOutput
+from slotwise.jobs.output import open_output
 from slotwise.jobs.progress import JobReport, ReadProgress
 from slotwise.jobs.source import Source
 from slotwise.jobs.task import Answerer, Task

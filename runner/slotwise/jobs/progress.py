@@ -34,7 +34,7 @@ _FIX = "correct them in the input and run again"
 _REDO = "To redo only those, run again with a larger --max-tokens (or --ctx and --retries 1)"
 _REDO_LINES = "To redo those, run their lines as a new job, with a larger max_tokens or --ctx"
 _WAYS_OUT = {
-    "context_length_exceeded": "run again with a larger --ctx and --retries 1",
+    "context_length_exceeded": "run again with a larger --ctx or --truncate, and --retries 1",
     "cut_off": "run again with a larger --max-tokens, or with --retries N (and a larger --ctx)",
     "repetition": "run again with --retries N",
     "failed_earlier": "mend the earlier job, then run this one again",
@@ -153,7 +153,7 @@ class JobReport(logging.Handler):
     def summary(self) -> None:
         tally = self._tally
         output = self._job.output
-        self._say(f"{counted(tally.done)} in {output.path}, {by_cause(tally.failures, 'failed')}.")
+        self._say(f"{output.summary(counted(tally.done))}, {by_cause(tally.failures, 'failed')}.")
         for cause, _ in tally.failures.most_common():
             self._say(f"  {cause}: {_WAYS_OUT.get(cause, _RETRY)}.")
         if tally.cut:
