@@ -48,6 +48,12 @@ class Output:
     def check_room(self, rows: int) -> None:
         """Refuses more rows than the format holds."""
 
+    def check_unused(self) -> None:
+        """For an output that has no journal."""
+        for path in self.files:
+            if path.exists() and path.stat().st_size:
+                raise job_error(f"{path} exists and is not this job's; --overwrite replaces it")
+
     def follows(self, journal: Journal) -> bool:
         """Whether the file holds only the journal's rows. `extend` starts at the first torn one."""
         offset, size = 0, os.fstat(self._descriptor).st_size
