@@ -45,6 +45,10 @@ class TextParser:
     def stopped(self) -> bool:
         return self._answer.stopped or self._met_stop_token
 
+    @property
+    def stop_string(self) -> str | None:
+        return self._answer.stop_string
+
     def push(self, token: int) -> ParsedDelta:
         if token in self._stop_token_ids:
             self._met_stop_token = True

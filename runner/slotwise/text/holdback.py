@@ -14,6 +14,8 @@ class Holdback:
 
     def __init__(self, stop: Sequence[str]) -> None:
         self.stopped = False
+        # The one that was met.
+        self.stop_string: str | None = None
         # The stop strings as given, and with a mark in place of each control token seen so far.
         self._given = self._marked = stop
         self._marks: dict[str, str] = {}
@@ -60,7 +62,9 @@ class Holdback:
         if max(starts) >= 0:
             self.stopped = True
             self._held = ""
-            return text[: min(start for start in starts if start >= 0)]
+            start, met = min(pair for pair in zip(starts, self._stops, strict=True) if pair[0] >= 0)
+            self.stop_string = met.translate({ord(mark): own for own, mark in self._marks.items()})
+            return text[:start]
         safe = next((at for at in range(len(text)) if self._begins_stop(text[at:])), len(text))
         self._held = text[safe:]
         return text[:safe]
