@@ -16,7 +16,7 @@ from slotwise.jobs.rows import escape_breaks, json_line
 from slotwise.models.installed import Installed
 from slotwise.request.openai import CompletionFields, Json, TextFields
 from slotwise.request.prompts import call_as_dict
-from slotwise.supervisor.output import CompletionOutput, RequestOutput
+from slotwise.supervisor.output import CompletionOutput, RequestOutput, label_probabilities
 from slotwise.supervisor.supervisor import RequestStream
 from slotwise_protocol.messages import CallDelta, Delta, Score
 
@@ -120,6 +120,15 @@ def _choice(
 ) -> Json:
     choice["index"] = index
     choice.setdefault("finish_reason", source.finish_reason)
+    if choice["finish_reason"] == "repetition":
+        # Typed clients reject a finish reason that OpenAI does not have.
+        choice |= {"finish_reason": "length", "stop_reason": "repetition"}
+    if source.probabilities:
+        choice["probabilities"] = (
+            label_probabilities(stream.options, source)
+            if isinstance(source, Delta)
+            else source.probabilities
+        )
     if source.shifts:
         choice["shifts"] = source.shifts
     # Here too, since a stream has no usage unless it was asked for.
