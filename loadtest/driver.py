@@ -21,6 +21,7 @@ from loadtest.job_layer import write_input
 from slotwise.client.model import running
 from slotwise.jobs.cluster.actor import RunnerActor
 from slotwise.jobs.cluster.connection import connected
+from slotwise.jobs.hosts import LocalModel
 from slotwise.jobs.job import Job
 from slotwise.jobs.recipe import Recipe
 from slotwise.jobs.recipe_task import RecipeAnswerer, RecipeTask
@@ -66,7 +67,11 @@ async def measure(job: Job, task: RecipeTask, any_file: Path) -> None:
     provisioner = partial(provision_cluster, "instant", actor=InstantActor)
     async with running(any_file, Settings(max_queue=1_000_000), provisioner) as model:
         wall_s, cpu_s = time.monotonic(), time.process_time()
-        await job.run(RecipeAnswerer.of(task, model), 8192, lambda: model.replicas)
+        await job.run(
+            RecipeAnswerer(task, model.info, LocalModel(model.supervisor).generate),
+            8192,
+            lambda: model.replicas,
+        )
         wall_s, cpu_s = time.monotonic() - wall_s, time.process_time() - cpu_s
         assert not job.tally.failures
         rows, resident_mib = job.tally.done, psutil.Process().memory_info().rss >> 20

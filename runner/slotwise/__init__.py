@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from slotwise.client.answer import Answer, AnswerError, Choice, PromptError
     from slotwise.client.blocking import BlockingModel
+    from slotwise.client.jobs import select
     from slotwise.client.model import Model
     from slotwise.client.opening import load, open
     from slotwise_protocol.errors import ErrorCode, SlotwiseError
@@ -21,6 +22,7 @@ __all__ = [
     "SlotwiseError",
     "load",
     "open",
+    "select",
 ]
 
 if not TYPE_CHECKING:
@@ -30,8 +32,9 @@ if not TYPE_CHECKING:
         if name not in __all__:
             raise AttributeError(f"module 'slotwise' has no attribute {name!r}")
         # `opening` has imported the classes that it returns.
-        homes = "slotwise_protocol.errors", "slotwise.client.answer", "slotwise.client.opening"
-        return next(vars(home)[name] for home in map(import_module, homes) if name in vars(home))
+        client = (f"slotwise.client.{module}" for module in ("answer", "opening", "jobs"))
+        homes = map(import_module, ["slotwise_protocol.errors", *client])
+        return next(vars(home)[name] for home in homes if name in vars(home))
 
     def __dir__() -> list[str]:
         return __all__

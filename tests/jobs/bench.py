@@ -6,7 +6,9 @@ from types import SimpleNamespace
 import anyio.lowlevel
 import pytest
 
+from slotwise.jobs.hosts import LocalModel
 from slotwise.jobs.job import Job
+from slotwise.jobs.kinds import recipe_answerer
 from slotwise.jobs.recipe import Recipe
 from slotwise.jobs.recipe_task import RecipeAnswerer, RecipeTask
 from slotwise.supervisor.output import CompletionOutput, RequestOutput
@@ -50,7 +52,9 @@ class Bench:
             if job.tally.done < job.tally.total:
                 info = SimpleNamespace(chat_template=self.template)
                 answers = RecipeAnswerer(self.task, info, self._generate)
-                await job.run(RecipeAnswerer.of(self.task, model) if model else answers, max_queue)
+                if model:
+                    answers = await recipe_answerer(self.task, LocalModel(model.supervisor))
+                await job.run(answers, max_queue)
             job.finish()
         return self.output.read_bytes()
 

@@ -1,6 +1,5 @@
 """slotwise batch"""
 
-from contextlib import closing
 from dataclasses import dataclass, fields
 from functools import partial
 from pathlib import Path
@@ -21,6 +20,7 @@ from slotwise.cli.flags import (
 from slotwise.cli.job import HostFlags, Input, JobFlags, OwnHost
 
 if TYPE_CHECKING:
+    from slotwise.cli.job import Host
     from slotwise.jobs.batch_lines import LinesTask
     from slotwise.jobs.hosts import JobModel
     from slotwise.jobs.task import Answerer
@@ -66,9 +66,7 @@ def batch(
     """Answer every row of a file. The same command resumes a job that was stopped."""
     from slotwise.cli.dry_run import show_dry_run
     from slotwise.jobs.batch_lines import LinesTask
-    from slotwise.jobs.dry_run import JobPreview
     from slotwise.jobs.kinds import choose_task, recipe_answerer
-    from slotwise.jobs.progress import ReadProgress
     from slotwise.jobs.recipe import Recipe
     from slotwise.jobs.recipe_task import RecipeTask
     from slotwise.jobs.source import as_source
@@ -89,17 +87,16 @@ def batch(
         options=generation.options(defaults.options, n=rows.n),
         defaults=defaults,
     )
-    by_recipe = RecipeTask(recipe, [*given, "window"] if loading.ctx else given)
+    by_recipe = RecipeTask(
+        recipe, [*given, "window"] if loading.ctx and not where.server else given
+    )
     task, found = choose_task(by_recipe, as_source(source), given.get("seed"))
     if isinstance(task, LinesTask):
         _refuse_recipe_flags(context)
         job.run(found, task, partial(_lines_answerer, task, host), host)
     elif dry_run:
-        with closing(ReadProgress(found.name)) as reading:
-            read = reading.counting(found).read(task.wanted_columns)
-            preview = JobPreview(source, read, task, job.limit)
-        show_dry_run(preview, host.path, host.settings)
-        raise typer.Exit(console.ROWS_FAILED if preview.failures else 0)
+        if not show_dry_run(found, task, host, job.limit):
+            raise typer.Exit(console.ROWS_FAILED)
     else:
         job.run(found, task, partial(recipe_answerer, task), host)
 
@@ -112,13 +109,16 @@ def _refuse_recipe_flags(context: typer.Context) -> None:
             raise bad_flag("/".join(option.opts + option.secondary_opts), cause)
 
 
-async def _lines_answerer(task: "LinesTask", host: OwnHost, model: "JobModel") -> "Answerer":
+async def _lines_answerer(task: "LinesTask", host: "Host", model: "JobModel") -> "Answerer":
     from slotwise.api.model_client import ModelClient
     from slotwise.api.openai.endpoints import answer_line
     from slotwise.jobs.hosts import LocalModel
+    from slotwise.jobs.server import ServedModel
     from slotwise.models.installed import as_installed
 
-    assert isinstance(model, LocalModel)
+    if isinstance(model, ServedModel):
+        return partial(task.answer, partial(model.answer_line, task.defaults))
+    assert isinstance(model, LocalModel) and isinstance(host, OwnHost)
     installed, kept = as_installed(host.name, host.path), task.defaults.under(host.settings.ctx)
     client = partial(ModelClient, installed, lambda: model.supervisor, job_defaults=kept)
     return partial(task.answer, lambda line, seed: answer_line(client(), line, seed))

@@ -1,17 +1,28 @@
 """What a dry run prints."""
 
-from pathlib import Path
+from contextlib import closing
 
 from slotwise.cli.console import escape_output
 from slotwise.jobs.dry_run import JobPreview
-from slotwise.jobs.progress import by_cause, counted, repeating
-from slotwise.settings import Settings
+from slotwise.jobs.hosts import ModelHost
+from slotwise.jobs.launch import started
+from slotwise.jobs.progress import ReadProgress, by_cause, counted, repeating
+from slotwise.jobs.recipe_task import RecipeTask
+from slotwise.jobs.source import Source
 from slotwise_protocol.request import Options
 
 
-def show_dry_run(preview: JobPreview, path: Path, settings: Settings) -> None:
-    with repeating(lambda: f"Counting tokens: {preview.rows:,}/{preview.total:,} rows"):
-        preview.count_tokens(path, settings)
+def show_dry_run(source: Source, task: RecipeTask, host: ModelHost, limit: int | None) -> bool:
+    """Whether every row would run."""
+    with closing(ReadProgress(source.name)) as reading:
+        preview = JobPreview(reading.counting(source), task, limit)
+    with (
+        closing(preview),
+        host.running() as (model, start),
+        repeating(lambda: f"Counting tokens: {preview.rows:,}/{preview.total:,} rows"),
+        started(start, lambda: preview.count_tokens(model)) as counting,
+    ):
+        counting.result()
     escape_output()
     for position, (count, text) in preview.prompts.items():
         print(f"--- row {position}: {count:,} tokens ---\n{text}")
@@ -21,6 +32,7 @@ def show_dry_run(preview: JobPreview, path: Path, settings: Settings) -> None:
     for position, note in preview.notes.items():
         print(f"row {position}: {note}")
     print(f"{by_cause(preview.failures, 'would fail').capitalize()}. Nothing was written.")
+    return not preview.failures
 
 
 def _show_lengths(preview: JobPreview, options: Options) -> None:

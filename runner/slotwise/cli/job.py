@@ -1,26 +1,31 @@
 """What the commands that run a job share: their flags, and the model that they load."""
 
+import logging
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, TypeAlias
 
 import typer
 
 from slotwise.cli import console
 from slotwise.cli.flags import LoadingFlags, Replicas, bad_flag, flag
 from slotwise.cli.pull import fetch
+from slotwise.cli.server_flags import AddressFlags
 from slotwise.settings import RunnerSettings, Settings
 
 if TYPE_CHECKING:
     from slotwise.jobs.hosts import JobModel, ModelHost, Start
     from slotwise.jobs.launch import MakeAnswerer
+    from slotwise.jobs.server import ServerHost
     from slotwise.jobs.source import Source
     from slotwise.jobs.task import Task
     from slotwise.request.defaults import ModelDefaults
     from slotwise.supervisor.supervisor import Provisioner
+
+    Host: TypeAlias = "OwnHost | ServerHost"
 
 # The job bounds what it sends, so the queue need not.
 _MAX_CHOICES = 1_000_000
@@ -63,13 +68,14 @@ class JobFlags:
         **more: Any,
     ) -> None:
         """Ends the command if rows failed. `more` are further keywords of `run_job`."""
-        from slotwise.jobs.formats import local_files
         from slotwise.jobs.launch import run_job
 
         output = self.require_output()
-        used = [output, *(local_files(source.path) if source.path and self.log else ())]
-        if self.log and self.log.resolve() in map(Path.resolve, used):
+        if self.log and source.clashes(self.log, output):
             raise bad_flag("--log", "it needs a file of its own")
+        # The job's report passes on what the supervisor says of its runners.
+        logging.getLogger("slotwise").setLevel(logging.INFO)
+        logging.getLogger("slotwise").propagate = False
         more |= {name: getattr(self, name) for name in ("limit", "retries", "overwrite", "log")}
         if run_job(source, output, task, make_answerer, host, **more).failures:
             raise typer.Exit(console.ROWS_FAILED)
@@ -77,14 +83,36 @@ class JobFlags:
 
 @dataclass
 class HostFlags:
+    server: Annotated[
+        str | None, flag("--server", "URL", "Run on this slotwise server. MODEL is a name there.")
+    ] = None
+    api_key: Annotated[str | None, flag("--api-key", "KEY", "The key of that server.")] = None
     ray: Annotated[
         str | None, flag("--ray", "ADDRESS", "Run on this Ray cluster: HOST:PORT, or auto.")
     ] = None
     replicas: Replicas = None
 
-    def host(self, context: typer.Context, model: str, loading: LoadingFlags) -> "OwnHost":
+    def host(self, context: typer.Context, model: str, loading: LoadingFlags) -> "Host":
+        if self.server is not None:
+            return self._server_host(context, model, self.server)
         settings = loading.settings(replicas=self.replicas, max_queue=_MAX_CHOICES)
         return OwnHost(model, settings, context.with_resource(_provisioning(model, self.ray)))
+
+    def _server_host(self, context: typer.Context, model: str, address: str) -> "ServerHost":
+        from slotwise.jobs.server import ServerHost
+
+        # Their variables pass: on the server's own machine, they may be set for the server.
+        refused = {"ray", "replicas", *(field.name for field in fields(LoadingFlags))}
+        for option in context.command.params:
+            origin = context.get_parameter_source(option.name or "")
+            if option.name in refused and origin and origin.name == "COMMANDLINE":
+                cause = "with --server, the server loads the model: give it to `slotwise serve`"
+                raise bad_flag(option.opts[0], cause)
+        key = AddressFlags(api_key=self.api_key).api_key
+        try:
+            return ServerHost(address, key, model)
+        except ValueError:
+            raise bad_flag("--server", "expected a URL, such as http://127.0.0.1:11434") from None
 
 
 @dataclass

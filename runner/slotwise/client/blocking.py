@@ -11,9 +11,11 @@ from typing import TYPE_CHECKING, Any, Generic, Literal, Self, Unpack, overload
 from slotwise.client.answer import Answer, PromptError, T
 from slotwise.client.host import LoopThread, result
 from slotwise.client.inputs import PromptLike, check_many
+from slotwise.client.job_keywords import BatchKeywords
 from slotwise.client.keywords import EmbedKeywords, Keywords, PromptKeywords
 from slotwise.client.model import ModelStatus, PreparedRequest, Prompts, Schema, Stream
 from slotwise.client.vectors import InputKeywords
+from slotwise.jobs.hosts import SharedHost
 from slotwise.request.flight import Flight
 from slotwise.request.vectors import RankedDocument
 from slotwise_protocol.messages import Delta
@@ -116,6 +118,16 @@ class BlockingModel(ModelStatus):
         """Answers each prompt, reading them lazily. Closing or dropping it cancels the rest."""
         prepared = PreparedRequest(self, schema, keywords)
         return self._results(prepared.map(prompts, ordered, return_exceptions))
+
+    def batch(self, rows: Any, **keywords: Unpack[BatchKeywords]) -> Any:
+        """Answers each row as `slotwise batch` does, and returns the rows with their new columns.
+
+        If it is stopped, the same call resumes it.
+        """
+        from slotwise.client import jobs  # a program that runs no job does without its imports
+
+        host = SharedHost(self.supervisor, self._host.start)
+        return jobs.batch(rows, keywords, self.defaults, host)
 
     def embed(self, texts: str | Iterable[str], **keywords: Unpack[EmbedKeywords]) -> "Vectors":
         """A row for each text, or one vector for one text."""

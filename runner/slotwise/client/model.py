@@ -11,6 +11,7 @@ from collections.abc import (
     Sequence,
 )
 from contextlib import asynccontextmanager, closing
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Generic, Literal, Self, Unpack, overload
 
@@ -19,18 +20,20 @@ from msgspec.structs import replace
 
 from slotwise.client import schemas, vectors
 from slotwise.client.answer import Answer, Parser, PromptError, T, parsed
-from slotwise.client.inputs import PromptLike, PromptReader, builtin, check_many, checked
+from slotwise.client.inputs import PromptLike, PromptReader, check_many, checked
+from slotwise.client.job_keywords import BatchKeywords
 from slotwise.client.keywords import EmbedKeywords, Keywords, PromptKeywords
+from slotwise.client.options import given_options
 from slotwise.request.defaults import NO_DEFAULTS, ModelDefaults
 from slotwise.request.flight import Flight, In, Out
-from slotwise.request.options import derived_seed, merge_options, one_constraint
+from slotwise.request.options import derived_seed, merge_options
 from slotwise.request.vectors import RankedDocument
 from slotwise.settings import Settings
 from slotwise.supervisor.local import provision_locally
 from slotwise.supervisor.supervisor import Provisioner, RequestStream, Supervisor
 from slotwise_protocol.errors import SlotwiseError
 from slotwise_protocol.messages import Delta, Ready, Stats
-from slotwise_protocol.request import JsonSchema, OneOf, Regex, Tokens
+from slotwise_protocol.request import JsonSchema, Tokens
 
 if TYPE_CHECKING:
     from slotwise.client.vectors import Vectors
@@ -120,6 +123,17 @@ class Model(ModelStatus):
         prepared = PreparedRequest(self, schema, keywords)
         return prepared.map(prompts, ordered, return_exceptions).results()
 
+    async def batch(self, rows: Any, **keywords: Unpack[BatchKeywords]) -> Any:
+        """Answers each row as `slotwise batch` does, and returns the rows with their new columns.
+
+        If it is stopped, the same call resumes it.
+        """
+        from slotwise.client import jobs  # a program that runs no job does without its imports
+
+        return await jobs.off_loop(
+            self.supervisor, partial(jobs.batch, rows, keywords, self.defaults)
+        )
+
     async def embed(
         self, texts: str | Iterable[str], **keywords: Unpack[EmbedKeywords]
     ) -> "Vectors":
@@ -208,7 +222,7 @@ class PreparedRequest(Generic[T]):
         self._supervisor = model.supervisor
         self._slots = sum(runner.slots for runner in model.supervisor.runners)
         self._prompter = PromptReader(model.defaults, bool(model.info.chat_template), **shaping)
-        self._options = merge_options(_given(schema, **fields), model.defaults.options)
+        self._options = merge_options(given_options(schema, **fields), model.defaults.options)
         self._parse: Parser[Any] | None = None
         if schema is not None:
             self._parse = schemas.parser(schema)
@@ -253,20 +267,3 @@ def _naming_position(
         raise failure
 
     return named
-
-
-def _given(schema: object, regex: Any = None, choices: Any = None, **fields: Any) -> dict[str, Any]:
-    ways = {
-        "schema": None if schema is None else JsonSchema(schemas.schema_text(schema)),
-        "regex": None if regex is None else Regex(checked(regex, str, "regex")),
-        "choices": None if choices is None else OneOf(checked(choices, tuple[str, ...], "choices")),
-        "constraint": fields.get("constraint"),
-    }
-    fields["constraint"] = one_constraint(ways)[1]
-    fields = dict(builtin(fields))
-    for name in "stop", "logit_bias":
-        if fields.get(name) is None:
-            fields.pop(name, None)
-    if isinstance(fields.get("stop"), str):
-        fields["stop"] = [fields["stop"]]
-    return fields

@@ -1,19 +1,17 @@
 """A dry run: every prompt is rendered and counted, and nothing is written."""
 
 from collections import Counter
-from collections.abc import Iterable
 from contextlib import aclosing, closing
-from pathlib import Path
 
-from slotwise.client.host import LoopThread
-from slotwise.client.model import Model
 from slotwise.jobs.agenda import Agenda
-from slotwise.jobs.formats import name_of
-from slotwise.jobs.recipe_task import RecipeAnswerer, RecipeTask
-from slotwise.jobs.rows import Row, RowError
+from slotwise.jobs.hosts import JobModel
+from slotwise.jobs.kinds import recipe_answerer
+from slotwise.jobs.launch import CHOICES_A_RUNNER
+from slotwise.jobs.recipe_task import RecipeTask
+from slotwise.jobs.rows import RowError
+from slotwise.jobs.source import Source
 from slotwise.jobs.survey import survey
 from slotwise.jobs.task import Attempt
-from slotwise.settings import Settings
 from slotwise_protocol.errors import ErrorCode, SlotwiseError
 
 SHOWN_PROMPTS = 3
@@ -23,11 +21,10 @@ SHOWN_ROWS = 20
 class JobPreview:
     """Opening it reads the input. Another thread may watch `rows` while it counts."""
 
-    def __init__(
-        self, source: Path, rows: Iterable[Row], task: RecipeTask, limit: int | None
-    ) -> None:
+    def __init__(self, source: Source, task: RecipeTask, limit: int | None) -> None:
         self.task, self._agenda = task, Agenda()
-        self.total = survey(name_of(source), rows, task, self._agenda, limit).rows
+        with closing(source.read(task.wanted_columns)) as rows:
+            self.total = survey(source.name, rows, task, self._agenda, limit).rows
         self.rows = self.window = 0
         self.lengths = Counter[int]()  # rows by their prompt's tokens
         self.failures = Counter[str]()
@@ -35,13 +32,11 @@ class JobPreview:
         self.prompts: dict[int, tuple[int, str]] = {}
         self.notes: dict[int, str] = {}
 
-    def count_tokens(self, path: Path, settings: Settings) -> None:
-        with closing(self._agenda), closing(LoopThread(path, settings, use_uvloop=True)) as host:
-            host.call(lambda: self._count(host.model, settings.max_queue))
+    def close(self) -> None:
+        self._agenda.close()
 
-    async def _count(self, model: Model, max_choices: int) -> None:
-        answers, options = RecipeAnswerer.of(self.task, model), self.task.recipe.options
-        await answers.check()
+    async def count_tokens(self, model: JobModel) -> None:
+        answers, options = await recipe_answerer(self.task, model), self.task.recipe.options
         self.window = min(model.info.window, options.window or model.info.window)
         first: dict[int, list[int]] = {}
 
@@ -55,7 +50,7 @@ class JobPreview:
                     raise
                 return attempt.row.position, RowError(error.code.value, error.message)
 
-        async with aclosing(self._agenda.flight(tokenize, max_choices).results()) as results:
+        async with aclosing(self._agenda.flight(tokenize, CHOICES_A_RUNNER).results()) as results:
             async for position, ids in results:
                 self.rows += 1
                 if isinstance(ids, RowError):

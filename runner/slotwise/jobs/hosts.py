@@ -89,6 +89,8 @@ class SharedHost:
 
     supervisor: Supervisor
     start: Start
+    # Raises on the job's thread, if its caller on the event loop has been cancelled.
+    check_cancelled: Callable[[], None] = lambda: None
 
     def identify(self, output: Path) -> str:
         check_not_model(output, self.supervisor.path)

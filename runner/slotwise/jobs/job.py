@@ -1,7 +1,7 @@
 """A job: check everything, run the rows that are left, keep the journal and the output."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, aclosing, closing
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -11,7 +11,7 @@ import anyio
 from slotwise.jobs.agenda import Agenda
 from slotwise.jobs.journal import Journal, State
 from slotwise.jobs.output import Output, Recorder, open_output
-from slotwise.jobs.rows import Row, job_error
+from slotwise.jobs.rows import Line, Row, job_error
 from slotwise.jobs.source import Source, as_source
 from slotwise.jobs.survey import survey
 from slotwise.jobs.task import CUT_MARK, LOOP_MARK, Answerer, Attempt, Result, Task, TextTask
@@ -136,6 +136,12 @@ class Job:
         self.output.publish(self._journal)
         self._state.round_retries = None
         self._journal.save_state()
+
+    def lines(self) -> Iterator[Line]:
+        """Of a finished job, whatever the format of its output."""
+        assert self._journal
+        rows = zip(range(1, self.tally.total + 1), self._journal.lines_after(0), strict=False)
+        return ((position, line) for position, lines in rows for line in lines.splitlines())
 
     def close(self) -> None:
         self._stack.close()

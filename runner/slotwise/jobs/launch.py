@@ -1,15 +1,20 @@
 """The one path of every job, from the shell or from Python: check, load, run, report, finish."""
 
+import asyncio
 import threading
 from collections.abc import Awaitable, Callable, Iterator
 from concurrent.futures import Future
 from contextlib import closing, contextmanager
 from pathlib import Path
+from typing import Any
+
+import anyio
 
 from slotwise.jobs.hosts import JobModel, ModelHost, Start
-from slotwise.jobs.job import Job, JobCounts, OpenOutput
+from slotwise.jobs.job import Job, OpenOutput
 from slotwise.jobs.output import open_output
 from slotwise.jobs.progress import JobReport, ReadProgress
+from slotwise.jobs.rows import job_error
 from slotwise.jobs.source import Source
 from slotwise.jobs.task import Answerer, Task
 
@@ -30,10 +35,17 @@ def run_job(
     retries: int = 0,
     overwrite: bool = False,
     log: Path | None = None,
+    progress: bool = True,
     open_output: OpenOutput = open_output,
-) -> JobCounts:
-    """Blocks until every row is in the output. The model is loaded only if rows are left."""
-    with closing(ReadProgress(source.name)) as reading:
+    collect: Callable[[Job], Any] = lambda job: job.tally,
+) -> Any:
+    """Blocks until every row is in the output. The model is loaded only if rows are left.
+
+    It returns what `collect` takes from the finished job, which is its counts by default.
+    """
+    if log and source.clashes(log, output):
+        raise job_error("--log needs a file of its own")
+    with closing(ReadProgress(source.name, progress)) as reading:
 
         def identify() -> str:
             reading.close()  # a job asks once it has read its input
@@ -49,7 +61,7 @@ def run_job(
             overwrite=overwrite,
             open_output=open_output,
         )
-    with closing(job), JobReport(job, log) as report:
+    with closing(job), JobReport(job, log, progress) as report:
         if job.tally.done < job.tally.total:
             with host.running() as (model, start):
 
@@ -61,26 +73,31 @@ def run_job(
                     report.follow(work, model)
         job.finish()
         report.summary()
-    return job.tally
+        return collect(job)
 
 
 @contextmanager
 def started(start: Start, work: Callable[[], Awaitable[None]]) -> Iterator[Future[None]]:
     """Leaving the block cancels the work, and waits while it saves the rows that have ended."""
-    working, is_wanted = threading.Lock(), True
+    stop: Future[None] = Future()
+    working = threading.Lock()
 
-    async def guarded() -> None:
-        with working:
-            if is_wanted:
+    async def stoppable() -> None:
+        loop = asyncio.get_running_loop()
+
+        def cancel(_: object) -> None:
+            if working.locked():  # or else the loop may have closed
+                loop.call_soon_threadsafe(scope.cancel)
+
+        with working, anyio.CancelScope() as scope:
+            if not stop.done():
+                stop.add_done_callback(cancel)
                 await work()
 
+    # Ctrl-C can come before `start` has returned its future, so that is not what stops the work.
     try:
-        future = start(guarded)
-        try:
-            yield future
-        finally:
-            future.cancel()
+        yield start(stoppable)
     finally:
-        is_wanted = False
+        stop.set_result(None)
         with working:
             pass

@@ -6,7 +6,7 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Collection, Generator, Iterator
-from concurrent.futures import Future, wait
+from concurrent.futures import CancelledError, Future, wait
 from contextlib import ExitStack, closing, contextmanager, suppress
 from copy import copy
 from dataclasses import replace
@@ -27,6 +27,7 @@ _LOGGER = logging.getLogger("slotwise")
 _REDRAW_S = 0.5
 _FIRST_LINE_S = 5.0
 _LINE_EVERY_S = 30.0
+_NOTEBOOK_WIDTH = 72
 _FIRST_SIGN_S = 2.0
 _SIGN_EVERY_S = 5.0
 _RETRY = "--retries N gives them new attempts"
@@ -63,10 +64,11 @@ def repeating(line: Callable[[], str]) -> Iterator[None]:
 class ReadProgress(ExitStack):
     """Says how much of the input has been read, until it is closed."""
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, is_shown: bool = True) -> None:
         super().__init__()
         self._rows = 0
-        self.enter_context(repeating(lambda: f"Reading {name}: {counted(self._rows)}"))
+        if is_shown:
+            self.enter_context(repeating(lambda: f"Reading {name}: {counted(self._rows)}"))
 
     def counting(self, source: Source) -> Source:
         def read(wanted: Collection[str]) -> Generator[Row, None, None]:
@@ -81,8 +83,10 @@ class ReadProgress(ExitStack):
 class JobReport(logging.Handler):
     """As a handler, it passes on what the supervisor says of its runners."""
 
-    def __init__(self, job: Job, log: Path | None) -> None:
+    def __init__(self, job: Job, log: Path | None, is_shown: bool = True) -> None:
+        """The log is written even if nothing is shown."""
         super().__init__()
+        self._is_shown, self._is_line_open = is_shown, False
         self._job, self._tally, self._log = job, job.tally, log
         self._done_before = job.tally.done
         self._elapsed_s = self._runner_s = self._decode_s = 0.0
@@ -92,8 +96,6 @@ class JobReport(logging.Handler):
         if self._log:
             self._log.touch()  # a wrong path shows now, and later lines may fail in silence
         _LOGGER.addHandler(self)
-        _LOGGER.setLevel(logging.INFO)
-        _LOGGER.propagate = False
         survey, tally = self._job.survey, self._tally
         if tally.done == tally.total:
             self._say("Nothing to run: every row was finished earlier.")
@@ -107,7 +109,7 @@ class JobReport(logging.Handler):
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         _LOGGER.removeHandler(self)
-        if isinstance(error, KeyboardInterrupt | SystemExit):
+        if isinstance(error, KeyboardInterrupt | SystemExit | CancelledError):
             self._say("Stopped. The same command (without --overwrite) resumes the job.")
         elif error:
             self._write_log(f"Stopped: {error}")
@@ -122,7 +124,8 @@ class JobReport(logging.Handler):
         if (output := self._job.output).lines_path != output.path:
             self._say(f"Until the job is complete, its rows are in {output.lines_path}.")
         console = Console(stderr=True)
-        drawn = console.is_interactive and sys.stderr.isatty()
+        in_notebook = self._is_shown and console.is_jupyter
+        drawn = self._is_shown and console.is_interactive and sys.stderr.isatty()
         columns = BarColumn(bar_width=20), TextColumn("{task.description}")
         bar = Progress(
             *columns, console=console, auto_refresh=False, transient=True, disable=not drawn
@@ -141,9 +144,12 @@ class JobReport(logging.Handler):
                 self._decode_s = stats.decode_s if stats else 0
                 state = self._state(stats.generated_tokens if stats else 0, model.replicas)
                 bar.update(task, completed=self._tally.done, description=state, refresh=True)
+                if in_notebook:  # rich's bar would need ipywidgets
+                    print(f"\r{state:<{_NOTEBOOK_WIDTH}}", end="", file=sys.stderr, flush=True)
+                    self._is_line_open = True
                 if self._elapsed_s >= line_at_s:
                     line_at_s = self._elapsed_s + _LINE_EVERY_S
-                    (self._write_log if drawn else self._say)(state)
+                    (self._write_log if drawn or in_notebook else self._say)(state)
             work.result()
         finally:
             if drawn:
@@ -202,7 +208,9 @@ class JobReport(logging.Handler):
         return f"{self._tally.prompt_tokens / self._elapsed_s:,.0f} prompt tokens/s"
 
     def _say(self, line: str) -> None:
-        print(line, file=sys.stderr)
+        if self._is_shown:
+            print("\n" * self._is_line_open + line, file=sys.stderr)
+            self._is_line_open = False
         self._write_log(line)
 
     def _write_log(self, line: str) -> None:

@@ -3,12 +3,11 @@
 import secrets
 from collections.abc import Awaitable, Callable, Collection
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any
 
 import msgspec
 from msgspec.structs import replace
 
-from slotwise.client.model import Model
 from slotwise.jobs.chaining import FIELDS, own_columns
 from slotwise.jobs.prompts import RowPrompter
 from slotwise.jobs.recipe import Recipe
@@ -130,14 +129,6 @@ class RecipeAnswerer:
         # Known beforehand, so that every row has the same columns.
         may_think = task.recipe.think is not False and not task.recipe.raw
         self._thinks = may_think and tags_in(info.chat_template or "")
-
-    @classmethod
-    def of(cls, task: RecipeTask, model: Model) -> Self:
-        async def generate(prompt: Prompt, options: Options) -> RequestOutput:
-            with model.supervisor.submit(prompt, options) as stream:
-                return await stream.answer()
-
-        return cls(task, model.info, generate)
 
     def prompt(self, row: Row) -> Prompt:
         has_template = bool(self._info.chat_template)

@@ -13,6 +13,9 @@ from slotwise_protocol.errors import ErrorCode, SlotwiseError
 MAX_ROW_CHARS = 32 << 20
 _HASH_BYTES = 16
 
+# A line of a job's output, after the position of the row that it comes from.
+Line = tuple[int, bytes]
+
 decode_columns = msgspec.json.Decoder(dict[str, Raw]).decode
 _decode = msgspec.json.Decoder(float_hook=lambda text: text.removesuffix(".0")).decode
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from slotwise.jobs.formats import name_of, read_rows
+from slotwise.jobs.formats import local_files, name_of, read_rows
 from slotwise.jobs.rows import Row
 
 
@@ -14,6 +14,11 @@ class Source:
     name: str  # for messages
     read: Callable[[Collection[str]], Generator[Row, None, None]]  # takes the wanted columns
     path: Path | None = None  # None for rows in memory
+
+    def clashes(self, log: Path, output: Path) -> bool:
+        """Whether the log would be written into the input or the output."""
+        files = local_files(self.path) if self.path else []
+        return log.resolve() in map(Path.resolve, [output, *files])
 
 
 def as_source(given: Source | Path) -> Source:

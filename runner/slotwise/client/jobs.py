@@ -1,0 +1,149 @@
+"""Durable jobs from Python: `model.batch`, `model.dedupe` and `slotwise.select`.
+
+A job blocks the thread that it runs on, and its rows run on the model's event loop.
+"""
+
+import os
+from collections.abc import Callable, Collection, Generator, Mapping
+from concurrent.futures import Future
+from contextlib import closing
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Annotated, Any, TypeVar
+
+import anyio
+import msgspec
+from anyio.from_thread import BlockingPortal
+from msgspec import Meta, Struct
+from msgspec.structs import asdict
+
+from slotwise.client.frames import JobColumns, caller_rows
+from slotwise.client.inputs import builtin
+from slotwise.client.options import given_options
+from slotwise.jobs.chaining import FIELDS
+from slotwise.jobs.formats import read_rows
+from slotwise.jobs.hosts import SharedHost
+from slotwise.jobs.job import Job
+from slotwise.jobs.kinds import choose_task, recipe_answerer
+from slotwise.jobs.launch import run_job
+from slotwise.jobs.recipe import Recipe
+from slotwise.jobs.recipe_task import RecipeTask
+from slotwise.jobs.rows import Row
+from slotwise.jobs.source import Source
+from slotwise.request.defaults import ModelDefaults
+from slotwise.request.options import merge_options
+from slotwise.supervisor.supervisor import Supervisor
+from slotwise_protocol.errors import SlotwiseError, refusal
+
+T = TypeVar("T")
+Fields = TypeVar("Fields", bound=Struct)
+
+
+class _JobFields(Struct):
+    output: str
+    limit: Annotated[int, Meta(ge=1)] | None = None
+    retries: Annotated[int, Meta(ge=0)] = 0
+    overwrite: bool = False
+    log: str | None = None
+    progress: bool = True
+
+    def for_run_job(self) -> dict[str, Any]:
+        log = None if self.log is None else Path(self.log).expanduser()
+        return asdict(self) | {"output": Path(self.output).expanduser(), "log": log}
+
+
+class _RecipeFields(Struct):
+    prompt: str | None = None
+    system: str | None = None
+    raw: bool = False
+    think: bool | None = None
+    output_column: str = "response"
+    append_to: str | None = None
+
+
+def batch(
+    rows: object, keywords: Mapping[str, Any], defaults: ModelDefaults, host: SharedHost
+) -> Any:
+    left = {name: value for name, value in keywords.items() if value is not None}
+    how, fields = _take(left, _JobFields), _take(left, _RecipeFields)
+    for name in left.keys() & {"logprobs", "prompt_logprobs"}:
+        raise refusal(name, "a job writes no scores: use map")
+    given = given_options(left.pop("schema", None), **left)
+    options = merge_options(given, defaults.options)
+    recipe = Recipe(**asdict(fields), options=options, defaults=defaults)
+    by_recipe = RecipeTask(recipe, [*given, "window"] if host.supervisor.settings.ctx else given)
+    own = caller_rows(rows)
+    task, source = choose_task(by_recipe, _stoppable(own.source, host), options.seed)
+    if task is not by_recipe:
+        raise refusal("rows", "these are OpenAI batch lines, which `slotwise batch` runs")
+    names = (*FIELDS, recipe.output_column, *filter(None, [recipe.append_to]))
+
+    def collect(job: Job) -> Any:
+        return own.joined(job.lines(), JobColumns(names, recipe.append_to))
+
+    answerer = partial(recipe_answerer, by_recipe)
+    return run_job(
+        source, task=task, make_answerer=answerer, host=host, collect=collect, **how.for_run_job()
+    )
+
+
+def select(
+    rows: object,
+    query: str,
+    *,
+    output: str | os.PathLike[str] | None = None,
+    overwrite: bool = False,
+) -> Any:
+    """Runs DuckDB's SQL over the table `input`. The result has the form that `rows` has."""
+    from slotwise.jobs import select as sql
+
+    own = caller_rows(rows)
+    with TemporaryDirectory() as folder:
+        target = Path(folder, "rows.jsonl") if output is None else Path(output).expanduser()
+        sql.select(own.source, query, target, overwrite)
+        with closing(read_rows(target)) as selected:
+            return own.remade(selected)
+
+
+async def off_loop(supervisor: Supervisor, job: Callable[[SharedHost], T]) -> T:
+    """Runs a job from its model's own event loop. If cancelled, it waits for the job to save."""
+    outcome: Future[T] = Future()
+
+    def run(portal: BlockingPortal) -> None:
+        host = SharedHost(supervisor, portal.start_task_soon, anyio.from_thread.check_cancelled)
+        try:
+            outcome.set_result(job(host))
+        except BaseException as error:  # a task group would wrap it
+            outcome.set_exception(error)
+
+    async def beside() -> None:
+        async with BlockingPortal() as portal:
+            await anyio.to_thread.run_sync(run, portal)
+
+    # As a child it is cancelled in anyio's way, which waits for the thread. asyncio's would not.
+    async with anyio.create_task_group() as tasks:
+        tasks.start_soon(beside)
+    await anyio.lowlevel.checkpoint()
+    return outcome.result()
+
+
+def _stoppable(source: Source, host: SharedHost) -> Source:
+    def read(wanted: Collection[str]) -> Generator[Row, None, None]:
+        with closing(source.read(wanted)) as rows:
+            for row in rows:
+                host.check_cancelled()
+                yield row
+
+    return replace(source, read=read)
+
+
+def _take(keywords: dict[str, Any], kind: type[Fields]) -> Fields:
+    """Moves the fields of `kind` out of `keywords`."""
+    taken = {name: keywords.pop(name) for name in kind.__struct_fields__ if name in keywords}
+    plain = {k: os.fspath(v) if isinstance(v, os.PathLike) else v for k, v in taken.items()}
+    try:
+        return msgspec.convert(builtin(plain), kind)
+    except msgspec.ValidationError as error:
+        raise SlotwiseError.invalid(error) from None
