@@ -21,6 +21,10 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
     tensor_split: Annotated[tuple[Share, ...], Meta(max_length=16)] = ()
     kv_type: KvType = "f16"
     kernels: KernelChoice = "auto"
+    # What the user gave, until `resolve_model` makes it the path of a checked GGUF adapter.
+    lora: Annotated[str, Meta(min_length=1)] | None = None
+    # The template itself. Front ends take the name of a file, and read it.
+    chat_template: str | None = None
     replicas: Annotated[int, Meta(ge=1, le=1024)] | None = None
     stall_timeout_s: Annotated[float, Meta(gt=0, le=86_400)] | None = None
     load_timeout_s: Annotated[float, Meta(gt=0)] | None = None

@@ -60,7 +60,7 @@ def test_an_unreachable_hub_is_named(hub, monkeypatch):
         (llama_repo(), ":Q4_K_M", "only to Q8_0"),
         ({"config.json": b"{}", "pytorch_model.bin": b"1"}, "", "neither a GGUF"),
         ({"mmproj-F16.gguf": b"1"}, "", "neither a GGUF"),
-        ({"adapter_config.json": b"{}", "adapter_model.safetensors": b"1"}, "", "an adapter"),
+        ({"adapter_config.json": b"{}", "adapter_model.safetensors": b"1"}, "", "--lora org/m"),
         (dict(list(SPLIT.items())[:2]), "", "lacks Q8_0/m-Q8_0-00003-of-00003.gguf"),
     ],
 )

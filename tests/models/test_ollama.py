@@ -68,7 +68,6 @@ def test_tags_namespaces_and_hosts(store, hub):
 @pytest.mark.parametrize(
     ("layers", "edit", "cause"),
     [
-        ({"model": WEIGHTS, "adapter": b"1"}, ("", ""), "LoRA adapter"),
         ({"tensor": b"1"}, ("", ""), "no GGUF weights"),
         ({"model": WEIGHTS, "params": b"["}, ("", ""), "ollama pull m:latest"),
         ({"model": WEIGHTS}, ("sha256:", "../blobs/sha256:"), "digest"),

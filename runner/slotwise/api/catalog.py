@@ -8,10 +8,12 @@ from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
 from slotwise.models import installed
+from slotwise.models.adapter import check_adapter
 from slotwise.models.fingerprint import fingerprint, stamps
 from slotwise.models.header import Header, check_model
 from slotwise.models.installed import Installed
 from slotwise.models.shards import shard_paths
+from slotwise.settings import Settings
 from slotwise.text.thinking import tags_in
 from slotwise_protocol.errors import ErrorCode, Problem, SlotwiseError
 
@@ -29,6 +31,8 @@ T = TypeVar("T")
 
 # How long a change to a model on disk may go unnoticed.
 FRESH_S = 1.0
+# GGUF's number for the pooling of a reranker.
+_RANK_POOLING = 4
 
 
 @dataclass(frozen=True)
@@ -55,7 +59,10 @@ class ModelInfo:
     @property
     def capabilities(self) -> list[str]:
         causal = self.metadata.get(f"{self.family}.attention.causal", True)
-        if self.metadata.get(f"{self.family}.pooling_type") or not causal:
+        pooling = self.metadata.get(f"{self.family}.pooling_type")
+        if pooling == _RANK_POOLING:
+            return ["rerank"]
+        if pooling or not causal:
             return ["embedding"]
         known = {"tools": "tools" in self.template, "thinking": tags_in(self.template)}
         return ["completion", *(name for name, present in known.items() if present)]
@@ -110,7 +117,7 @@ class Catalog:
 
     async def identified(self, model: Installed) -> Installed:
         """With its fingerprint, which is needed to run it."""
-        key = "fingerprint", model.path, model.size_bytes, model.modified
+        key = "fingerprint", model.key, model.size_bytes, model.modified
         found = await self._read(key, lambda: self._fingerprint(model), self._readers)
         return replace(model, fingerprint=found)
 
@@ -126,8 +133,9 @@ class Catalog:
 
     def _fingerprint(self, model: Installed) -> str:
         try:
-            if (key := stamps(shard_paths(model.path))) not in self._fingerprints:
-                self._fingerprints[key] = fingerprint(model.path)
+            files = [*shard_paths(model.path), *filter(None, [model.adapter])]
+            if (key := stamps(files)) not in self._fingerprints:
+                self._fingerprints[key] = fingerprint(model.path, model.over(Settings()))
         except (OSError, SlotwiseError):
             _checked_info(model)  # it says what is wrong with the files
             raise
@@ -165,8 +173,13 @@ def _caught(read: Callable[[], T]) -> T | Problem:
 
 def _checked_info(model: Installed) -> ModelInfo:
     try:
-        return ModelInfo.of(check_model(model.path))
+        header = check_model(model.path)
+        if model.adapter:
+            check_adapter(model.adapter, f"of {model.name}", header)
     except SlotwiseError as error:
         # A blob's path tells a client nothing.
         message = error.message.replace(str(model.path), model.name)
         raise SlotwiseError(ErrorCode.BAD_MODEL, message, "model") from None
+    if model.chat_template:
+        header.metadata[_TEMPLATE] = model.chat_template
+    return ModelInfo.of(header)

@@ -75,19 +75,22 @@ class Service:
         if self.config.served and _plain(name) in self._served_names:
             return self.config.served
         check_name(name)
+        served = self.config.served
         if model := await self.catalog.find(name):
-            return model
+            # Under another spelling, it still has the adapter and template that it is served with.
+            is_served = served and (served.name, served.path) == (model.name, model.path)
+            return served if served and is_served and served.key != model.key else model
         way_out = "Get it with `slotwise pull`"
-        if served := self.config.served:
+        if served:
             way_out = f"Ask for {served.name!r}, or give that model this name with --alias"
         message = f"model {name!r} not found. {way_out}"
         raise SlotwiseError(ErrorCode.MODEL_NOT_FOUND, message, "model")
 
     def supervisor(self, model: Installed, keep_alive_s: float | None = None) -> Supervisor:
         """Starts loading the model if need be. Use the result before the next await."""
-        served = bool(self.config.served and self.config.served.path == model.path)
+        served = bool(self.config.served and self.config.served.key == model.key)
         if keep_alive_s is None:
-            resident = self.manager.resident(model.path)
+            resident = self.manager.resident(model)
             default_s = math.inf if served else self.config.keep_alive_s
             keep_alive_s = (resident and resident.keep_alive_s) or default_s
         return self.manager.use(model, keep_alive_s, pinned=served)

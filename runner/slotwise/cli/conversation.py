@@ -8,6 +8,7 @@ from msgspec.structs import asdict
 from slotwise.cli.console import escape_output
 from slotwise.cli.flags import GenerationFlags
 from slotwise.client.blocking import BlockingModel
+from slotwise.supervisor.output import label_probabilities
 from slotwise_protocol.errors import SlotwiseError
 from slotwise_protocol.messages import Delta
 from slotwise_protocol.request import Message, Options
@@ -16,6 +17,7 @@ from slotwise_protocol.request import Message, Options
 class Conversation:
     def __init__(self, model: BlockingModel, options: Options, flags: GenerationFlags) -> None:
         self._model = model
+        self._options = options
         self._history: list[Message] = []
         has_template = model.info.chat_template is not None
         self._raw = flags.raw or not (has_template or flags.system is not None)
@@ -66,15 +68,19 @@ class Conversation:
             if said:
                 self._history = [*turns, Message("assistant", "".join(d.text for d in said))]
                 print(flush=True)
-                _report(said)
+                _report(said, self._options)
 
 
-def _report(said: list[Delta]) -> None:
+def _report(said: list[Delta], options: Options) -> None:
     if shifts := said[-1].shifts:
         times = "once" if shifts == 1 else f"{shifts} times"
         _note(f"shifted {times}: the answer filled the window, so older tokens were dropped")
     if said[-1].finish_reason == "length":
         _note(f"cut off after {sum(len(delta.tokens) for delta in said):,} tokens")
+    if said[-1].finish_reason == "repetition":
+        _note("ended, as the answer only repeated itself; --no-stop-loops lets it go on")
+    if shares := label_probabilities(options, said[-1]):
+        _note(", ".join(f"{label}: {share:.3f}" for label, share in shares.items()))
 
 
 def _note(line: str) -> None:

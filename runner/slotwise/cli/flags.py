@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, is_dataclass
@@ -48,6 +49,12 @@ Replicas = Annotated[
 
 @dataclass
 class LoadingFlags:
+    lora: Annotated[
+        str | None, flag("--lora", "PATH", "A LoRA adapter: a PEFT folder or repo, or a GGUF file.")
+    ] = None
+    chat_template: Annotated[
+        Path | None, flag("--chat-template", "FILE", "Use this in place of the model's template.")
+    ] = None
     kv_tokens: Annotated[
         int | None, flag("--kv-tokens", "N", "Size of the KV pool that all requests share.")
     ] = None
@@ -69,12 +76,14 @@ class LoadingFlags:
     ] = None
 
     def settings(self, **more: Any) -> Settings:
+        from slotwise.client.loading import read_settings
+
         try:
             shares = [float(s) for s in self.tensor_split.split(",")] if self.tensor_split else []
         except ValueError:
             raise bad_flag("--tensor-split", "expected numbers, such as 3,1") from None
         with _naming_flag():
-            return Settings.checked(**asdict(self) | {"tensor_split": shares} | more)
+            return read_settings(asdict(self) | {"tensor_split": shares} | more)
 
 
 def _with_option_flags(group: type[_T]) -> type[_T]:
@@ -112,7 +121,7 @@ class GenerationFlags:
         bool | None, flag("--think/--no-think", None, "Whether a reasoning model thinks first.")
     ] = None
     schema: Annotated[
-        Path | None, flag("--schema", "FILE", "Answer in JSON that fits this JSON Schema.")
+        str | None, flag("--schema", "FILE|JSON", "Answer in JSON that fits this JSON Schema.")
     ] = None
     regex: Annotated[
         str | None, flag("--regex", "PATTERN", "Answer with text that matches, as a whole.")
@@ -154,11 +163,15 @@ class GenerationFlags:
     def _schema(self) -> JsonSchema | None:
         if self.schema is None:
             return None
+        # os.path.isfile, since Path's raises for text that is too long to be a name.
+        is_inline = self.schema.lstrip().startswith("{") and not os.path.isfile(self.schema)  # noqa: PTH113
+        text = self.schema if is_inline else _read("--schema", Path(self.schema))
         try:
             # Compact, so that a job outlives the reformatting of its schema.
-            return JsonSchema(msgspec.json.format(_read("--schema", self.schema), indent=-1))
+            return JsonSchema(msgspec.json.format(text, indent=-1))
         except (msgspec.DecodeError, RecursionError) as error:
-            raise bad_flag("--schema", f"{self.schema}: {error}") from None
+            cause = str(error) if is_inline else f"{self.schema}: {error}"
+            raise bad_flag("--schema", cause) from None
 
 
 def with_groups(command: Callable[..., None]) -> Callable[..., None]:

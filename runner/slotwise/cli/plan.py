@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from slotwise.cli.console import print_table
 from slotwise.cli.flags import LoadingFlags, ModelName, bad_flag, flag, with_groups
-from slotwise.cli.pull import fetch
+from slotwise.cli.pull import fetch_model
 
 if TYPE_CHECKING:
     from slotwise.placement.plan import MemoryPlan
@@ -38,7 +38,7 @@ def plan(
 
     settings = loading.settings()
     imagined = [] if gpus is None else _sizes_bytes(gpus)
-    found = anyio.run(ask_plan, fetch(model), settings, imagined)
+    found = anyio.run(ask_plan, *fetch_model(model, settings), imagined)
     if imagined:
         found = msgspec.structs.replace(found, warnings=[*found.warnings, _IMAGINED])
     if json:

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from typing import Annotated
 
@@ -10,6 +10,7 @@ import typer
 
 from slotwise.cli.console import print_table
 from slotwise.models.progress import Progress, progress_lines
+from slotwise.settings import Settings
 
 
 def pull(
@@ -25,8 +26,20 @@ def fetch(model: str, refresh: bool = False) -> Path:
     """Resolves a model, showing any download or conversion on stderr."""
     from slotwise.models.resolve import resolve
 
-    with _bar() if sys.stderr.isatty() else nullcontext(progress_lines()) as progress:
+    with _display() as progress:
         return resolve(model, progress, refresh=refresh)
+
+
+def fetch_model(model: str, settings: Settings) -> tuple[Path, Settings]:
+    """As `fetch`, for a model to load. Load it with the settings that come back."""
+    from slotwise.models.resolve import resolve_model
+
+    with _display() as progress:
+        return resolve_model(model, settings, progress)
+
+
+def _display() -> AbstractContextManager[Progress]:
+    return _bar() if sys.stderr.isatty() else nullcontext(progress_lines())
 
 
 @contextmanager

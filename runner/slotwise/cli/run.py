@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from slotwise.cli.flags import GenerationFlags, LoadingFlags, ModelName, bad_flag, with_groups
-from slotwise.cli.pull import fetch
+from slotwise.cli.pull import fetch_model
 
 
 @with_groups
@@ -35,7 +35,7 @@ def run(
         prompt = sys.stdin.buffer.read().decode("utf-8-sig")
     if prompt is not None and not prompt.strip():
         raise bad_flag("PROMPT", "it is empty")
-    thread = LoopThread(fetch(model), settings, use_uvloop=True, defaults=defaults)
+    thread = LoopThread(*fetch_model(model, settings), use_uvloop=True, defaults=defaults)
     with BlockingModel(thread) as loaded:
         conversation = Conversation(loaded, options, generation)
         if prompt is None:
@@ -47,8 +47,7 @@ def run(
 @with_groups
 def runner(model: ModelName, loading: LoadingFlags) -> None:
     """Run the runner alone, on standard input and output, for any supervisor."""
-    settings = loading.settings()
-    path = fetch(model)
+    path, settings = fetch_model(model, loading.settings())
     # A Python handler would wait for native code to return.
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
 

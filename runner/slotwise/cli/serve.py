@@ -9,8 +9,8 @@ from typing import Annotated, Any
 import typer
 
 from slotwise.api.duration import seconds
-from slotwise.cli.flags import LoadingFlags, Replicas, flag, with_groups
-from slotwise.cli.pull import fetch
+from slotwise.cli.flags import LoadingFlags, Replicas, bad_flag, flag, with_groups
+from slotwise.cli.pull import fetch_model
 from slotwise.cli.server_flags import AddressFlags, fall_back
 from slotwise.settings import Settings
 
@@ -86,14 +86,20 @@ def serve(
     from slotwise.models.installed import as_installed
 
     fall_back(context, address, serving, loading)
-    if serving.alias and model is None:
-        raise typer.BadParameter("it needs a MODEL to stand for", param_hint="--alias")
+    if model is None:
+        for name, value in (
+            ("--alias", serving.alias),
+            ("--lora", loading.lora),
+            ("--chat-template", loading.chat_template),
+        ):
+            if value:
+                raise bad_flag(name, "it needs a MODEL to apply to")
     settings = loading.settings(
         replicas=replicas,
         max_queue=serving.max_queue,
         load_timeout_s=math.inf if serving.load_timeout_s == 0 else serving.load_timeout_s,
     )
-    served = None if model is None else as_installed(model, fetch(model))
+    served = None if model is None else as_installed(model, *fetch_model(model, settings))
     typed = [model] if model and served and served.source != "file" else []
     config = ServerConfig(
         served=served,

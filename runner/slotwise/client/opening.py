@@ -10,10 +10,11 @@ import anyio
 from slotwise.client.blocking import BlockingModel
 from slotwise.client.host import LoopThread
 from slotwise.client.keywords import SettingsKeywords
+from slotwise.client.loading import read_settings
 from slotwise.client.model import Model, running
 from slotwise.models.installed import find
 from slotwise.models.progress import progress_lines
-from slotwise.models.resolve import resolve
+from slotwise.models.resolve import resolve, resolve_model
 from slotwise.request.defaults import NO_DEFAULTS, ModelDefaults
 from slotwise.settings import Settings
 from slotwise_protocol.errors import SlotwiseError
@@ -23,8 +24,7 @@ ModelName = str | os.PathLike[str]
 
 def load(model: ModelName, **settings: Unpack[SettingsKeywords]) -> BlockingModel:
     """A model that stays until it is closed or dropped, or the interpreter exits."""
-    checked = Settings.checked(**settings)
-    path = resolve(os.fspath(model), progress_lines())
+    path, checked = resolve_model(os.fspath(model), read_settings(settings), progress_lines())
     return BlockingModel(LoopThread(path, checked, defaults=model_defaults(model, checked)))
 
 
@@ -46,9 +46,8 @@ class ModelContext:
         self._model.close()
 
     async def __aenter__(self) -> Model:
-        settings = Settings.checked(**self._settings)
-        path = await anyio.to_thread.run_sync(
-            _fetch_until_cancelled, self._name, abandon_on_cancel=True
+        path, settings = await anyio.to_thread.run_sync(
+            _fetch_until_cancelled, self._name, self._settings, abandon_on_cancel=True
         )
         defaults = await anyio.to_thread.run_sync(model_defaults, self._name, settings)
         self._stack = AsyncExitStack()
@@ -77,11 +76,11 @@ def model_defaults(name: ModelName, settings: Settings) -> ModelDefaults:
     return ModelDefaults.of(model).under(settings.ctx)
 
 
-def _fetch_until_cancelled(model: ModelName) -> Path:
+def _fetch_until_cancelled(model: ModelName, settings: SettingsKeywords) -> tuple[Path, Settings]:
     show = progress_lines()
 
     def progress(what: str, done_bytes: int, total_bytes: int) -> None:
         anyio.from_thread.check_cancelled()
         show(what, done_bytes, total_bytes)
 
-    return resolve(os.fspath(model), progress)
+    return resolve_model(os.fspath(model), read_settings(settings), progress)

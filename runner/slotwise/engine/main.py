@@ -171,7 +171,7 @@ class Runner:
                 self._intake.ask(command, len(body))
 
     def _load_and_step(self) -> None:
-        files = ModelFiles(self._path)
+        files = ModelFiles(self._path, self._settings)
         if wanted := RunnerSettings.of(self._settings).fingerprint:
             files.check_same_as(wanted)
         # numpy reads the environment that `main` has set.

@@ -77,6 +77,7 @@ class LlamaBackend:
             warnings=model.warnings,
             reserved_bytes=devices[-1].pool_bytes + devices[-1].compute_bytes,
             kernels=str(plan.kernels),
+            reranks=model.reranks,
         )
 
     @classmethod

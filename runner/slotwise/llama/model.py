@@ -4,10 +4,12 @@ from pathlib import Path
 
 import llama_cpp
 
-from slotwise.llama.devices import REINSTALL
+from slotwise.llama.adapter import Adapter
+from slotwise.llama.build import amx_is_broken
+from slotwise.llama.native import REINSTALL
 from slotwise.llama.paging import FilePages
 from slotwise.llama.planning import placement_of, plan_model
-from slotwise.llama.weights import Weights, amx_is_broken
+from slotwise.llama.weights import Weights
 from slotwise.settings import Settings
 
 _BROKEN_AMX = (
@@ -22,6 +24,10 @@ class LlamaModel(Weights):
         super().__init__(path, placement_of(self.plan))
         # Bytes by device.
         self.buffers = self.log.buffers("model")
+        self._adapter = Adapter(self.pointer, Path(settings.lora)) if settings.lora else None
+        if self._adapter:
+            self.buffers += self._adapter.buffers
+        self.chat_template = settings.chat_template or self.chat_template
         self.weights_bytes = self.buffers.total()
         pages, chosen = FilePages(path), self.plan.kernels
         if chosen.formats or chosen.attention:
@@ -40,6 +46,14 @@ class LlamaModel(Weights):
         )
         slowed = amx_is_broken() and quantized and not (self.plan.gpus or chosen.formats)
         self.warnings = [*self.plan.warnings, *[_BROKEN_AMX] * slowed]
+
+    def new_context(
+        self, params: llama_cpp.llama_context_params
+    ) -> llama_cpp.llama_context_p | None:
+        context = super().new_context(params)
+        if context and self._adapter:
+            self._adapter.attach(context)
+        return context
 
     @property
     def mapped_bytes(self) -> int:

@@ -69,7 +69,7 @@ def write_record(record: RepoRecord) -> None:
         partial.write_bytes(msgspec.json.encode(record))
 
 
-def converted_path(folder: Path, name: str) -> Path:
+def converted_path(folder: Path, name: str, kind: str = CONVERTED_QUANT) -> Path:
     """Named after the source's files, so that a change to any of them converts it afresh."""
     digest = hashlib.sha256(str(CONVERTER_VERSION).encode())
     # sentence-transformers keeps each step, such as pooling, in a numbered folder.
@@ -78,7 +78,7 @@ def converted_path(folder: Path, name: str) -> Path:
             stat = file.stat()
             facts = (file.name, str(file.resolve()), stat.st_size, stat.st_mtime_ns)
             digest.update(repr(facts).encode())
-    return cache_root() / "converted" / digest.hexdigest()[:16] / f"{name}-{CONVERTED_QUANT}.gguf"
+    return cache_root() / "converted" / digest.hexdigest()[:16] / f"{name}-{kind}.gguf"
 
 
 @contextmanager

@@ -17,6 +17,7 @@ from pathlib import Path
 import msgspec
 
 from slotwise.models.cache import cache_root
+from slotwise.models.header import read_header
 from slotwise.models.names import HubName
 from slotwise.models.progress import Progress
 from slotwise_protocol.errors import ErrorCode, Problem, SlotwiseError
@@ -34,6 +35,20 @@ class Convert(msgspec.Struct, tag=True):
     target: str
 
 
+class DownloadAdapter(msgspec.Struct, tag=True):
+    name: HubName
+
+
+class ConvertAdapter(msgspec.Struct, tag=True):
+    folder: str
+    name: str
+    base: str
+    target: str
+
+
+ChildTask = Download | Convert | DownloadAdapter | ConvertAdapter
+
+
 class _ProgressReport(msgspec.Struct, tag=True):
     what: str
     done_bytes: int
@@ -45,7 +60,7 @@ class _Result(msgspec.Struct, tag=True):
     problem: Problem | None = None
 
 
-def run_in_child(task: Download | Convert, progress: Progress) -> Path:
+def run_in_child(task: ChildTask, progress: Progress) -> Path:
     command = [sys.executable, "-P", "-m", __name__, msgspec.json.encode(task).decode()]
     # A session of its own: Ctrl-C reaches only us, and the child is interrupted once.
     with subprocess.Popen(
@@ -101,17 +116,25 @@ class _Parent:
         os._exit(1)
 
 
-def _perform(task: Download | Convert, progress: Progress) -> Path:
-    if isinstance(task, Download):
-        from slotwise.models.download import download
+def perform(task: ChildTask, progress: Progress) -> Path:
+    """Imports only what this task needs."""
+    if isinstance(task, Download | DownloadAdapter):
+        from slotwise.models.download import download, download_adapter
 
-        return download(task.name, progress)
+        return (download if isinstance(task, Download) else download_adapter)(task.name, progress)
 
     from slotwise.models.convert.source import Source
-    from slotwise.models.convert.write import Conversion
 
-    Conversion.of(Source(Path(task.folder), task.folder)).write(Path(task.target), progress)
-    return Path(task.target)
+    folder, target = Path(task.folder), Path(task.target)
+    if isinstance(task, Convert):
+        from slotwise.models.convert.write import Conversion
+
+        Conversion.of(Source(folder, task.folder)).write(target, progress)
+    else:
+        from slotwise.models.convert.lora import convert_adapter
+
+        convert_adapter(Source(folder, task.name), read_header(Path(task.base)), target, progress)
+    return target
 
 
 def _main() -> None:
@@ -120,9 +143,9 @@ def _main() -> None:
     parent = _Parent()
     try:
         threading.Thread(target=parent.watch, daemon=True).start()
-        task = msgspec.json.decode(sys.argv[1], type=Download | Convert)
+        task = msgspec.json.decode(sys.argv[1], type=ChildTask)
         try:
-            reply = _Result(str(_perform(task, parent.progress)))
+            reply = _Result(str(perform(task, parent.progress)))
         except SlotwiseError as error:
             reply = _Result(problem=error.problem)
         except OSError as error:

@@ -1,34 +1,15 @@
 """Brings a repo's model onto the disk, converting it if need be, and records it."""
 
-import re
 from pathlib import Path
 
-from slotwise.models import cache
+from slotwise.models import adapter, cache
+from slotwise.models.adapter import PEFT_CONFIG, PEFT_WEIGHTS
 from slotwise.models.cache import CONVERTED_QUANT, CONVERTER_VERSION, CacheEntry
 from slotwise.models.header import check_model
 from slotwise.models.hub import HubRepo
 from slotwise.models.names import LATEST, HubName, Variant, choose_variant, variants_in
 from slotwise.models.progress import Progress
 from slotwise_protocol.errors import ErrorCode, SlotwiseError
-
-# All that the converter reads besides weights. With these it can refuse a model early.
-_SMALL_FILES = (
-    "config.json",
-    "generation_config.json",
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "tokenizer.model",
-    "sentencepiece.bpe.model",
-    "chat_template.jinja",
-    "chat_template.json",
-    "modules.json",
-    "sentence_bert_config.json",
-    "config_sentence_transformers.json",
-)
-# Of a step of sentence-transformers, such as 1_Pooling.
-_MODULE_CONFIG = re.compile(r"\d+_\w+/config\.json")
 
 
 def download(name: HubName, progress: Progress) -> Path:
@@ -55,10 +36,25 @@ def download(name: HubName, progress: Progress) -> Path:
     return entry.path
 
 
+def download_adapter(name: HubName, progress: Progress) -> Path:
+    """The PEFT folder in the hub's cache. One that is there is used without asking the hub."""
+    files = PEFT_CONFIG, PEFT_WEIGHTS
+    repo = HubRepo.in_cache(name.repo)
+    if not (repo and repo.files.issuperset(files)):
+        progress(f"Looking up {name.repo}", 0, 0)
+        repo = HubRepo.look_up(name.repo)
+    if name.tag != LATEST or not repo.files.issuperset(files):
+        advice = "For a GGUF adapter, download the file and give its path"
+        raise adapter.refusal(str(name), f"is no repo with {' and '.join(files)}. {advice}")
+    paths = [repo.download(file, progress) for file in files]
+    repo.keep("adapter")
+    return paths[0].parent
+
+
 def _check_convertible(name: HubName, repo: HubRepo) -> None:
-    if "adapter_config.json" in repo.files and "config.json" not in repo.files:
-        cause = "is an adapter, not a model. Use a repo that has it merged into its base"
-    elif not repo.files & {"model.safetensors", "model.safetensors.index.json"}:
+    if adapter.is_peft(repo.files):
+        raise adapter.not_a_model(repo.name, repo.download(PEFT_CONFIG))
+    if not repo.files & {"model.safetensors", "model.safetensors.index.json"}:
         cause = "has neither a GGUF model nor safetensors. Look for a repo whose name ends in -GGUF"
     elif name.tag not in (LATEST, CONVERTED_QUANT.lower()):
         cause = (
@@ -76,6 +72,7 @@ def _download_gguf(
     _require(repo, variant.files)
     force = old is not None and old.on_disk and not _is_valid(old.path)
     paths = [repo.download(file, progress, force) for file in variant.files]
+    repo.keep(variant.label)
     return CacheEntry(repo.revision, str(paths[0]))
 
 
@@ -84,20 +81,19 @@ def _download_and_convert(repo: HubRepo, old: CacheEntry | None, progress: Progr
     if old and (old.revision, old.converter_version) == current and _is_valid(old.path):
         return old
 
-    from slotwise.models.convert.source import Source
-    from slotwise.models.convert.weights import INDEX, SINGLE, weight_files
+    from slotwise.models.convert.source import Source, small_files
+    from slotwise.models.convert.weights import weight_files
     from slotwise.models.convert.write import Conversion
 
     _require(repo, ("config.json",))
-    wanted = _SMALL_FILES if SINGLE in repo.files else (*_SMALL_FILES, INDEX)
-    wanted += tuple(filter(_MODULE_CONFIG.fullmatch, sorted(repo.files)))
-    small = [repo.download(file) for file in wanted if file in repo.files]
+    small = [repo.download(file) for file in small_files(repo.files)]
     source = Source(small[0].parent, repo.name)
     conversion = Conversion.of(source)
     weights = tuple(weight_files(source))
     _require(repo, weights)
     for file in weights:
         repo.download(file, progress)
+    repo.keep()
     target = cache.converted_path(source.folder, repo.name.partition("/")[2])
     if not _is_valid(target):
         target.unlink(missing_ok=True)

@@ -13,6 +13,7 @@ from typing import NamedTuple
 from slotwise.models.cache import cache_root, locked, replacing
 from slotwise.models.progress import no_progress
 from slotwise.models.shards import shard_paths
+from slotwise.settings import Settings
 from slotwise_protocol.errors import ErrorCode, SlotwiseError
 
 _HEAD_BYTES = 16 << 20  # the metadata, with the vocabulary and the chat template
@@ -41,20 +42,24 @@ def stamps(files: Iterable[Path | int]) -> tuple[Stamp, ...]:
     return tuple(map(Stamp.of, map(os.stat, files)))
 
 
-def fingerprint(path: Path) -> str:
-    with closing(ModelFiles(path)) as files:
+def fingerprint(path: Path, settings: Settings | None = None) -> str:
+    """Of the weights, and of any adapter and chat template that `settings` put over them."""
+    with closing(ModelFiles(path, settings)) as files:
         return files.fingerprint
 
 
 class ModelFiles:
     """A model's files, held open, so that they stay the same ones if their names move."""
 
-    def __init__(self, path: Path) -> None:
-        self._path = path
+    def __init__(self, path: Path, settings: Settings | None = None) -> None:
+        settings = settings or Settings()
+        self._paths = [*shard_paths(path), *([Path(settings.lora)] if settings.lora else [])]
+        self._name = path.name + " or its adapter" * bool(settings.lora)
+        self._template = settings.chat_template or ""
         self._descriptors: list[int] = []
         try:
-            for shard in shard_paths(path):
-                self._descriptors.append(os.open(shard, os.O_RDONLY))
+            for file in self._paths:
+                self._descriptors.append(os.open(file, os.O_RDONLY))
             self._stamps = stamps(self._descriptors)
             # Journals and batches store this. Those written by 0.1.0 hold only the sample.
             self.fingerprint = self._sample() + self._checksum()
@@ -71,13 +76,13 @@ class ModelFiles:
         if self.fingerprint != wanted:
             raise SlotwiseError(
                 ErrorCode.UNAVAILABLE,
-                f"{self._path.name} was replaced, and is no longer the model that was asked for. "
+                f"{self._name} was replaced, and is no longer the model that was asked for. "
                 "Put that one back, or start slotwise again to use the new one",
             )
 
     def check_in_place(self) -> None:
         """Raises if the names now lead to other files, which libllama may then have opened."""
-        if [s.inode for s in stamps(shard_paths(self._path))] != [s.inode for s in self._stamps]:
+        if [s.inode for s in stamps(self._paths)] != [s.inode for s in self._stamps]:
             raise self._changed()
 
     def check_unwritten(self) -> None:
@@ -92,7 +97,7 @@ class ModelFiles:
             self._stamps = now
 
     def _changed(self) -> SlotwiseError:
-        return SlotwiseError(ErrorCode.RUNNER_DIED, f"{self._path.name} changed under its runner")
+        return SlotwiseError(ErrorCode.RUNNER_DIED, f"{self._name} changed under its runner")
 
     def _is_intact(self) -> bool:
         # Deleting a file changes its stamp too. Nobody can open it any more, so a sample will do.
@@ -105,7 +110,7 @@ class ModelFiles:
         return blake2b(shards.encode(), digest_size=8).hexdigest()
 
     def _sample(self) -> str:
-        digest = blake2b(digest_size=16)
+        digest = blake2b(self._template.encode(), digest_size=16)
         for descriptor in self._descriptors:
             size = os.fstat(descriptor).st_size
             digest.update(size.to_bytes(8))

@@ -24,6 +24,8 @@ _MAX_COUNTS = {"block_count": 512, "expert_count": 1024, "embedding_length": 1 <
 _STRING, _ARRAY = 8, 9
 # struct's format for each of GGUF's number types.
 _NUMBER_FORMATS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
+# The architectures of drafts for speculative decoding, which cannot run alone.
+_DRAFTS = ("dflash", "eagle3", "gemma4-assistant")
 _AGAIN = "Download it again."
 
 
@@ -47,6 +49,16 @@ class Header:
     @property
     def architecture(self) -> str:
         return str(self.metadata.get("general.architecture", ""))
+
+    @property
+    def head_size(self) -> int:
+        """Of an attention head, in a model whose layers are all alike."""
+
+        def number(key: str) -> int:
+            return int(self.metadata.get(f"{self.architecture}.{key}", 0))
+
+        heads = number("attention.head_count") or 1
+        return number("attention.key_length") or number("embedding_length") // heads
 
     @property
     def parameter_count(self) -> int:
@@ -95,7 +107,9 @@ def _complaint(header: Header) -> str | None:
     if kind in ("mmproj", "projector") or header.architecture == "clip":
         return "is a multimodal projector, not a model. Use the GGUF that it was published with."
     if kind == "adapter":
-        return "is a LoRA adapter, not a model. Merge it into its base with llama-export-lora."
+        return "is a LoRA adapter, not a model. Give its base as the model, and this with --lora."
+    if header.architecture in _DRAFTS:
+        return "only drafts tokens for another model. Use the GGUF that it was published with."
     if kind == "imatrix":
         return "is an importance matrix, not a model. Use a GGUF that it was published with."
     if not header.architecture:

@@ -1,12 +1,15 @@
 """The Hugging Face client, with its progress and its failures translated."""
 
+import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 
-from huggingface_hub import HfApi, errors
+from huggingface_hub import HfApi, constants, errors
+from huggingface_hub.file_download import repo_folder_name
 
 from slotwise.models.progress import Progress
 from slotwise_protocol.errors import ErrorCode, SlotwiseError
@@ -20,19 +23,51 @@ class HubRepo:
     name: str
     revision: str
     files: frozenset[str]
+    # The hub was not asked, so `files` are only those that its cache holds.
+    is_cached_copy: bool = False
 
     @classmethod
     def look_up(cls, name: str) -> "HubRepo":
+        if constants.is_offline_mode() and (cached := cls.in_cache(name)):
+            return cached
         # Not the tree API, which some mirrors lack.
-        with _translating_errors(name):
+        with translating_errors(name):
             info = HfApi().model_info(name, timeout=LISTING_TIMEOUT_S)
         files = frozenset(sibling.rfilename for sibling in info.siblings or [])
         # The hub's own spelling, so that a name in another case shares its downloads.
         name = info.id if info.id.lower() == name.lower() else name
         return cls(name, info.sha or "main", files)
 
+    @classmethod
+    def in_cache(cls, name: str) -> "HubRepo | None":
+        """What any tool has downloaded of a repo's main branch."""
+        wanted = _folder(name).name.lower()
+        for folder in sorted(Path(constants.HF_HUB_CACHE).glob("models--*")):
+            if folder.name.lower() == wanted and (snapshot := _main_snapshot(folder)):
+                paths = (path for path in snapshot.rglob("*") if path.is_file())
+                files = frozenset(path.relative_to(snapshot).as_posix() for path in paths)
+                return cls("/".join(folder.name.split("--")[1:]), snapshot.name, files, True)
+        return None
+
+    def keep(self, label: str | None = None) -> None:
+        """Points refs at what was downloaded, as `hf cache prune` deletes a revision with none.
+
+        `main` moves on with the repo, so files that are used in place get a ref by `label` too.
+        """
+        if self.is_cached_copy:
+            return
+        refs = _folder(self.name) / "refs"
+        refs.mkdir(exist_ok=True)
+        for ref in ["main", *([f"slotwise-{quote(label, safe='')}"] if label else [])]:
+            # Beside the refs, since the client takes every file among them for one.
+            partial = refs.with_name(f"ref-{os.getpid()}.partial")
+            partial.write_text(self.revision)
+            partial.replace(refs / ref)
+
     def download(self, file: str, progress: Progress | None = None, force: bool = False) -> Path:
-        with _translating_errors(self.name):
+        if self.is_cached_copy:
+            return _folder(self.name) / "snapshots" / self.revision / file
+        with translating_errors(self.name):
             path = HfApi().hf_hub_download(
                 self.name,
                 file,
@@ -41,6 +76,20 @@ class HubRepo:
                 tqdm_class=_bar(f"Downloading {Path(file).name}", progress),
             )
         return Path(path).absolute()
+
+
+def _folder(repo: str) -> Path:
+    return Path(
+        constants.HF_HUB_CACHE, repo_folder_name(repo_id=repo, repo_type="model")
+    ).absolute()
+
+
+def _main_snapshot(folder: Path) -> Path | None:
+    """A download by commit leaves no ref. The newest is then the best guess."""
+    snapshots = {path.name: path for path in folder.glob("snapshots/*")}
+    with suppress(OSError, KeyError):
+        return snapshots[(folder / "refs/main").read_text().strip()]
+    return max(snapshots.values(), key=lambda path: path.stat().st_mtime, default=None)
 
 
 def _bar(what: str, progress: Progress | None) -> Any:
@@ -71,7 +120,7 @@ def _bar(what: str, progress: Progress | None) -> Any:
 
 
 @contextmanager
-def _translating_errors(repo: str) -> Iterator[None]:
+def translating_errors(repo: str) -> Iterator[None]:
     try:
         yield
     except errors.GatedRepoError:

@@ -15,6 +15,7 @@ import msgspec
 from slotwise.models import cache, ollama
 from slotwise.models.names import parse_hub_name
 from slotwise.models.shards import shard_paths, unsplit_stem
+from slotwise.settings import Settings
 from slotwise_protocol.errors import SlotwiseError
 
 
@@ -30,8 +31,20 @@ class Installed:
     system: str | None = None
     messages: list[dict[str, Any]] = field(default_factory=list)
     template: str | None = None  # Ollama's Go template, which slotwise does not run.
+    adapter: Path | None = None
+    chat_template: str | None = None  # In place of the file's own.
     # Of its files. A listing of models leaves it out, as it takes reading them.
     fingerprint: str | None = None
+
+    @property
+    def key(self) -> tuple[Path, Path | None, str | None]:
+        """Models that agree in this share a runner."""
+        return self.path, self.adapter, self.chat_template
+
+    def over(self, settings: Settings) -> Settings:
+        """With this model's adapter and template, whichever `settings` have."""
+        lora = str(self.adapter) if self.adapter else None
+        return msgspec.structs.replace(settings, lora=lora, chat_template=self.chat_template)
 
     @property
     def identity(self) -> str:
@@ -68,17 +81,28 @@ def find_in_ollama(name: str) -> Installed | None:
     return _from_ollama(*found) if found else None
 
 
-def as_installed(name: str, path: Path) -> Installed:
-    """The model that a server starts with. `path` is what `name` resolved to."""
+def as_installed(name: str, path: Path, settings: Settings | None = None) -> Installed:
+    """The model that a server starts with. `resolve_model` gave `path` and `settings`."""
     from slotwise.models.fingerprint import fingerprint  # A listing does without its imports.
 
-    content = fingerprint(path)
+    settings = settings or Settings()
+    content = fingerprint(path, settings)
+    adapter, template = Path(settings.lora) if settings.lora else None, settings.chat_template
+    if not (model := installed_at(name, path)):
+        typed = Path(name).expanduser()
+        name = typed.resolve().name if typed.is_dir() else unsplit_stem(path.name)
+        model = _from_files(name, path, content, "file")
+    elif model.key != (path, adapter, template):
+        model = replace(model, digest=hashlib.sha256((model.digest + content).encode()).hexdigest())
+    return replace(model, adapter=adapter, chat_template=template, fingerprint=content)
+
+
+def installed_at(name: str, path: Path) -> Installed | None:
+    """The model of that name, unless the name resolved to another file, as a path does."""
     with suppress(SlotwiseError):
         if (model := find(name)) and model.path == path:
-            return replace(model, fingerprint=content)
-    typed = Path(name).expanduser()
-    name = typed.resolve().name if typed.is_dir() else unsplit_stem(path.name)
-    return replace(_from_files(name, path, content, "file"), fingerprint=content)
+            return model
+    return None
 
 
 def _pulled(record: cache.RepoRecord, label: str) -> Installed | None:
@@ -122,6 +146,7 @@ def _from_ollama(name: str, manifest: Path) -> Installed:
             system=content("system", b"").decode() or None,
             messages=msgspec.json.decode(content("messages", b"[]"), type=list[dict[str, Any]]),
             template=content("template", b"").decode(errors="replace") or None,
+            adapter=blobs.get("adapter"),
         )
     except (OSError, ValueError) as error:
         raise ollama.refusal(name, f"cannot be read ({error}). Run `ollama pull {name}`") from None

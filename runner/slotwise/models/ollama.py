@@ -46,16 +46,15 @@ def find_manifest(name: str) -> tuple[str, Path] | None:
 
 def blobs(name: str, manifest: Path, text: bytes) -> dict[str, Path]:
     """The files that a manifest's text lists, by their kind: model, params, system and so on."""
+    layers = msgspec.json.decode(text, type=_Manifest).layers or []
     found = {
         layer.media_type.removeprefix(_LAYER): (
             manifest.parents[4].absolute() / "blobs" / layer.digest.replace(":", "-")
         )
-        for layer in msgspec.json.decode(text, type=_Manifest).layers or []
+        for layer in layers
     }
-    if "adapter" in found:
-        raise refusal(
-            name, "has a LoRA adapter, which slotwise cannot apply. Use a GGUF with it merged in"
-        )
+    if sum(layer.media_type == f"{_LAYER}adapter" for layer in layers) > 1:
+        raise refusal(name, "has several LoRA adapters, and slotwise applies one. Merge the others")
     if "model" not in found:
         raise refusal(name, "has no GGUF weights here. Use a GGUF repo from Hugging Face")
     return found

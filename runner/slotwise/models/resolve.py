@@ -1,14 +1,42 @@
 """From what a user calls a model to a checked GGUF file. Everything here blocks."""
 
+import hashlib
 from pathlib import Path
 
-from slotwise.models import cache, ollama
-from slotwise.models.child import Convert, Download, run_in_child
-from slotwise.models.header import check_model
-from slotwise.models.installed import Installed, find, find_in_ollama
-from slotwise.models.names import parse_hub_name, variants_in
+from msgspec.structs import replace
+
+from slotwise.models import adapter, cache, ollama
+from slotwise.models.child import Convert, ConvertAdapter, Download, DownloadAdapter, run_in_child
+from slotwise.models.header import Header, check_model, read_header
+from slotwise.models.installed import Installed, find, find_in_ollama, installed_at
+from slotwise.models.names import HubName, parse_hub_name, variants_in
 from slotwise.models.progress import Progress, no_progress
+from slotwise.settings import Settings
 from slotwise_protocol.errors import ErrorCode, SlotwiseError
+
+
+def resolve_model(
+    name: str, settings: Settings, progress: Progress | None = None
+) -> tuple[Path, Settings]:
+    """The model's file, and the settings to load it with, whose `lora` is a checked GGUF."""
+    progress = progress or no_progress
+    # First, so that a slip in it is found before a long download.
+    given = _find_adapter(settings.lora, progress) if settings.lora else None
+    path = resolve(name, progress)
+    model = installed_at(name, path)
+    if model and model.adapter:
+        if given:
+            raise ollama.refusal(model.name, "has an adapter already. Use its base with --lora")
+        adapter.check_adapter(model.adapter, f"of {model.name}", read_header(path))
+        return path, replace(settings, lora=str(model.adapter))
+    if not (given and settings.lora):
+        return path, settings
+    base = read_header(path)
+    file = _converted_adapter(given, settings.lora, base, progress) if given.is_dir() else given
+    header = adapter.check_adapter(file, settings.lora, base)
+    repo = model.name.partition(":")[0] if model and model.source == "hub" else None
+    adapter.check_base_name(settings.lora, header, base, repo)
+    return path, replace(settings, lora=str(file))
 
 
 def resolve(name: str, progress: Progress | None = None, *, refresh: bool = False) -> Path:
@@ -49,6 +77,40 @@ def pull(name: str, progress: Progress | None = None) -> Installed:
     raise SlotwiseError(ErrorCode.MODEL_NOT_FOUND, f"{name} was removed meanwhile. Pull it again.")
 
 
+def _find_adapter(name: str, progress: Progress) -> Path:
+    """A PEFT folder, or a GGUF file."""
+    try:
+        path = Path(name).expanduser().absolute()
+        if path.name in (adapter.PEFT_CONFIG, adapter.PEFT_WEIGHTS) and path.is_file():
+            path = path.parent
+        if path.is_file() or (path / adapter.PEFT_CONFIG).is_file():
+            return path
+        if path.is_dir():
+            raise adapter.refusal(name, f"has no {adapter.PEFT_CONFIG}. Check the path")
+        # Such as runs/checkpont-500, which also has the form of a repo's name.
+        is_local = path.parent.is_dir()
+    except (OSError, RuntimeError) as error:  # RuntimeError: an unknown ~user.
+        raise adapter.refusal(name, f"cannot be opened ({error})") from None
+    if (hub_name := parse_hub_name(name)) and not (is_local or _must_be_path(name, hub_name)):
+        return run_in_child(DownloadAdapter(hub_name), progress)
+    raise adapter.refusal(name, "is not a file or a folder. Check the path")
+
+
+def _converted_adapter(folder: Path, name: str, base: Header, progress: Progress) -> Path:
+    """Bases that are laid out alike, such as two quants, share one file."""
+    layout = base.architecture, base.head_size, sorted((t.name, t.shape) for t in base.tensors)
+    kind = f"lora-{hashlib.sha256(repr(layout).encode()).hexdigest()[:8]}"
+    target = cache.converted_path(folder, Path(name).resolve().name, kind)
+    task = ConvertAdapter(str(folder), name, str(base.paths[0]), str(target))
+    return target if target.is_file() else run_in_child(task, progress)
+
+
+def _must_be_path(name: str, hub_name: HubName | None) -> bool:
+    if hub_name and hub_name.has_host:
+        return False
+    return name.startswith(("/", ".", "~")) or (name.endswith(".gguf") and ":" not in name)
+
+
 def _checked(model: Installed) -> Path:
     try:
         return check_model(model.path).paths[0]
@@ -61,7 +123,6 @@ def _local(name: str, progress: Progress) -> Path | None:
     hub_name = parse_hub_name(name)
     if not name or (hub_name and hub_name.has_host):
         return None
-    must_be_path = name.startswith(("/", ".", "~")) or (name.endswith(".gguf") and ":" not in name)
     try:
         # Not resolve(): shards are found by name, and the hub's cache links names to blobs.
         path = Path(name).expanduser().absolute()
@@ -72,7 +133,7 @@ def _local(name: str, progress: Progress) -> Path | None:
         cause = "holds no GGUF or safetensors model" if path.is_dir() else "is not a file"
     except (OSError, RuntimeError) as error:  # RuntimeError: an unknown ~user.
         cause = f"cannot be opened ({error})"
-    if must_be_path:
+    if _must_be_path(name, hub_name):
         raise SlotwiseError(ErrorCode.MODEL_NOT_FOUND, f"{name} {cause}. Check the path.")
     return None
 
@@ -87,6 +148,8 @@ def _in_folder(folder: Path, progress: Progress) -> Path | None:
         )
     if models:
         return folder / models[0]
+    if adapter.is_peft(files):
+        raise adapter.not_a_model(str(folder), folder / adapter.PEFT_CONFIG)
     if not any(file.endswith(".safetensors") for file in files):
         return None
     target = cache.converted_path(folder, folder.resolve().name)

@@ -36,7 +36,7 @@ class ResidentModel:
         others_bytes: Callable[["ResidentModel"], int],
     ) -> None:
         self.model = model
-        settings = RunnerSettings.of(settings, fingerprint=model.fingerprint)
+        settings = RunnerSettings.of(model.over(settings), fingerprint=model.fingerprint)
         self.supervisor = Supervisor(model.path, settings, self.touch, lambda: others_bytes(self))
         self.keep_alive_s = keep_alive_s
         self.used_at = time.monotonic()
@@ -91,12 +91,15 @@ class ModelManager:
         now = time.monotonic()
         return {name: error for name, (until, error) in self._failures.items() if now < until}
 
-    def resident(self, path: Path) -> ResidentModel | None:
-        return next((r for r in self.residents if r.model.path == path and not r.leaving), None)
+    def resident(self, model: Installed | Path) -> ResidentModel | None:
+        staying = (r for r in self.residents if not r.leaving)
+        if isinstance(model, Path):
+            return next((r for r in staying if r.model.path == model), None)
+        return next((r for r in staying if r.model.key == model.key), None)
 
     def use(self, model: Installed, keep_alive_s: float, pinned: bool = False) -> Supervisor:
         """The model's supervisor, which takes requests at once. Submit before the next await."""
-        resident = self.resident(model.path)
+        resident = self.resident(model)
         if resident and resident.model.fingerprint != model.fingerprint:
             self.unload(resident)  # its file has been replaced since it was loaded
         if resident is None or resident.leaving:
@@ -169,7 +172,7 @@ class ModelManager:
 
     def _next_to_evict(self, newcomer: ResidentModel) -> ResidentModel | None:
         loaded = {r: info for r in self.residents if (info := r.supervisor.info)}
-        twin = any(r.model.path == newcomer.model.path for r in loaded)
+        twin = any(r.model.key == newcomer.model.key for r in loaded)
         crowded = twin or len(loaded) >= self._max_models
         movable = [r for r in loaded if r.leaving or not r.pinned]
         if crowded and not movable:

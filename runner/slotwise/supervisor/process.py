@@ -199,6 +199,8 @@ class RunnerProcess:
         how = f"exit status {status}" if status >= 0 else f"{signal.strsignal(-status)}"
         if status == -signal.SIGKILL:
             how += ", perhaps for want of memory"
+        elif status == -signal.SIGILL:
+            how += "; llama-cpp-python may have been compiled for another CPU, so rebuild it here"
         last_words = self._stderr.decode(errors="replace").strip().splitlines()[-1:]
         return _died(f"died ({how})", *last_words, external=-status in _EXTERNAL_SIGNALS)
 

@@ -83,7 +83,7 @@ def _hub_shards(source: Path) -> Iterator[tuple[str, Path]]:
     from huggingface_hub import HfApi
     from huggingface_hub.errors import RemoteEntryNotFoundError
 
-    from slotwise.models.hub import LISTING_TIMEOUT_S, _translating_errors
+    from slotwise.models.hub import LISTING_TIMEOUT_S, translating_errors
 
     if len(source.parts) < 4 or source.parts[1] != "datasets":
         raise job_error(f"{name_of(source)}: the form is hf://datasets/ORG/NAME[@REVISION]/FILE")
@@ -91,7 +91,7 @@ def _hub_shards(source: Path) -> Iterator[tuple[str, Path]]:
     name, _, revision = name.partition("@")
     repo, revision, files = f"{org}/{name}", unquote(revision) or "main", ["/".join(pattern)]
     if not pattern or is_pattern(source):
-        with _translating_errors(f"datasets/{repo}"):
+        with translating_errors(f"datasets/{repo}"):
             info = HfApi().dataset_info(repo, revision=revision, timeout=LISTING_TIMEOUT_S)
         listed = sorted((each.rfilename for each in info.siblings or []), key=_in_counting_order)
         # One commit for all shards, even if the data set changes while they download.
@@ -101,7 +101,7 @@ def _hub_shards(source: Path) -> Iterator[tuple[str, Path]]:
             some = ", ".join(data[:_SHOWN_FILES]) + ", ..." * (len(data) > _SHOWN_FILES)
             raise job_error(f"no file matches {name_of(source)}; {repo} has {some or 'no data'}")
     for file in files:
-        with _translating_errors(f"datasets/{repo}"):
+        with translating_errors(f"datasets/{repo}"):
             try:
                 path = HfApi().hf_hub_download(repo, file, repo_type="dataset", revision=revision)
             except RemoteEntryNotFoundError:

@@ -1,0 +1,29 @@
+"""A LoRA adapter in libllama, and the memory that it takes."""
+
+import ctypes
+import os
+from collections import Counter
+from pathlib import Path
+
+import llama_cpp
+
+from slotwise.llama.log import Log
+from slotwise_protocol.errors import ErrorCode, SlotwiseError
+
+
+class Adapter:
+    """libllama frees it with its model."""
+
+    def __init__(self, model: llama_cpp.llama_model_p, path: Path) -> None:
+        pointer = llama_cpp.llama_adapter_lora_init(model, os.fsencode(path))
+        log = Log()
+        if not pointer:
+            log.raise_for_shortage()
+            raise SlotwiseError(ErrorCode.BAD_MODEL, f"cannot load {path.name}: {log.cause}")
+        self._pointer = pointer
+        # Bytes by device. Each matrix lies with the weights that it changes.
+        self.buffers: Counter[str] = log.buffers("LoRA")
+
+    def attach(self, context: llama_cpp.llama_context_p) -> None:
+        adapters = (llama_cpp.llama_adapter_lora_p_ctypes * 1)(self._pointer)
+        llama_cpp.llama_set_adapters_lora(context, adapters, 1, (ctypes.c_float * 1)(1))
