@@ -72,10 +72,12 @@ class GuardedKernels(Kernels):
 
 
 @contextmanager
-def rig(name, formats=(), threads=1):
+def rig(name, formats=(), threads=1, encoder=False):
     """Gives a graph, and a function that has our kernel compute one of its nodes, or gives None."""
     guards, workspace = Guards(), library(name).workspace
-    kernels = GuardedKernels(library(name), formats, attention=True, threads=threads)
+    kernels = GuardedKernels(
+        library(name), formats, attention=True, threads=threads, encoder=encoder
+    )
     kernels.guards = guards
     scratches = [workspace.scratch, workspace.inputs, *workspace.schedules]
 

@@ -93,8 +93,8 @@ def test_any_batch_over_any_cells(name, seed):
     np.testing.assert_allclose(got, wanted, rtol=0, atol=3e-5)
 
 
-def attend(name, threads, queries, keys, values, seen, change=lambda graph, node: None):
-    with rig(name, threads=threads) as (graph, compute):
+def attend(name, threads, queries, keys, values, seen, change=lambda *_: None, encoder=False):
+    with rig(name, threads=threads, encoder=encoder) as (graph, compute):
         pools = [graph.tensor(ggml.F16, pool.astype(np.float16)) for pool in (keys, values)]
         node = graph.attention([graph.tensor(ggml.F32, queries[None]), *pools], seen[None], 0.2)
         change(graph, node)
@@ -106,33 +106,52 @@ def operands(rng, tokens, cells, heads=2, width=32):
     return rng.normal(size=(tokens, heads, width)).astype("f"), *pools
 
 
+@pytest.mark.parametrize("seed", range(5))
+def test_an_encoder_s_inputs_side_by_side(name, seed):
+    rng = np.random.default_rng(seed)
+    lengths = rng.integers(1, (3, 20, 20, 70, 150)[seed], 4)
+    owners, kv_heads, group = np.repeat(range(4), lengths), 1 + seed % 3, 1 + seed % 2
+    key_width, value_width = ((32, 32), (16, 64), (64, 64), (80, 16), (512, 512))[seed]
+    queries = rng.normal(size=(len(owners), group * kv_heads, key_width)).astype("f")
+    keys, values = (
+        rng.normal(size=(len(owners), kv_heads, width)).astype(np.float16).astype("f")
+        for width in (key_width, value_width)
+    )
+    seen = owners[:, None] == owners
+    got = attend(name, THREADS[seed], queries, keys, values, seen, encoder=True)
+    np.testing.assert_allclose(got, reference(queries, keys, values, seen, 0.2), rtol=0, atol=3e-5)
+
+
+@pytest.mark.parametrize("encoder", [False, True])
 @pytest.mark.parametrize("threads", THREADS)
 @pytest.mark.parametrize("density", [0.02, 0.5, 1])
-def test_masks_with_no_pattern_and_tokens_that_see_nothing(name, threads, density):
+def test_masks_with_no_pattern_and_tokens_that_see_nothing(name, threads, density, encoder):
     """With all of them set, it is an embedder's."""
     rng = np.random.default_rng(1)
     data, seen = operands(rng, 45, 333), rng.random((45, 333)) < density
     seen[7] = False
-    got = attend(name, threads, *data, seen)
+    got = attend(name, threads, *data, seen, encoder=encoder)
     np.testing.assert_allclose(got, reference(*data, seen, 0.2), rtol=0, atol=1e-5)
 
 
+@pytest.mark.parametrize("encoder", [False, True])
 @pytest.mark.parametrize("pool", [1, 2])
 @pytest.mark.parametrize("fault", [np.nan, np.inf])
-def test_a_cell_that_overflowed_spoils_only_the_tokens_that_see_it(name, pool, fault):
+def test_a_cell_that_overflowed_spoils_only_the_tokens_that_see_it(name, pool, fault, encoder):
     rng = np.random.default_rng(2)
     data, seen = operands(rng, 8, 20), np.tri(8, 20, 12, bool)
     data[pool][17, 0, 3], data[0][..., 3] = fault, abs(data[0][..., 3])
     wanted = reference(data[0], *operands(np.random.default_rng(2), 8, 20)[1:], seen, 0.2)
-    got = attend(name, 1, *data, seen)
+    got = attend(name, 1, *data, seen, encoder=encoder)
     np.testing.assert_allclose(got[:10], wanted[:10], rtol=0, atol=1e-5)
     assert not np.isfinite(got[10:]).all(axis=1).any()
 
 
-def test_scores_far_apart_neither_overflow_nor_vanish(name):
+@pytest.mark.parametrize("encoder", [False, True])
+def test_scores_far_apart_neither_overflow_nor_vanish(name, encoder):
     rng = np.random.default_rng(3)
     (queries, keys, values), seen = operands(rng, 3, 400), np.ones((3, 400), bool)
-    got = attend(name, 3, queries * 1e5, keys, values, seen)
+    got = attend(name, 3, queries * 1e5, keys, values, seen, encoder=encoder)
     best = (queries.reshape(6, -1) @ keys[:, 0].T).argmax(1)
     np.testing.assert_allclose(got, values[best, 0], atol=1e-6)
 

@@ -63,9 +63,9 @@ _PIECES_A_THREAD = 3
 _BAND_WIDTH = 256
 _MAX_ROWS = TILE_TOKENS * MAX_GROUP_HEADS
 # Scores are in powers of two, which saves a product in each exponential.
-_LOG2_E = log2(e)
+LOG2_E = log2(e)
 # Finite, so that a row that has seen no cell yet can subtract it from itself.
-_NO_SCORE = -1e30
+NO_SCORE = -1e30
 
 
 class Attention(Structure):
@@ -260,7 +260,7 @@ class _Attending:
     def _begin(self, tile: Tile, head: _Head) -> None:
         """Scales the rows' queries, and empties their states."""
         sizes, queries, lanes = self._sizes, self._node.src[0], self._lanes
-        scale = self._params.scale * _LOG2_E
+        scale = self._params.scale * LOG2_E
         # A softcap needs tanh(score / softcap), which `_score` works out from exp of twice that.
         scale *= select(self._softcap != 0.0, 2.0 / self._softcap, 1.0)
         for member in loop(0, tile.tokens):
@@ -273,7 +273,7 @@ class _Attending:
                 for at in loop(0, sizes.key_width, lanes):
                     head.queries[row * sizes.key_width + at] = query.vector(at, lanes) * scale
                 state = self._state(head.bank, row)
-                state.best, state.total = _NO_SCORE, 0.0
+                state.best, state.total = NO_SCORE, 0.0
                 for at in loop(0, sizes.value_width, lanes):
                     _sums(state)[at] = splat(0.0, lanes)
 
@@ -333,7 +333,7 @@ class _Attending:
         across = lanes // rows
         viewers = tile.viewers + chunk.start
         cell_of_lane = [lane // rows for lane in range(lanes)]
-        best = Variable(splat(_NO_SCORE, lanes))
+        best = Variable(splat(NO_SCORE, lanes))
         for first in loop(0, cells, across):
             fetch_ahead(across)
             dots = [Variable(splat(0.0, lanes)) for _ in range(lanes)]
@@ -347,7 +347,7 @@ class _Attending:
             scores = Variable(sum_each(dots))
             with when(self._softcap != 0.0):
                 tanh = 1.0 - 2.0 / (exp2(select(scores > 60.0, 60.0, scores)) + 1.0)
-                scores.set(tanh * (self._softcap * _LOG2_E))
+                scores.set(tanh * (self._softcap * LOG2_E))
             seen = (viewers.vector(first, across).pick(cell_of_lane) & _by_row(bits, lanes)) != 0
             scores.set(select(seen & (vector_of(cell_of_lane) < cells - first), scores, -inf))
             self._lists.scores[first * rows] = scores
@@ -397,8 +397,8 @@ class _Attending:
             query_head = head * sizes.group + offset
             sink = Variable(-inf)
             with when(sinks.given):
-                sink.set(sinks.data.of(c_float)[query_head] * _LOG2_E)
-            best = Variable(maximum(sink, _NO_SCORE))
+                sink.set(sinks.data.of(c_float)[query_head] * LOG2_E)
+            best = Variable(maximum(sink, NO_SCORE))
             for bank in loop(first_bank, first_bank + sizes.parts):
                 best.set(maximum(self._state(bank, row).best, best))
             total = Variable(exp2(splat(sink - best, 1))[0])

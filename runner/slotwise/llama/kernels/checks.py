@@ -32,6 +32,7 @@ _TIMINGS = 7
 _AGREEMENT_TOKENS, _SPEED_TOKENS = (1, 13), (16, 128)
 _AGREEMENT_ROWS, _SPEED_ROWS = 64, 512
 _MOST_EXPERTS, _ATTENTION_CELLS = 3, 256
+_ROW_STEPS, _ROW_WIDTH = ("add", "mul", "norm", "gelu"), 128
 _OBJECT_HEADER_BYTES = 32
 # ggml's number for this kind of device.
 _ACCELERATOR = 3
@@ -73,7 +74,13 @@ def _choose(library: Library, header: Header, cell_type: int, ggml_repacks: bool
         trials["attention"] = [
             _Trial(partial(_attention, cell_type, s), (cell_type, *s)) for s in heads
         ]
-    faults = {name: _fault(library, name, some, ggml_repacks) for name, some in trials.items()}
+    encoder = header.metadata.get(f"{header.architecture}.attention.causal") is False
+    if heads and encoder:
+        # The row steps come and go with an encoder's attention.
+        trials["attention"] += [_Trial(partial(_row_step, name), ()) for name in _ROW_STEPS]
+    faults = {
+        name: _fault(library, name, some, ggml_repacks, encoder) for name, some in trials.items()
+    }
     return KernelPlan(
         library.isa.name,
         formats=[name for name in sorted(shapes) if not faults[name]],
@@ -101,11 +108,15 @@ def _attention_shapes(header: Header) -> Iterator[tuple[int, int, int]]:
                     yield heads // kv_heads, widths[0], widths[1]
 
 
-def _fault(library: Library, name: str, trials: list[_Trial], ggml_repacks: bool) -> str | None:
+def _fault(
+    library: Library, name: str, trials: list[_Trial], ggml_repacks: bool, encoder: bool
+) -> str | None:
     """Why the kernel for a format, or for attention, is to be left out. None if it is not."""
 
     def runners(graph: Graph, trial: _Trial, tokens: int) -> list[Callable[[], Array]]:
-        kernels = Kernels(library, {name} & FORMATS.keys(), name == "attention", threads=1)
+        kernels = Kernels(
+            library, {name} & FORMATS.keys(), name == "attention", threads=1, encoder=encoder
+        )
         graph.enter_context(closing(kernels))
         nodes = trial.build(graph, tokens)
         made = [graph.runner(node, threads=1) for node in nodes]
@@ -187,6 +198,16 @@ def _attention(
     scale = 0.02 / math.sqrt(widths[0])
     theirs, ours = (graph.attention([queries, *pools], mask, scale) for _ in range(2))
     return theirs, ours
+
+
+def _row_step(name: str, graph: Graph, tokens: int) -> tuple[c_void_p, c_void_p]:
+    rng = np.random.default_rng(0)
+    rows, row = (
+        graph.tensor(structs.F32, rng.normal(1, 2, (count, _ROW_WIDTH)).astype(np.float32))
+        for count in (tokens, 1)
+    )
+    operands = {"norm": [c_float(0.5)], "gelu": []}.get(name, [row])
+    return graph.op(name, rows, *operands), graph.op(name, rows, *operands)
 
 
 def check_layout() -> None:

@@ -2,8 +2,8 @@
 
     python -m slotwise.llama.kernels.compiler PART INSTRUCTION_SET CPU | xxd -r -p > part.o
 
-A part is a format's products, or the core: the hook and all else. Compiling apart keeps LLVM's
-memory, and any crash of its, out of the runner.
+A part is a format's products, what only encoders use, or the core: the hook and all else.
+Compiling apart keeps LLVM's memory, and any crash of its, out of the runner.
 """
 
 import sys
@@ -12,11 +12,11 @@ from typing import Any
 from llvmlite import binding as llvm
 from llvmlite import ir
 
-from slotwise.llama.kernels import attention, hook, products
+from slotwise.llama.kernels import attention, encoder_attention, hook, products, row_steps
 from slotwise.llama.kernels.formats import FORMATS
 from slotwise.llama.kernels.isa import INSTRUCTION_SETS, InstructionSet
 
-CORE = "core"
+CORE, ENCODER = "core", "encoder"
 
 
 def target_machine(isa: InstructionSet) -> Any:
@@ -34,6 +34,9 @@ def optimized(part: str, isa: InstructionSet, cpu: str) -> Any:
     if part == CORE:
         attention.record(module, isa)
         hook.record(module, isa)
+    elif part == ENCODER:
+        encoder_attention.record(module, isa)
+        row_steps.record(module)
     else:
         products.record(module, isa, FORMATS[part])
     for function in module.functions:

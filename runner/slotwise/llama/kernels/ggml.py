@@ -97,6 +97,14 @@ class ProductParams(Structure):
     _fields_ = (("precision", c_int32), ("hint", c_int32))
 
 
+class NormParams(Structure):
+    _fields_ = (("epsilon", c_float),)
+
+
+class UnaryParams(Structure):
+    _fields_ = (("function", c_int32),)
+
+
 class AttentionParams(Structure):
     _fields_ = (("scale", c_float), ("alibi", c_float), ("softcap", c_float))
 

@@ -15,8 +15,9 @@ from typing import Any
 
 from llvmlite import ir
 
-from slotwise.llama.kernels import attention, ggml, products
+from slotwise.llama.kernels import attention, encoder_attention, ggml, products
 from slotwise.llama.kernels.isa import InstructionSet
+from slotwise.llama.kernels.row_steps import ROW_STEP, WITH_OPERAND, RowSteps, Step
 from slotwise.llama.kernels.schedule import schedule_bytes
 from slotwise.llama.kernels.team import MAX_THREADS, Workspace, reserve
 from slotwise.llama.kernels.vectors import (
@@ -30,11 +31,15 @@ from slotwise.llama.kernels.vectors import (
     call,
     function,
     loop,
+    select,
     when,
 )
 from slotwise_protocol.errors import KERNEL_FAULT_STATUS
 
-OPERATIONS = ("NONE", "CPY", "MUL_MAT", "MUL_MAT_ID", "FLASH_ATTN_EXT", "CUSTOM")
+OPERATIONS = (
+    *("NONE", "CPY", "MUL_MAT", "MUL_MAT_ID", "FLASH_ATTN_EXT", "CUSTOM"),
+    *("ADD", "MUL", "NORM", "UNARY"),
+)
 _DEFAULT_HANDLER = 0
 
 
@@ -58,6 +63,14 @@ class Hook(Structure):
         ("is_host", c_void_p),
         # Null if attention is left to ggml.
         ("attend", c_void_p),
+        # Null unless the model is an encoder.
+        ("encoder_attend", c_void_p),
+        ("step_rows", c_void_p),
+        # ggml's code for GELU, among unary operations.
+        ("gelu", c_int64),
+        # The node whose row steps the next node may join, and the last node that has joined them.
+        ("steps_first", POINTER(ggml.Tensor)),
+        ("steps_last", POINTER(ggml.Tensor)),
         # Each count is also the number of the latest such piece of work.
         ("inputs_quantized", c_int64),
         ("inputs_format", c_int64),
@@ -80,6 +93,8 @@ def record(module: Any, isa: InstructionSet) -> None:
                 _offer_product(hook, node, isa)
             with when((operation == codes.FLASH_ATTN_EXT) & hook.attend.given & node.src[3].given):
                 _offer_attention(hook, node)
+            with when(hook.step_rows.given):
+                _offer_row_step(hook, node)
     _record_crash_handler(module)
 
 
@@ -135,13 +150,68 @@ def _offer_attention(hook: Pointer, node: Pointer) -> None:
         with when(known):
             number.set(_note(mask)[0])
         workspace = hook.workspace
-        room = reserve(workspace.scratch, attention.Sizes(node, hook.threads).scratch_bytes)
+        is_encoder = _all(
+            hook.encoder_attend.given & (softcap == 0.0) & ~node.src[4].given,
+            (keys.type == ggml.F16) & (values.type == ggml.F16),
+        )
+        scratch_bytes = select(
+            is_encoder,
+            hook.threads * encoder_attention.THREAD_BYTES,
+            attention.Sizes(node, hook.threads).scratch_bytes,
+        )
+        kernel = Pointer(select(is_encoder, hook.encoder_attend.address, hook.attend.address))
+        room = reserve(workspace.scratch, scratch_bytes)
         with when(room & reserve(workspace.schedules[number % 2], schedule_bytes(node))):
             _note(mask)[0] = number
             hook.masks_scheduled += ~known
-            taken = _take(hook, node, hook.attend).of(attention.Attention)
+            taken = _take(hook, node, kernel).of(attention.Attention)
             taken.scale, taken.softcap = scale, softcap
             taken.schedule, taken.makes_schedule = number % 2, ~known
+
+
+def _offer_row_step(hook: Pointer, node: Pointer) -> None:
+    """A node joins the steps of the one just before it, if it overwrites that one's rows.
+
+    Nothing else can then need those rows. A node that has joined is skipped by ggml.
+    """
+    source, last, step = node.src[0], hook.steps_last, Variable(0)
+    codes, done = hook.operations, Variable(0)
+    hook.steps_last = Pointer(Value(ADDRESS(None)))
+    with when(source.given):
+        # A tensor of a new graph may lie where the last one's did, but has not been offered.
+        follows = (source.address == last.address) & (source.flags & ggml.OFFERED != 0)
+        with when(follows & (source.data.address == node.data.address)):
+            done.set(hook.steps_first.op_params.of(RowSteps).steps)
+        with when(node.op == codes.NORM):
+            step.set(Step.NORM)
+        with when(node.op == codes.UNARY):
+            is_gelu = node.op_params.of(ggml.UnaryParams).function == hook.gelu
+            step.set(select(is_gelu, Step.GELU, step))
+        with when((node.op == codes.ADD) | (node.op == codes.MUL)):
+            operand = node.src[1]
+            fits = _is_matrix(operand) & (operand.ne[0] == node.ne[0])
+            fits &= (operand.ne[1] == 1) | (operand.ne[1] == node.ne[1])
+            # The first steps would overwrite an operand that is these very rows.
+            fits &= operand.data.address != source.data.address
+            addition = select(done == 0, Step.BIAS, Step.RESIDUAL)
+            addition = select(done > Step.BIAS, Step.SHIFT, addition)
+            step.set(select(fits, select(node.op == codes.ADD, addition, Step.SCALE), step))
+    with when(step != 0), when(_is_matrix(node) & _is_matrix(source)):
+        epsilon = node.op_params.of(ggml.NormParams).epsilon
+        joins = (done != 0) & (step > done)
+        with when(joins):
+            node.flags &= ~ggml.COMPUTED
+            hook.nodes_taken += 1
+        with when(~joins):
+            hook.steps_first = node
+            _take(hook, node, hook.step_rows).of(RowSteps).steps = 0
+        hook.steps_last, params = node, hook.steps_first.op_params.of(RowSteps)
+        params.steps |= step
+        with when(step == Step.NORM):
+            params.epsilon = epsilon
+        for index, each in enumerate(WITH_OPERAND):
+            with when(step == each):
+                params.operands[index] = node.src[1]
 
 
 def _take(hook: Pointer, node: Pointer, kernel: Pointer) -> Pointer:
@@ -166,6 +236,12 @@ def _is_dense(node: Pointer) -> Value:
     """Floats with no gaps, and at least one of them."""
     packed = (node.nb[axis + 1] == node.nb[axis] * node.ne[axis] for axis in range(3))
     return _all(_has_float_rows(node), ggml.row_count(node) > 0, *packed)
+
+
+def _is_matrix(tensor: Pointer) -> Value:
+    return _all(
+        _has_float_rows(tensor), tensor.ne[0] % ROW_STEP == 0, tensor.ne[2] * tensor.ne[3] == 1
+    )
 
 
 def _is_readable(pool: Pointer) -> Value:

@@ -11,7 +11,7 @@ from typing import Any
 
 from slotwise.llama import native
 from slotwise.llama.kernels import ggml
-from slotwise.llama.kernels.compiler import CORE
+from slotwise.llama.kernels.compiler import CORE, ENCODER
 from slotwise.llama.kernels.formats import FORMATS, Format
 from slotwise.llama.kernels.hook import OPERATIONS, Hook
 from slotwise.llama.kernels.library import Library
@@ -35,8 +35,12 @@ class Kernels:
         attention: bool,
         threads: int,
         on_packed: Callable[[int, int], None] = lambda start, size_bytes: None,
+        encoder: bool = False,
     ) -> None:
-        """`on_packed` is told of each span of weights that has been copied."""
+        """`on_packed` is told of each span of weights that has been copied.
+
+        An `encoder` has an attention of its own, and the row steps come with it.
+        """
         self._on_packed = on_packed
         self.packed_bytes = 0
         self._library = library
@@ -56,7 +60,11 @@ class Kernels:
             pack=ctypes.cast(self._on_first_use, c_void_p),
             is_host=ctypes.cast(native.function("backend_buffer_is_host"), c_void_p),
             attend=library.address(CORE, "attend") if attention else None,
+            gelu=operation_code("GELU", "unary_op_name"),
         )
+        if attention and encoder:
+            self.hook.encoder_attend = library.address(ENCODER, "attend")
+            self.hook.step_rows = library.address(ENCODER, "step_rows")
 
     def attach(self, context_params: Any) -> None:
         threads = context_params.n_threads, context_params.n_threads_batch
@@ -120,6 +128,6 @@ class Kernels:
         return start
 
 
-def operation_code(name: str) -> int:
-    names = (native.call("op_name", code, to=ctypes.c_char_p) for code in count())
+def operation_code(name: str, namer: str = "op_name") -> int:
+    names = (native.call(namer, code, to=ctypes.c_char_p) for code in count())
     return next(code for code, found in enumerate(names) if found == name.encode())
