@@ -2,6 +2,8 @@
 
 import json
 from contextlib import closing, contextmanager
+from functools import cache
+from itertools import chain
 
 from slotwise.engine.constraints import ConstraintCompiler
 from slotwise.engine.parser import OutputParser, ParsedDelta
@@ -18,30 +20,54 @@ class Masked(Exception):
 
 
 @contextmanager
-def recitals(path):
-    """Gives `recite(template's name, script, chat, constraint)`, for a model of byte tokens."""
+def recitals(path, templates=TEMPLATES):
+    """Gives `recite(template's name, script, chat, constraint)`, for a model of byte tokens.
+
+    With a `Random` for its script, the model writes anything that the grammars allow.
+    """
     with closing(LlamaModel(path, Settings())) as model:
         tokenizer = LlamaTokenizer(model.pointer)
-        formats = {name: ChatFormat(source, None, None) for name, source in TEMPLATES.items()}
-        rulebooks = {name: ConstraintCompiler(tokenizer, each) for name, each in formats.items()}
+
+        @cache
+        def compiler(name):
+            form = ChatFormat(templates[name], None, None)
+            return form, ConstraintCompiler(tokenizer, form)
 
         def recite(name, script, chat, constraint=None):
-            reading = formats[name].reading(chat, formats[name].render(chat))
-            rules = deep_thread(rulebooks[name].rules, constraint, reading).result()
-            return _read(OutputParser(tokenizer, (), rules, str), script, min(tokenizer.end_tokens))
+            form, grammars = compiler(name)
+            reading = form.reading(chat, form.render(chat))
+            rules = deep_thread(grammars.rules, constraint, reading).result()
+            parser, end = OutputParser(tokenizer, (), rules, str), min(tokenizer.end_tokens)
+            tokens = script.encode() if isinstance(script, str) else _noise(parser, script)
+            return _read(parser, tokens, end)
 
         yield recite
 
 
-def _read(parser, script, end):
+def _noise(parser, random):
+    """Bytes that the grammar allows. It often tries to close a string or a tag."""
+    closers, wanted = ['<|"|>', "</arg_value>", "</｜DSML｜parameter>", '"', "]", "}"], b""  # noqa: RUF001
+    while not parser.stopped:
+        mask = int.from_bytes(parser.matcher.allowed(), "little")
+        allowed = [byte for byte in range(256) if mask >> byte & 1]
+        if not wanted and random.random() < 0.3:
+            wanted = random.choice(closers).encode()
+        if not wanted or wanted[0] not in allowed:
+            wanted = bytes([random.choice(allowed)])
+        yield wanted[0]
+        wanted = wanted[1:]
+
+
+def _read(parser, tokens, end):
     """Returns the reasoning, the text, and each call's name and arguments."""
-    said, data = [], script.encode()
-    for at, token in enumerate([*data, end]):
+    said, data = [], []
+    for token in chain(tokens, [end]):
+        data.append(token % 256)
         if parser.stopped and token == end:
             break
         if matcher := parser.matcher:
             if not matcher.allowed()[token // 8] >> token % 8 & 1:
-                raise Masked(data[: at + 1][-200:])
+                raise Masked(bytes(data[-200:]))
             matcher.take(token)
         if token != end:
             said.append(parser.push(token))

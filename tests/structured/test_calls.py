@@ -1,5 +1,7 @@
 """Tool calls in each format, on a real runner."""
 
+# ruff: noqa: RUF001 (DeepSeek's tags have full-width bars)
+
 import json
 import re
 
@@ -30,6 +32,16 @@ TWO_CALLS = {
     "nemo": f'[TOOL_CALLS][{{"name": "weather", "arguments": {ARGUMENTS}}}, '
     '{"name": "clock", "arguments": {}}]',
     "mistral": f"[TOOL_CALLS]weather[ARGS]{ARGUMENTS}[TOOL_CALLS]clock[ARGS]{{}}",
+    "gemma": f'<|tool_call>call:weather{{city:<|"|>{CITY}<|"|>,days:2}}<tool_call|>'
+    "<|tool_call>call:clock{}<tool_call|>",
+    "glm": f"<tool_call>weather<arg_key>city</arg_key><arg_value>{CITY}</arg_value>"
+    "<arg_key>days</arg_key><arg_value>2</arg_value></tool_call><tool_call>clock</tool_call>",
+    "dsml": '<｜DSML｜tool_calls>\n<｜DSML｜invoke name="weather">\n'
+    f'<｜DSML｜parameter name="city" string="true">{CITY}</｜DSML｜parameter>\n'
+    '<｜DSML｜parameter name="days" string="false">2</｜DSML｜parameter>\n</｜DSML｜invoke>\n'
+    '<｜DSML｜invoke name="clock">\n</｜DSML｜invoke>\n</｜DSML｜tool_calls>',
+    "deepseek": f"<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>weather<｜tool▁sep｜>{ARGUMENTS}"
+    "<｜tool▁call▁end｜><｜tool▁call▁begin｜>clock<｜tool▁sep｜>{}<｜tool▁call▁end｜><｜tool▁calls▁end｜>",
 }
 BOTH = [("weather", ARGUMENTS), ("clock", "{}")]
 # Noise seldom ends a string by itself.
@@ -47,7 +59,7 @@ def called(choice):
 @pytest.fixture(scope="module", params=TWO_CALLS)
 async def caller(request, tmp_path_factory):
     async with actor(request.param, tmp_path_factory.mktemp("caller")) as opened:
-        opened.name, opened.script = request.param, TWO_CALLS[request.param]
+        opened.script = TWO_CALLS[request.param]
         yield opened
 
 
@@ -90,9 +102,9 @@ async def test_a_call_that_goes_wrong_is_kept_valid(caller):
 
 
 async def test_a_call_that_is_cut_off_says_so(caller):
-    choice = await caller.say(
-        caller.script, offer(), max_tokens=len(caller.script.split("ü")[0]) - 2
-    )
+    await caller.say(caller.script, offer())
+    whole = [token for delta in caller.deltas for token in delta.tokens]
+    choice = await caller.say(caller.script, offer(), max_tokens=whole.index(ord("Z")) + 1)
     assert (choice.text, choice.finish_reason) == ("", "length")
     assert ARGUMENTS.startswith(choice.tool_calls[0].arguments)
 

@@ -11,6 +11,7 @@ WAYS = {
     "hermes": ("<think>\n", "\n</think>\n\n", ":<think>\n\n</think>\n\n"),
     "xml": ("", "\n</think>\n\n", ":<think>\n\n</think>\n\n"),
     "mistral": ("[THINK]", "[/THINK]", ":[THINK][/THINK]"),
+    "gemma": ("<|channel>thought\n", "\n<channel|>", ":<|channel>thought\n<channel|>"),
 }
 
 
@@ -105,3 +106,56 @@ async def test_a_continued_message_goes_on_thinking_only_if_it_was(thinker):
 async def test_a_text_prompt_is_never_parsed(thinker):
     script = "<think>a</think><tool_call>"
     assert (await thinker.say(script, Text("<think>"))).text == script
+
+
+def overlong(thinker, thought, answer):
+    """A script that would go on thinking, where the closing tag must be put in its mouth."""
+    tag = thinker.close.rstrip()
+    return thinker.open.strip() + thought + "." * len(tag) + thinker.close[len(tag) :] + answer
+
+
+@pytest.mark.parametrize("most", [0, 5])
+async def test_thinking_is_closed_at_its_limit_so_that_an_answer_comes(thinker, most):
+    script = overlong(thinker, "abcde"[:most], "A")
+    for constraint in None, Regex("A"), OneOf(("A",)):
+        choice = await thinker.say(script, ask(), max_thinking=most, constraint=constraint)
+        assert (choice.reasoning, choice.text) == ("abcde"[:most], "A")
+        assert choice.finish_reason == "stop"
+    chat = ask(tools=[CLOCK], forced_tool="clock")
+    choice = await thinker.say(script, chat, max_thinking=most, logprobs=0)
+    assert (choice.reasoning, choice.tool_calls[0].name) == ("abcde"[:most], "clock")
+    assert len(choice.scores) == len(choice.tokens)
+
+
+async def test_the_limit_lets_a_character_end_and_leaves_room_for_the_answer(thinker):
+    choice = await thinker.say(overlong(thinker, "a🙂", "A"), ask(), max_thinking=2)
+    assert (choice.reasoning, choice.text) == ("a🙂", "A")
+    script = overlong(thinker, "x" * 40, "A")
+    await thinker.say("", ask(), max_tokens=1)
+    for room in {"max_tokens": 80}, {"window": len(thinker.prompt_ids) + 80}:
+        choice = await thinker.say(script, ask(), max_thinking=999, **room)
+        assert (choice.reasoning, choice.text) == ("x" * 40, "A")
+
+
+async def test_a_model_that_was_cut_short_neither_thinks_on_nor_leaks_a_tag(thinker):
+    tag = thinker.open.strip() or "<think>"
+    answer = f"A{thinker.close.strip()}B{tag}{'.' * len(thinker.close.rstrip())}C"
+    choice = await thinker.say(overlong(thinker, "abc", answer), ask(), max_thinking=3)
+    assert (choice.reasoning, choice.text) == ("abc", "ABC")
+
+
+async def test_a_limit_that_is_not_reached_changes_nothing(thinker):
+    script = f"{thinker.open}abc{thinker.close}A"
+    assert await thinker.say(script, ask(), max_thinking=30) == await thinker.say(script, ask())
+    for prompt in ask(think=False), Text("?"):
+        assert (await thinker.say("plain", prompt, max_thinking=0)).text == "plain"
+
+
+async def test_a_crash_in_or_after_the_forced_tag_changes_nothing(thinker):
+    if thinker.name == "hermes":
+        # With scores each token is sampled, so the runner can be made to crash within the tag.
+        script, options = overlong(thinker, "abcde", "AB"), {"max_thinking": 5, "logprobs": 0}
+        whole = await thinker.say(script, ask(), **options)
+        again = await thinker.say(script, ask(), [b"e...", b"A"], **options)
+        assert (again.reasoning, again.text, again.tokens) == ("abcde", "AB", whole.tokens)
+        assert thinker.model.restarts == 2

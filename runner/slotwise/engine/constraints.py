@@ -16,12 +16,11 @@ from slotwise.engine.backend import Tokenizer
 from slotwise.engine.grammar import Grammar, GrammarCompiler
 from slotwise.engine.labels import Labels
 from slotwise.text import lark, schema
-from slotwise.text.arguments import Arguments
+from slotwise.text.arguments import Fields
 from slotwise.text.calls import CallFormat, CallRule, Openings
 from slotwise.text.chat import ChatFormat
 from slotwise.text.schema import Unenforceable
-from slotwise.text.thinking import Tags
-from slotwise.text.xml_arguments import Fields
+from slotwise.text.thinking import ChannelTags, Tags
 from slotwise_protocol.errors import Problem, SlotwiseError
 from slotwise_protocol.messages import Reading, Thinking
 from slotwise_protocol.request import Constraint, JsonSchema, OneOf, Regex, Tool
@@ -54,18 +53,24 @@ class OutputRules:
 
     # Control tokens that are part of a tag, and so are read as their text.
     tag_tokens: frozenset[int]
+    # None unless the prompt is a chat that has tags to read.
     tags: Tags | None
     thinking: Thinking
     calls: ToolGrammar | None
+    # Whether the answer must be calls.
+    required: bool
     # The grammars that the answer may follow from its start, and the labels that it may be.
     answers: tuple[Grammar, ...]
     labels: Labels | None
-    # For a bound answer, the grammars of the tag that opens the thinking and of the gap after it.
+    # By name, the grammars of the markup around the thinking, where the model is held to it.
     literals: dict[str, Grammar]
+    # The tokens that end the thinking, and those of markup that an answer must not have.
+    closing: tuple[int, ...]
+    markup_tokens: tuple[int, ...]
 
     @property
     def bound(self) -> bool:
-        return bool(self.answers or self.labels)
+        return bool(self.answers or self.labels or self.required)
 
 
 class ConstraintCompiler:
@@ -83,7 +88,7 @@ class ConstraintCompiler:
         """All is compiled here, and a request holds what it needs until it ends."""
         if constraint is None and reading is None:
             return None
-        rules = self._cached(constraint, reading or Reading())
+        rules = self._cached(constraint, reading)
         if isinstance(rules, Problem):
             raise SlotwiseError.of(rules)
         for grammar in (*rules.answers, *([rules.calls.grammar] if rules.calls else ())):
@@ -101,7 +106,7 @@ class ConstraintCompiler:
         return self._grammars is not None and self._grammars.source_bytes > MAX_HELD_SOURCE_BYTES
 
     def _rules_or_problem(
-        self, constraint: Constraint | None, reading: Reading
+        self, constraint: Constraint | None, reading: Reading | None
     ) -> OutputRules | Problem:
         """A refusal is cached too, as every row of a job may bring the same bad schema."""
         try:
@@ -109,24 +114,36 @@ class ConstraintCompiler:
         except SlotwiseError as refusal:
             return refusal.problem
 
-    def _rules(self, constraint: Constraint | None, reading: Reading) -> OutputRules:
-        answers, labels, calls, literals = [], None, None, {}
+    def _rules(self, constraint: Constraint | None, reading: Reading | None) -> OutputRules:
+        tags, reading = self._format.tags if reading else None, reading or Reading()
+        answers, labels, calls = [], None, None
         if isinstance(constraint, OneOf):
             labels = Labels(self._tokenizer, _within_limits(constraint.choices))
         elif constraint is not None:
             with self._compiling("constraint") as compile_:
                 answers.append(_compiled(constraint, compile_))
+        bound = reading.required or constraint is not None
         if reading.tools:
             calls = self._calls(replace(reading, thinking="none", required=False))
             if reading.required:
                 answers, labels = [], None
-            if reading.required or constraint is not None:
+            # With channels, a call begins in a header and never in the answer.
+            if bound and not isinstance(tags, ChannelTags):
                 answers.append(self._literal(*calls.openings.proper))
-        tags, thinking = self._format.tags, reading.thinking
-        if (answers or labels) and tags and thinking != "none":
-            literals = {text: self._literal(text) for text in (tags.open, tags.gap) if text}
+        texts = tags.literals(bound and reading.thinking != "none") if tags else {}
+        closing = self._tokenizer.encode(tags.before_close + tags.close) if tags else []
+        strays = map(self._tokenizer.encode, tags.strays if tags else ())
         return OutputRules(
-            self._tag_tokens, tags, thinking, calls, tuple(answers), labels, literals
+            tag_tokens=self._tag_tokens,
+            tags=tags,
+            thinking=reading.thinking,
+            calls=calls,
+            required=reading.required,
+            answers=tuple(answers),
+            labels=labels,
+            literals={name: self._literal(*each) for name, each in texts.items()},
+            closing=tuple(closing),
+            markup_tokens=tuple(tokens[0] for tokens in strays if len(tokens) == 1),
         )
 
     def _offered(self, reading: Reading) -> ToolGrammar:
@@ -158,9 +175,10 @@ class ConstraintCompiler:
 
     @cached_property
     def _tag_tokens(self) -> frozenset[int]:
-        form = self._format.calls
-        tags = (*(self._format.tags or ()), form.write("a", "") + form.between)
-        tokens = {token for tag in tags for token in self._tokenizer.encode(tag)}
+        texts = [self._format.calls.markup]
+        if tags := self._format.tags:
+            texts += tags.open, tags.close, *tags.strays
+        tokens = {token for text in texts for token in self._tokenizer.encode(text)}
         return frozenset(token for token in tokens if not self._tokenizer.piece(token))
 
     def _indexed(self) -> GrammarCompiler:
@@ -231,14 +249,18 @@ def compile_calls(reading: Reading, form: CallFormat, compile_: Compile) -> Tool
     def rule(index: int, attempt: _Attempt) -> CallRule:
         parameters = _parameters(attempt.tool)
         schema.narrow(parameters, ranged)
-        arguments = Arguments(parameters, f"t{index}", attempt.ordered, attempt.lenient)
+        arguments = form.syntax.builder(parameters, f"t{index}", attempt.ordered, attempt.lenient)
         with schema.checking_types():
             return form.rule(attempt.tool.name, arguments)
+
+    def attempts(tool: Tool) -> Iterator[_Attempt]:
+        in_order = tool.strict and form.syntax.keeps_order
+        return _attempts(tool, tool.strict or reading.named, in_order, compile_)
 
     def best_rule(index: int, tool: Tool) -> CallRule:
         try:
             _parameters(tool)
-            for attempt in _attempts(tool, reading.named, compile_):
+            for attempt in attempts(tool):
                 try:
                     compile_(form.grammar([made := rule(index, attempt)], reading.parallel))
                     return made
@@ -249,7 +271,7 @@ def compile_calls(reading: Reading, form: CallFormat, compile_: Compile) -> Tool
             raise Unenforceable(f"{tool.name}: {cause}") from None
 
     try:
-        firsts = (next(_attempts(tool, reading.named, compile_)) for tool in tools)
+        firsts = (next(attempts(tool)) for tool in tools)
         rules = [rule(index, attempt) for index, attempt in enumerate(firsts)]
         grammar = compile_(form.grammar(rules, reading.parallel))
     except Unenforceable:
@@ -270,10 +292,10 @@ def located(cause: Unenforceable, text: str, compile_: Compile) -> Unenforceable
     return Unenforceable(next(_drop_faults(schema.parsed(text), compile_), str(cause)))
 
 
-def _attempts(tool: Tool, named: bool, compile_: Compile) -> Iterator[_Attempt]:
+def _attempts(tool: Tool, exact: bool, in_order: bool, compile_: Compile) -> Iterator[_Attempt]:
     """The ways to enforce a tool's schema, best first."""
-    if tool.strict or named:
-        for ordered in (True,) if tool.strict else (False, True):
+    if exact:
+        for ordered in (True,) if in_order else (False, True):
             yield _Attempt(tool, ordered, lenient=False)
         return
     yield _Attempt(tool, ordered=False, lenient=True)

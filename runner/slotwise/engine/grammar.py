@@ -1,7 +1,7 @@
 """Grammars through llguidance: which tokens may come next."""
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
@@ -156,6 +156,8 @@ class GrammarMatcher:
         self._tokens: list[int] = []
         self._fault = ""
         self._mask = b""
+        # Tokens that it allows only where nothing else fits.
+        self.avoided: Collection[int] = ()
 
     @property
     def done(self) -> bool:
@@ -175,7 +177,7 @@ class GrammarMatcher:
 
     def allowed(self) -> bytes:
         """A bit for each token. After a fault it is meaningless, and `take` will raise."""
-        self._mask = self._mask or self._computed_mask()
+        self._mask = self._mask or _without(self._computed_mask(), self.avoided)
         return self._mask
 
     def only_token(self) -> int | None:
@@ -217,3 +219,35 @@ class GrammarMatcher:
             position.compiled, position.matcher = fresh.compiled, fresh.matcher
             position.matcher.consume_tokens(self._tokens)
         return fresh is not None
+
+
+class Dictation:
+    """Stands in for a matcher where exactly these tokens must come."""
+
+    done = False
+
+    def __init__(self, tokens: Sequence[int], vocabulary: int) -> None:
+        # Those that are yet to come.
+        self.tokens = list(tokens)
+        self._mask_bytes = -(-vocabulary // 8)
+
+    def allowed(self) -> bytes:
+        return (1 << self.tokens[0]).to_bytes(self._mask_bytes, "little")
+
+    def only_token(self) -> int:
+        return self.tokens[0]
+
+    def take(self, token: int) -> None:
+        # Only a replay can differ, in a window that leaves less room for thinking than the first.
+        if token != self.tokens.pop(0):
+            cause = "the model was restarted, and cannot go on with this answer. Send it again"
+            raise SlotwiseError(ErrorCode.UNAVAILABLE, cause)
+
+
+def _without(mask: bytes, tokens: Collection[int]) -> bytes:
+    if not tokens:
+        return mask
+    bits = bytearray(mask)
+    for token in tokens:
+        bits[token // 8] &= ~(1 << token % 8)
+    return bytes(bits) if bits.count(0) < len(bits) else mask

@@ -8,9 +8,10 @@ longer write an earlier one. Here objects, and what holds them, become rules of 
 import json
 from collections.abc import Collection, Iterator, Mapping
 from hashlib import blake2b
-from typing import Any
+from typing import Any, NamedTuple
 
 from slotwise.text import lark
+from slotwise.text.scanner import Scan, Scanner, Sink
 from slotwise.text.schema.tree import Schema, Unenforceable, assertions, references, target_of
 from slotwise.text.schema.values import is_unbounded
 
@@ -27,6 +28,8 @@ _KEY = r'/"([^"\\\x00-\x1f\x7f]|\\["\\bfnrt])*"/'
 
 class Arguments:
     """Gathers the rules for one tool. `lenient` skips the keywords that cannot be enforced."""
+
+    comma = '", "'
 
     def __init__(self, root: Schema, prefix: str, ordered: bool, lenient: bool) -> None:
         self.root = root
@@ -59,8 +62,14 @@ class Arguments:
         return expressions[0] if len(expressions) == 1 else self.named(" | ".join(expressions))
 
     def named(self, body: str, terminal: bool = False) -> str:
-        name = f"v{blake2b(body.encode(), digest_size=10).hexdigest()}"
+        name = f"v{_digest(body)}"
         return self._add(name.upper() if terminal else name, body)
+
+    def shortest(self, regex: str) -> str:
+        """The expression for text that ends as soon as it matches."""
+        name = f"s{_digest(regex)}"
+        self._add(f"{name}[lazy]", regex)
+        return name
 
     def branches(self, start: Any) -> Iterator[Schema]:
         """The subschemas of which a value must fit one, past references and unions."""
@@ -149,7 +158,7 @@ class Arguments:
             simple = all(type(each) is int for each in counts) and counts[1] > 1
             if simple and 0 <= least <= counts[1] <= _MAX_COUNTED_ITEMS and _has_items(node):
                 item, upper = self.value(node["items"]), "" if most is None else most - 1
-                items = f'({item} (", " {item}){{{max(least - 1, 0)},{upper}}})'
+                items = f"({item} ({self.comma} {item}){{{max(least - 1, 0)},{upper}}})"
                 return f'"[" {items} "]"' if least else f'"[" {items}? "]"'
         if self.lenient and node.get("type") == "number" and is_unbounded(node):
             # With a range there is no exponent, and 1e-5 would be cut to 1.
@@ -157,15 +166,17 @@ class Arguments:
         return self._as_json_rule(node)
 
     def _object(self, keys: dict[str, Any], required: Collection[str], others: Any) -> str:
+        entries = {key: f"{self._key(key)} {self.value(each)}" for key, each in keys.items()}
+        other = "" if others is False else f"{self._other_key(keys)} {self.value(others)}"
+        return f'"{{" {self.members(entries, required, other, self.comma)} "}}"'
+
+    def _key(self, key: str) -> str:
         # Use the same lexemes as %json does, since the lexer takes the longest that matches.
-        quoted = {key: lark.literal(json.dumps(key, ensure_ascii=False)) for key in keys}
-        entries = {key: f'{quoted[key]} ": " {self.value(each)}' for key, each in keys.items()}
-        other = ""
-        if others is not False:
-            key = self.named(f"{_KEY} & ~({' | '.join(quoted.values())})", terminal=True)
-            other = f'{key} ": " {self.value(others)}'
-        members = self.members(entries, required, other, '", "')
-        return f'"{{" {members} "}}"'
+        return f'{_quoted(key)} ": "'
+
+    def _other_key(self, declared: Collection[str]) -> str:
+        key = self.named(f"{_KEY} & ~({' | '.join(map(_quoted, declared))})", terminal=True)
+        return f'{key} ": "'
 
     def _as_json_rule(self, node: Schema) -> str:
         if node is not self.root and (targets := references(node)):
@@ -184,6 +195,55 @@ class Arguments:
         self._characters += characters
         if self._characters > _MAX_CHARACTERS:
             raise Unenforceable("it is too large to take apart")
+
+
+class Parameter(NamedTuple):
+    """How to read a parameter's text, where its type is not written beside it."""
+
+    # Text that is JSON of one of these types is taken as such.
+    kinds: frozenset[str] = frozenset()
+    # It may be a string, written without quotes.
+    bare: bool = False
+    # These stay strings even if they look like another type.
+    enum_strings: frozenset[bytes] = frozenset()
+    # Free text also ends at a closing tag that has no line of its own.
+    free: bool = False
+
+
+# By parameter name. "" stands for every undeclared parameter.
+Fields = Mapping[str, Parameter]
+
+
+class ArgumentSyntax:
+    """How a model writes a call's arguments. This is JSON, and subclasses are other notations."""
+
+    builder = Arguments
+    # Whether the notation can be held to the order of a schema's keys.
+    keeps_order = True
+
+    @property
+    def example(self) -> str:
+        """For a model that must be told how to write a call."""
+        return "<arguments as a JSON object>"
+
+    def write(self, key: str, text: str) -> str:
+        """Arguments that are one string."""
+        return json.dumps({key: text})
+
+    def rule(self, arguments: Arguments) -> tuple[str, Fields]:
+        return arguments.value(arguments.root), {}
+
+    def read(self, scanner: Scanner, fields: Fields, after: str, sink: Sink) -> Scan[None]:
+        """`sink` gets them as JSON. `after` is the text that follows them."""
+        yield from scanner.json_object(sink)
+
+
+def _digest(text: str) -> str:
+    return blake2b(text.encode(), digest_size=10).hexdigest()
+
+
+def _quoted(key: str) -> str:
+    return lark.literal(json.dumps(key, ensure_ascii=False))
 
 
 def _of_type(node: Schema, kind: object) -> Schema:

@@ -3,17 +3,20 @@
 What a template can do is learnt by rendering small chats with it, never from a model's name.
 """
 
+import dataclasses
 import re
 from collections.abc import Sequence
 from functools import cache, cached_property
-from typing import Any
+from itertools import product
+from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
-from slotwise.text import turns
-from slotwise.text.calls import HERMES, CallFormat, format_in
-from slotwise.text.template import ChatTemplate, template_error
-from slotwise.text.thinking import tags_in
+from slotwise.text import channels, turns
+from slotwise.text.call_formats import HARMONY, HERMES, format_in
+from slotwise.text.calls import CallFormat
+from slotwise.text.template import CallShape, ChatTemplate, template_error
+from slotwise.text.thinking import ChannelTags, Tags, tags_in
 from slotwise_protocol.errors import SlotwiseError
 from slotwise_protocol.messages import Reading, Thinking
 from slotwise_protocol.request import Chat, Message, Tool, ToolCall
@@ -41,13 +44,52 @@ _SAMPLES = {
 _MARK = re.compile(r"slotwise\d+x\d+mark")
 
 
+class _Arranged(NamedTuple):
+    """A chat in a form that the template takes."""
+
+    messages: list[Message]
+    variables: dict[str, Any]
+    # What the assistant said beside its calls, where the template would lose or misplace it.
+    asides: list[str]
+
+
 class ChatFormat:
     def __init__(self, source: str | None, bos_token: str | None, eos_token: str | None) -> None:
         self._source = source or ""
         self._template = ChatTemplate(source, bos_token, eos_token)
-        self.tags = tags_in(self._source)
         self._shows = cache(self._shows_sample)
         self._find_parts_roles()
+        self._find_call_shape()
+
+    @cached_property
+    def tags(self) -> Tags | None:
+        """With the white space that this template puts around them, if it shows any."""
+        if not (tags := tags_in(self._source)) or isinstance(tags, ChannelTags):
+            return tags
+        answered = [_QUESTION, Message("assistant", "Answer", reasoning="Thought")]
+        asked, text = (self._probe(each, **_switches(True)) for each in ([_QUESTION], answered))
+        around = rf"(\s*){re.escape(tags.close)}(\s*)Answer"
+        if closed := re.search(around, text):
+            tags = dataclasses.replace(tags, before_close=closed[1], gap=closed[2])
+        if opened := re.match(rf"{re.escape(asked)}(\s+){re.escape(tags.open)}", text):
+            tags = dataclasses.replace(tags, before_open=opened[1])
+        return tags
+
+    @property
+    def can_think(self) -> bool:
+        return bool(self.tags and self._probe([_QUESTION], **_switches(True)))
+
+    @property
+    def can_call(self) -> bool:
+        """Whether a chat with tools is taken, and so is the next one with a call's result."""
+        chats = (Chat(_sample(each), [_TOOL]) for each in ("user", "user call result"))
+        try:
+            for chat in chats:
+                self.check(chat)
+                self.check_arrival(chat)
+        except SlotwiseError:
+            return False
+        return True
 
     @property
     def calls(self) -> CallFormat:
@@ -69,6 +111,9 @@ class ChatFormat:
             raise SlotwiseError.refusal("tool_choice", cause)
         if _must_call(chat) and not names:
             raise SlotwiseError.refusal("tool_choice", "a call is required, but there are no tools")
+        if _must_call(chat) and self._continues_final(chat):
+            cause = "this model cannot make a call in a message that it continues"
+            raise SlotwiseError.refusal("tool_choice", cause)
         if _offered_tools(chat) and not _must_call(chat) and self._has_unknown_format:
             raise SlotwiseError.refusal(
                 "tools",
@@ -78,8 +123,8 @@ class ChatFormat:
 
     def check_arrival(self, chat: Chat) -> None:
         """Refuses a chat if the template would leave out a message's text, or a call."""
-        messages, variables = self._arranged(chat)
-        # Some formats have no place for words beside a call, and some take them for thinking.
+        messages, variables, _ = self._arranged(chat)
+        # A format that slotwise does not know may have no place for words beside a call.
         for message in self._left_out(messages, variables, beside_calls=False):
             quoted = message.content or ", ".join(call.name for call in message.tool_calls)
             quoted = quoted[:60].encode(errors="ignore").decode()
@@ -90,15 +135,15 @@ class ChatFormat:
             raise template_error(cause)
 
     def render(self, chat: Chat) -> str:
-        messages, variables = self._arranged(chat)
-        text = self._template.render(messages, **variables)
+        messages, variables, asides = self._arranged(chat)
+        text = turns.text_put_back(self._template.render(messages, **variables), asides, self.calls)
         return text + self._closing(chat, text)
 
     def split(self, chat: Chat) -> tuple[str, str]:
         """Renders it, and cuts it where the last message's content ends."""
-        messages, variables = self._arranged(chat)
+        messages, variables, asides = self._arranged(chat)
         before, after = self._template.split(messages, **variables)
-        return before, after + self._closing(chat, after)
+        return turns.text_put_back(before, asides, self.calls), after + self._closing(chat, after)
 
     def reading(self, chat: Chat, ending: str) -> Reading | None:
         """How to read the answer to a chat whose prompt has this ending."""
@@ -109,39 +154,46 @@ class ChatFormat:
             thinking = self.tags.state_after(ending)
         forced = chat.forced_tool is not None
         offered = [replace(tool, description="") for tool in _offered_tools(chat)]
-        if thinking == "none" and not offered:
+        if self._continues_final(chat):
+            offered = []
+        if thinking == "none" and not offered and not (self.tags and self.tags.strays):
             return None
         parallel = chat.parallel_tools and not forced
         return Reading(thinking, tuple(offered), _must_call(chat), parallel, forced)
 
-    def _arranged(self, chat: Chat) -> tuple[Sequence[Message], dict[str, Any]]:
-        """The chat in a form that the template takes. One that it takes already is unchanged."""
-        variables: dict[str, Any] = {}
-        if chat.think is not None:
-            variables["enable_thinking"] = variables["thinking"] = chat.think
-        if chat.reasoning_effort:
-            variables["reasoning_effort"] = chat.reasoning_effort
-        messages, offered = chat.messages, _offered_tools(chat)
+    def _continues_final(self, chat: Chat) -> bool:
+        """With channels, such a message is past the header in which a call would be made."""
+        return isinstance(self.tags, ChannelTags) and chat.messages[-1].is_continued
+
+    def _arranged(self, chat: Chat) -> _Arranged:
+        """One that the template takes already is unchanged."""
+        variables: dict[str, Any] = {} if chat.think is None else _switches(chat.think)
+        if effort := chat.reasoning_effort:
+            nearest = channels.EFFORTS if isinstance(self.tags, ChannelTags) else {}
+            variables["reasoning_effort"] = nearest.get(effort, effort)
+        messages, offered, asides = chat.messages, _offered_tools(chat), list[str]()
         if offered or any(each.tool_calls or each.role == "tool" for each in messages):
             messages = turns.with_valid_ids(messages)
             only_past_calls = self._has_unknown_format and not offered
             if self._native_format or (only_past_calls and self._shows("user call result")):
                 # All are shown even if one is forced, so that the turns of a chat share a prefix.
-                variables["tools"] = list(map(turns.declared, chat.tools)) if offered else None
-                messages = self._with_fitting_calls(messages)
+                shown = offered and self._lists_tools
+                variables["tools"] = list(map(turns.declared, chat.tools)) if shown else None
+                messages, asides = self._with_fitting_calls(messages)
             else:
                 messages = turns.as_plain_turns(messages)
-                if offered:
-                    messages = turns.with_tool_instructions(messages, offered, _must_call(chat))
-        return self._with_fitting_turns(messages), variables
+            if offered and not variables.get("tools"):
+                required = _must_call(chat)
+                messages = turns.with_tool_instructions(messages, offered, required, self.calls)
+        return _Arranged(self._with_fitting_turns(messages), variables, asides)
 
-    def _with_fitting_calls(self, messages: list[Message]) -> list[Message]:
+    def _with_fitting_calls(self, messages: list[Message]) -> tuple[list[Message], list[str]]:
         if not self._shows("user two-calls result result"):
             messages = turns.one_call_each(messages)
-        drops_text = not self._shows("user text+call result")
+        drops_text = not self._shows("user text+call result") and self.calls is not HARMONY
         if drops_text and self._shows("user assistant call result assistant user"):
-            messages = turns.text_before_calls(messages)
-        return messages
+            return turns.text_before_calls(messages), []
+        return turns.text_set_aside(messages) if self._misplaces_text else (messages, [])
 
     def _with_fitting_turns(self, messages: list[Message]) -> list[Message]:
         if not self._shows("system developer user"):
@@ -163,22 +215,35 @@ class ChatFormat:
             return ""
         if self.tags.state_after(text) == "possible" and self._can_disable_thinking:
             return ""
-        return self.tags.closing(text)
+        return self.tags.closing(text, bool(_offered_tools(chat)))
 
     @cached_property
     def _native_format(self) -> CallFormat | None:
         # Some templates put the id inside the call, where the model need not write it.
         text = self._probe_calls().replace(f"[CALL_ID]{_CALL.id}", "")
-        return format_in(text, _TOOL.name, "key", "value") if _TOOL.description in text else None
+        return format_in(text, _TOOL.name, "key", "value")
+
+    @cached_property
+    def _lists_tools(self) -> bool:
+        """DeepSeek's templates up to V3.1 show calls, but leave the tools to the system prompt."""
+        return _TOOL.description in self._probe_calls()
+
+    @cached_property
+    def _misplaces_text(self) -> bool:
+        """Whether words beside a call are dropped, put after it, or taken for thinking."""
+        if not (form := self._native_format) or form.bare:
+            return False
+        text = self._probe([_QUESTION, Message("assistant", "Aside", tool_calls=[_CALL]), _RESULT])
+        return form is HARMONY or form.trigger not in text.partition("Aside")[2]
 
     @cached_property
     def _has_unknown_format(self) -> bool:
-        knows_tools = "tool_calls" in self._source or _TOOL.description in self._probe_calls()
+        knows_tools = "tool_calls" in self._source or self._lists_tools
         return knows_tools and not self._native_format
 
     @cached_property
     def _can_disable_thinking(self) -> bool:
-        on, off = (self._probe([_QUESTION], enable_thinking=x, thinking=x) for x in (True, False))
+        on, off = (self._probe([_QUESTION], **_switches(x)) for x in (True, False))
         return on != off
 
     def _find_parts_roles(self) -> None:
@@ -195,6 +260,18 @@ class ChatFormat:
                 roles.add(role)
                 if not self._shows_sample(names):
                     roles.remove(role)
+
+    def _find_call_shape(self) -> None:
+        """Of the shapes in which the template shows a call, takes the one with the least text."""
+        if "tool_calls" not in self._source:
+            return
+        lengths = {}
+        for text_arguments, null_content in product((False, True), repeat=2):
+            shape = self._template.call_shape = CallShape(null_content, text_arguments)
+            if self._shows_sample("user call result"):
+                # An empty text may be written as a turn of its own, and a null as "None".
+                lengths[shape] = text_arguments, len(self._probe(_sample("user call result")))
+        self._template.call_shape = min(lengths, key=lengths.__getitem__, default=CallShape())
 
     def _shows_sample(self, names: str) -> bool:
         """Whether the template renders this sample chat and leaves nothing out."""
@@ -233,6 +310,10 @@ class ChatFormat:
 
 def _sample(names: str) -> list[Message]:
     return [_SAMPLES[name] for name in names.split()]
+
+
+def _switches(think: bool) -> dict[str, Any]:
+    return {"enable_thinking": think, "thinking": think}
 
 
 def _must_call(chat: Chat) -> bool:

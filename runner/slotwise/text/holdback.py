@@ -24,6 +24,10 @@ class Holdback:
         self._decoder = _Utf8Decoder(errors="replace")
         self._held = ""
 
+    @property
+    def is_in_character(self) -> bool:
+        return bool(self._decoder.getstate()[0])
+
     def push(self, piece: bytes) -> str:
         """Returns the text that is now safe. Nothing follows a stop string."""
         if self.stopped:

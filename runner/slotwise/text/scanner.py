@@ -64,6 +64,31 @@ class Scanner:
         yield from self.until(end, sink=word.extend)
         return bytes(word)
 
+    def word_before(self, *ends: bytes) -> Scan[bytes]:
+        """Leaves its end unread."""
+        word = bytearray()
+        end = yield from self.until(*ends, sink=word.extend)
+        self.unread = end + self.unread
+        return bytes(word)
+
+    def peek(self) -> Scan[bytes]:
+        while not self.unread:
+            yield
+        return self.unread[:1]
+
+    def json_string(self, sink: Sink) -> Scan[None]:
+        """Takes the rest of a string whose opening quote has been taken."""
+        while (yield from self.until(b'"', b"\\", sink=sink)) != b'"':
+            yield from self.peek()
+            sink(b"\\" + self.take(1))
+        sink(b'"')
+
+    def json_until(self, marker: bytes, sink: Sink) -> Scan[None]:
+        """Takes the next marker that is not inside a JSON string."""
+        while (yield from self.until(marker, b'"', sink=sink)) != marker:
+            sink(b'"')
+            yield from self.json_string(sink)
+
     def json_object(self, sink: Sink) -> Scan[None]:
         """The object must be well formed."""
         depth, quoted = 0, False

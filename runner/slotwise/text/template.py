@@ -3,7 +3,7 @@
 import json
 from collections.abc import Sequence
 from datetime import datetime
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 from jinja2 import Template, TemplateError, nodes
 from jinja2.ext import Extension, loopcontrols
@@ -19,6 +19,13 @@ _CUT_MARK = "\udfff"
 _MAX_ERROR_CHARACTERS = 1000
 
 
+class CallShape(NamedTuple):
+    """Where a template wants a message with calls in OpenAI's form, and not in transformers'."""
+
+    null_content: bool = False
+    text_arguments: bool = False
+
+
 class ChatTemplate:
     """A missing or broken template fails each chat, not the load: text prompts still work."""
 
@@ -31,6 +38,7 @@ class ChatTemplate:
         }
         # The roles whose content it reads only as a list of parts.
         self.parts_roles: set[str] = set()
+        self.call_shape = CallShape()
         self._template: Template | None = None
         self._defect = "this model has no chat template"
         if source:
@@ -66,7 +74,10 @@ class ChatTemplate:
         variables = {
             **self._variables,
             **variables,
-            "messages": [_as_variable(each, each.role in self.parts_roles) for each in messages],
+            "messages": [
+                _as_variable(each, each.role in self.parts_roles, self.call_shape)
+                for each in messages
+            ],
             "add_generation_prompt": not messages[-1].is_continued,
         }
         try:
@@ -86,25 +97,28 @@ class _GenerationTag(Extension):
         return nodes.Scope(body, lineno=line)
 
 
-def _as_variable(message: Message, as_parts: bool) -> dict[str, object]:
+def _as_variable(message: Message, as_parts: bool, shape: CallShape) -> dict[str, object]:
     """Templates ask whether a key is there, so an unset one is left out."""
+    read = str if shape.text_arguments else json.loads
     calls = [
         {
             "id": call.id,
             "type": "function",
-            "function": {"name": call.name, "arguments": json.loads(call.arguments)},
+            "function": {"name": call.name, "arguments": read(call.arguments)},
         }
         for call in message.tool_calls
     ]
     optional = {
         "reasoning_content": message.reasoning,
+        "thinking": message.reasoning,
         "tool_calls": calls,
         "tool_call_id": message.tool_call_id,
         "name": message.name,
     }
     given = {key: value for key, value in optional.items() if value}
     content = [{"type": "text", "text": message.content}] if as_parts else message.content
-    return {"role": message.role, "content": content, **given}
+    is_null = shape.null_content and calls and not message.content
+    return {"role": message.role, "content": None if is_null else content, **given}
 
 
 def _sandbox() -> Sandbox:

@@ -7,11 +7,14 @@ from itertools import chain, groupby
 
 from msgspec.structs import replace
 
-from slotwise.text.calls import HERMES, call_id
+from slotwise.text.call_formats import HERMES
+from slotwise.text.calls import CallFormat, call_id
 from slotwise_protocol.request import Message, Tool
 
 # Mistral's templates refuse any other call id.
 _ID = re.compile(r"[A-Za-z0-9]{9}")
+# A number between lone surrogates, which no message can hold.
+_ASIDE = re.compile("\udffe([0-9]+)\udffe")
 
 
 def developers_as_system(messages: Sequence[Message]) -> list[Message]:
@@ -102,6 +105,37 @@ def text_before_calls(messages: Sequence[Message]) -> list[Message]:
     return result
 
 
+def text_set_aside(messages: Sequence[Message]) -> tuple[list[Message], list[str]]:
+    """For templates that have no place for text before calls. `text_put_back` gives it one.
+
+    The name of the message's first call gets a mark, which shows where the template wrote it.
+    """
+    result, texts = [], list[str]()
+    for message in messages:
+        if message.tool_calls and message.content.strip():
+            first, *others = message.tool_calls
+            marked = replace(first, name=f"{first.name}\udffe{len(texts)}\udffe")
+            texts.append(message.content)
+            message = replace(message, content="", tool_calls=[marked, *others])
+        result.append(message)
+    return result, texts
+
+
+def text_put_back(prompt: str, texts: list[str], form: CallFormat) -> str:
+    """Puts each text before its calls' trigger, which is where the model wrote it."""
+    if not texts:
+        return prompt
+    *stretches, last = _ASIDE.split(prompt)
+    unplaced, parts = dict(enumerate(texts)), []
+    for stretch, number in zip(stretches[::2], stretches[1::2], strict=True):
+        # The template may name the tool again, in the call's result.
+        if text := unplaced.pop(int(number), None):
+            before, trigger, after = stretch.rpartition(form.trigger)
+            stretch = before + form.preamble.format(text) + trigger + after if trigger else stretch
+        parts.append(stretch)
+    return "".join([*parts, last])
+
+
 def as_plain_turns(messages: Sequence[Message]) -> list[Message]:
     """For templates that know no tools: calls and results become text, in Hermes's format."""
     result: list[Message] = []
@@ -119,12 +153,12 @@ def as_plain_turns(messages: Sequence[Message]) -> list[Message]:
 
 
 def with_tool_instructions(
-    messages: list[Message], tools: list[Tool], required: bool
+    messages: list[Message], tools: list[Tool], required: bool, form: CallFormat
 ) -> list[Message]:
     listed = "\n".join(json.dumps(declared(tool), ensure_ascii=False) for tool in tools)
     duty = "You must answer by calling" if required else "Where it helps, you may call"
     which = "this function" if len(tools) == 1 else "one or more of these functions"
-    example = HERMES.write("<function name>", "<arguments as a JSON object>")
+    example = form.write("<function name>", form.syntax.example)
     text = f"{duty} {which}:\n<tools>\n{listed}\n</tools>\nWrite each call like this:\n{example}"
     first, *rest = messages
     if first.role == "system":
