@@ -77,7 +77,9 @@ def hidden_states(ids, types=0):
     return x
 
 
-def write_tiny_bert(path, *, pooling="mean", context=128, says_add_bos=None, head=None) -> Path:
+def write_tiny_bert(
+    path, *, pooling="mean", context=128, says_add_bos=None, head=None, prompt=None
+) -> Path:
     """`pooling` is mean, cls, rank or none. `head` has further tensors."""
     model = GGUFWriter(path, "bert")
     model.add_name("tiny-bert")
@@ -105,6 +107,8 @@ def write_tiny_bert(path, *, pooling="mean", context=128, says_add_bos=None, hea
     if says_add_bos is not None:
         model.add_add_bos_token(says_add_bos)
 
+    if prompt:
+        model.add_string("slotwise.default_prompt", prompt)
     if head and (labels := len(head["cls.output.bias"])) > 1:
         model.add_classifier_output_labels([f"label {n}" for n in range(labels)])
 

@@ -8,6 +8,8 @@ import time
 
 import llama_cpp
 
+import slotwise.llama.native  # noqa: F401 (it loads ggml's back ends)
+
 # Tokens in a batch, and the sequences that they are spread over.
 _BATCHES = {
     "cpu": [(128, 4), (256, 8), (512, 1), (512, 16)],
@@ -21,7 +23,6 @@ _BUDGET_S = 5.0
 def peak_rate(path: str, threads: int, size: str) -> float:
     batches = _BATCHES[size]
     most_tokens, most_sequences = map(max, zip(*batches, strict=True))
-    llama_cpp.llama_backend_init()
     model_params = llama_cpp.llama_model_default_params()
     model_params.n_gpu_layers = -1
     if not (model := llama_cpp.llama_model_load_from_file(path.encode(), model_params)):

@@ -34,6 +34,7 @@ def expected(text, dimensions=None):
 def server(tiny_model, tmp_path_factory):
     store = tmp_path_factory.mktemp("store")
     add_model(store, "cls", write_tiny_bert(store / "cls", pooling="cls", says_add_bos=False))
+    add_model(store, "prompted", write_tiny_bert(store / "prompted", prompt=" " * 300 + "to find "))
     add_model(store, "llama", tiny_model())
     bert = write_tiny_bert(store / "bert.gguf", context=WINDOW)
     with serving(bert, "--max-queue", 200, env={"OLLAMA_MODELS": store}) as server:
@@ -77,6 +78,10 @@ def test_token_ids_are_refused_unless_they_are_said_to_be_the_model_s_own(embed,
 def test_cls_pooling_gets_its_token_whatever_the_file_says(embed):
     first_state = unit(hidden_states(ids_of(TEXTS[0]))[0])
     assert embed(TEXTS[0], "cls").data[0].embedding == pytest.approx(first_state, abs=2e-3)
+
+
+def test_a_model_s_default_prompt_goes_before_each_text(embed):
+    assert embed(TEXTS[0], "prompted").data[0].embedding == expected(f"to find {TEXTS[0]}")
 
 
 def test_a_model_that_makes_text_embeds_too(embed, client):

@@ -96,6 +96,8 @@ class EmbeddingLimits(NamedTuple):
     suffix: list[int]
     # Only a reranker has one: a frame, or a template that holds {query} and {document}.
     pair: PairFrame | str | None = None
+    # What the model's makers put before every text to embed.
+    default_prompt: str = ""
 
 
 class Backend(Protocol):

@@ -40,9 +40,9 @@ class InputEncoder:
             raise only_reranks("gives no embeddings")
         too_long = "the input has {}. Shorten it, or set truncate."
         if isinstance(embed.prompt, Text):
-            limit = None if embed.truncate else window
+            text = self._limits.default_prompt + embed.prompt.text
             with _tokenizing("input", window, too_long):
-                ids = self._tokenizer.encode(embed.prompt.text, True, limit)
+                ids = self._tokenizer.encode(text, True, None if embed.truncate else window)
             prefix, suffix = self._limits.prefix, self._limits.suffix
             ids = ids if ids[: len(prefix)] == prefix else prefix + ids
         else:

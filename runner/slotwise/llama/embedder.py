@@ -13,7 +13,7 @@ from slotwise.engine.backend import EmbeddingLimits
 from slotwise.engine.core.step import DecodeError, Run
 from slotwise.llama.context import Context
 from slotwise.llama.reranker import Segments, pair_format
-from slotwise.llama.weights import Weights
+from slotwise.llama.weights import Weights, metadata
 from slotwise.placement.sizing import BATCH_SIZES, CELL_BLOCK, ContextSizes, round_up
 from slotwise_protocol.errors import SlotwiseError
 
@@ -37,8 +37,9 @@ class Embedder:
             cells, MAX_INPUTS, batch_tokens if splits else cells, pool.threads
         )
         pair = pair_format(model) if model.reranks else None
+        default_prompt = metadata(model.pointer, "slotwise.default_prompt")
         self.limits = EmbeddingLimits(
-            window, batch_tokens, MAX_INPUTS, splits, *_frame(model), pair
+            window, batch_tokens, MAX_INPUTS, splits, *_frame(model), pair, default_prompt
         )
         self.context: Context | None = None
         self._model = model

@@ -33,7 +33,8 @@ class Placement(NamedTuple):
 
 def metadata(model: llama_cpp.llama_model_p, key: str) -> str:
     """Empty if the model has no such key."""
-    value = ctypes.create_string_buffer(256)
+    length = llama_cpp.llama_model_meta_val_str(model, key.encode(), None, 0)
+    value = ctypes.create_string_buffer(max(length, 0) + 1)
     llama_cpp.llama_model_meta_val_str(model, key.encode(), value, len(value))
     return value.value.decode(errors="replace")
 

@@ -106,7 +106,7 @@ class Supervisor:
         """Runs until it is cancelled, or until no runner can be kept up."""
         try:
             if not self.settings.fingerprint:
-                found = await anyio.to_thread.run_sync(fingerprint, self.path)
+                found = await anyio.to_thread.run_sync(fingerprint, self.path, self.settings)
                 self.settings = replace(self.settings, fingerprint=found)
             self.failure = await provision(self)
         except SlotwiseError as error:
