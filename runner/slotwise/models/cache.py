@@ -12,7 +12,7 @@ from pathlib import Path
 
 import msgspec
 
-from slotwise.models.progress import Progress
+from slotwise.models.progress import Progress, no_progress
 from slotwise.models.shards import shard_paths
 
 # Raise this when the same source would convert to a different file.
@@ -79,6 +79,16 @@ def converted_path(folder: Path, name: str, kind: str = CONVERTED_QUANT) -> Path
             facts = (file.name, str(file.resolve()), stat.st_size, stat.st_mtime_ns)
             digest.update(repr(facts).encode())
     return cache_root() / "converted" / digest.hexdigest()[:16] / f"{name}-{kind}.gguf"
+
+
+def store_adapter(content: bytes) -> Path:
+    """For an adapter that another machine has sent."""
+    path = cache_root() / "adapters" / f"{hashlib.sha256(content).hexdigest()[:16]}.gguf"
+    with locked(path, no_progress):
+        if not path.is_file():
+            with replacing(path) as partial:
+                partial.write_bytes(content)
+    return path
 
 
 @contextmanager
