@@ -6,6 +6,9 @@ Until then it is the one to score further: a best-first search, with an exact re
 
 A temperature adds Gumbel noise to each label, which makes the winner a draw by the labels'
 tempered probabilities. The noise is a function of seed and choice, so a replay draws the same.
+
+For the probabilities of all labels, the search goes on until each is scored in full, or its bound
+shows it to be negligible.
 """
 
 from array import array
@@ -33,6 +36,8 @@ MAX_SEQUENCES = 64
 FIRST_HELPERS = 2
 # The lowest log-probability, as JSON has no infinity.
 FLOOR = -9999.0
+# The most probability that the labels which are not scored in full may have together.
+NEGLIGIBLE = 1e-4
 
 
 class Labels:
@@ -134,6 +139,8 @@ class Label(NamedTuple):
     pieces: list[bytes]
     # One for each token that fits the window, if they were asked for.
     scores: list[Score]
+    # One for each of all the labels, if they were asked for.
+    probabilities: list[float]
 
 
 class LabelSearch:
@@ -141,7 +148,8 @@ class LabelSearch:
         self, labels: Labels, options: Options, seed: int, endings: list[int], room: int
     ) -> None:
         """`room` is how many tokens the window has left. No label is scored beyond it."""
-        self.rows = 0
+        # A search for probabilities needs nearly every probe that it asks for.
+        self.most_helpers = MAX_SEQUENCES if options.probabilities else FIRST_HELPERS
         self.broken = False
         self._labels = labels
         self._options = options
@@ -180,31 +188,53 @@ class LabelSearch:
         self._bounds[under] += logprobs
         self._known[under] += 1
         self._claimed[:] = False
-        self.rows += 1
+        self.most_helpers += 1
         if self._scoring:
             self._logprobs[places] = logprobs
             self._tops[prefix.tobytes()] = candidates(labels.tokenizer, likeliest, of_top)
 
     def advance(self, choice: int) -> Label | Probe:
         """The label that has won for this choice, or else what to try next."""
-        best = int(self._values(choice).argmax())
+        best = int(self._priorities(choice).argmax())
         if not self._is_whole(best):
             return next(self.probes(choice), None) or self._claim(best)
         self._offsets.pop(choice, None)
         return self._label(best)
 
     def probes(self, choice: int) -> Iterator[Probe]:
-        """What may yet win for this choice and is not being tried already, best first."""
-        values = self._values(choice)
+        """What this choice may yet need and is not being tried already, best first."""
+        values = self._priorities(choice)
         while True:
             values[self._claimed] = -np.inf
             best = int(values.argmax())
-            if self._claimed[best] or self._is_whole(best):
+            if values[best] == -np.inf or self._is_whole(best):
                 return
             yield self._claim(best)
 
     def _is_whole(self, index: int) -> bool:
         return bool(self._known[index] > self._lengths[index])
+
+    def _priorities(self, choice: int) -> NDArray[np.float32]:
+        """The spellings that the probabilities still depend on come first, then the winner."""
+        if self._options.probabilities:
+            bounds, labels = self._bounds + self._biases, self._labels
+            least = bounds.max() + np.log(NEGLIGIBLE / len(labels.texts))
+            leads_label = bounds == self._label_bounds()[labels.label_of]
+            needed = leads_label & (bounds > least) & (self._known <= self._lengths)
+            if needed.any():
+                return np.where(needed, bounds, -np.inf)
+        return self._values(choice)
+
+    def _label_bounds(self) -> NDArray[np.float32]:
+        """A label is as likely as its likelier spelling."""
+        bounds = np.full(len(self._labels.texts), -np.inf, np.float32)
+        np.maximum.at(bounds, self._labels.label_of, self._bounds + self._biases)
+        return bounds
+
+    def _probabilities(self) -> list[float]:
+        bounds = self._label_bounds().astype(np.float64)
+        weights = np.exp(bounds - bounds.max())
+        return [float(share) for share in weights / weights.sum()]
 
     def _values(self, choice: int) -> NDArray[np.float32]:
         labels, temperature = self._labels, self._options.temperature
@@ -237,7 +267,8 @@ class LabelSearch:
                 logprob = float(self._logprobs[labels.starts[index] + depth])
                 top = self._tops[spelling[:depth].tobytes()]
                 scores.append(Score(Candidate(token, pieces[depth], logprob), top))
-        return Label(text, tokens, pieces, scores)
+        probabilities = self._probabilities() if self._options.probabilities else []
+        return Label(text, tokens, pieces, scores, probabilities)
 
 
 class Prober:
@@ -288,7 +319,7 @@ class Prober:
         idle = min(pool.idle_slots(), MAX_SEQUENCES - len(pool.running))
         share = -(-idle // len(self.searches))
         for sequence, search in self.searches.items():
-            count = min(share, idle - len(self._helpers), FIRST_HELPERS + search.rows)
+            count = min(share, idle - len(self._helpers), search.most_helpers)
             for probe in islice(search.probes(sequence.choice), max(0, count)):
                 helper = sequence.helper()
                 helper.probe(*probe)

@@ -9,6 +9,7 @@ from slotwise.engine.backend import SamplingState, StepOutput, Tokenizer
 from slotwise.engine.constraints import OutputRules
 from slotwise.engine.core.sequence import Request, Sequence
 from slotwise.engine.labels import Label, Labels, LabelSearch, candidates
+from slotwise.engine.loop_policy import loop_tokens
 from slotwise.engine.parser import OutputParser, ParsedDelta, TextParser
 from slotwise.text.calls import call_id
 from slotwise_protocol.errors import ErrorCode, SlotwiseError
@@ -42,6 +43,7 @@ class RequestState:
             prompt=array("i", accepted.prompt),
             window=accepted.window,
             max_tokens=options.max_tokens,
+            loop_tokens=loop_tokens(submit.options, accepted),
             shift=options.shift,
             keep=accepted.keep,
             priority=options.priority,
@@ -102,7 +104,8 @@ class RequestState:
         if count < len(label.tokens):
             text = b"".join(label.pieces[:count]).decode(errors="ignore")
         delta = self.delta(sequence, ParsedDelta(text), None)
-        return replace(delta, tokens=tokens, scores=label.scores[:count])
+        scores = label.scores[:count]
+        return replace(delta, tokens=tokens, scores=scores, probabilities=label.probabilities)
 
     def first_prompt_score(self) -> list[Scored]:
         """Nothing comes before a prompt's first token, so its score says only its text."""

@@ -17,6 +17,7 @@ from slotwise_protocol.request import Constraint, JsonSchema, OneOf, Options, Re
 SchemaValue = dict[str, Any] | str | bool | None
 JSON_MODE = JsonSchema('{"type":"object"}')
 MAX_ALTERNATIVES = 20
+MAX_PROBABILITIES = 100_000
 
 # A dialect builds these from fields of its own.
 _COMPOSED = ("constraint", "logprobs", "prompt_logprobs")
@@ -60,8 +61,12 @@ def merge_options(given: Mapping[str, Any], defaults: Mapping[str, Any]) -> Opti
     """Checks what the request gives, and fills in the rest from `defaults`, which are trusted."""
     inherited = {name: value for name, value in defaults.items() if name not in given}
     options = replace(Options.checked(**given), **inherited)
-    if options.probabilities and not isinstance(options.constraint, OneOf):
-        raise refusal("probabilities", "it needs choices to answer with")
+    if options.probabilities:
+        if not isinstance(options.constraint, OneOf):
+            raise refusal("probabilities", "it needs choices to answer with")
+        if options.n * len(options.constraint.choices) > MAX_PROBABILITIES:
+            cause = f"a request may have {MAX_PROBABILITIES:,} of them: n times the choices"
+            raise refusal("probabilities", cause)
     return options
 
 

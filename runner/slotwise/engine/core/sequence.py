@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 from slotwise.engine.core.drafts import Drafter
+from slotwise.engine.core.loops import CHECK_EVERY, LOOP_TOKENS_AT_LIMIT, ends_in_loop
 from slotwise_protocol.messages import FinishReason
 
 TokenArray: TypeAlias = "array[int]"
@@ -27,6 +28,8 @@ class Request:
     prompt: TokenArray
     window: int
     max_tokens: int | None = None
+    # A loop of this many tokens ends an answer. None lets it go on.
+    loop_tokens: int | None = None
     shift: bool = False
     keep: int = 0
     priority: int = 0
@@ -107,12 +110,23 @@ class Sequence:
         self.failures = 0
         if stops:
             self.finish_reason = "stop"
+        elif not len(self.output) % CHECK_EVERY and self._is_looping():
+            self.finish_reason = "repetition"
         elif self.growth_left:
             self.growth_left -= 1
         elif self._output_left():
             self._shift()
         else:
-            self.finish_reason = "length"
+            self._end_at_limit()
+
+    def _is_looping(self) -> bool:
+        length = self.request.loop_tokens
+        return length is not None and ends_in_loop(self.output, length)
+
+    def _end_at_limit(self) -> None:
+        """More room would not help an answer that loops, so its reason says that instead."""
+        looped = self.request.loop_tokens and ends_in_loop(self.output, LOOP_TOKENS_AT_LIMIT)
+        self.finish_reason = "repetition" if looped else "length"
 
     def _output_left(self) -> int:
         limit = self.request.max_tokens or UNBOUNDED_WINDOWS * self.request.window
@@ -130,7 +144,7 @@ class Sequence:
             self.favoured = False
             self.growth_left = self._growth_left()
         else:
-            self.finish_reason = "length"
+            self._end_at_limit()
 
 
 def common_length(a: MutableSequence[int], b: MutableSequence[int]) -> int:
