@@ -194,6 +194,56 @@ def test_labels_compete_after_the_thinking_of_each_choice(bench_of, tmp_path):
     assert bench.ask(chat("x"), WORDS, [thoughts[0], *done[1:]], n=6) == [deltas[0].text]
 
 
+def shares(logprobs):
+    weights = np.exp(np.array([*logprobs.values()]) - max(logprobs.values()))
+    return pytest.approx(weights / weights.sum(), abs=2e-4)
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen35"])
+@pytest.mark.parametrize("labels", [WORDS, NESTED, ("a",)], ids=len)
+def test_probabilities_are_those_of_scoring_every_label(bench_of, tiny_model, family, labels):
+    bench = bench_of(tiny_model(family), slots=4)
+    prompts = [chat("x"), *(Text(noise(seed, 20)) for seed in range(5))]
+    found = [bench.logprobs(prompt, labels) for prompt in prompts]
+    # While some wait there are no helpers, and the last have them.
+    numbers = [bench.submit(prompt, labels, probabilities=True) for prompt in prompts]
+    for number, logprobs in zip(numbers, found, strict=True):
+        (delta,) = bench.deltas(number)
+        assert delta.probabilities == shares(logprobs)
+        assert delta.text == max(logprobs, key=logprobs.get)
+        assert sum(delta.probabilities) == pytest.approx(1, abs=1e-12)
+
+
+def test_probabilities_change_no_draw_and_count_a_bias_but_no_temperature(bench):
+    found = bench.logprobs(chat("x"), WORDS)
+    options = {"n": 12, "temperature": 20, "logit_bias": {ord("c"): 2.0}}
+    drawn = bench.ask(chat("x"), WORDS, **options)
+    deltas = bench.deltas(bench.submit(chat("x"), WORDS, probabilities=True, **options))
+    assert [delta.text for delta in deltas] == drawn and len(set(drawn)) > 1
+    biased = shares({label: value + 2 * ("c" in label) for label, value in found.items()})
+    assert all(delta.probabilities == biased for delta in deltas)
+
+
+def test_probabilities_follow_the_thinking_of_each_choice(bench_of, tmp_path):
+    bench = bench_of(write_model(tmp_path / "thinker.gguf", "xml"))
+    thoughts = [list(f"{noise(seed, 20)}</think>\n\n".encode()) for seed in range(3)]
+    found = [bench.logprobs(chat("x"), WORDS, thinking) for thinking in thoughts]
+    deltas = bench.deltas(bench.submit(chat("x"), WORDS, thoughts, n=3, probabilities=True))
+    assert [delta.probabilities for delta in deltas] == list(map(shares, found))
+
+
+def test_a_real_judge_gives_its_probabilities_for_a_few_tokens(bench_of, smollm):
+    bench = bench_of(smollm, kv_type="f16")
+    task = chat("Rate this answer from 1 to 5.\nQ: What is 2+2?\nA: 4\nGive one digit.")
+    found = bench.logprobs(task, tuple("12345"))
+    (delta,) = bench.deltas(bench.submit(task, tuple("12345"), probabilities=True))
+    # On a quantized model, the shape of a batch changes the rounding.
+    assert delta.probabilities == pytest.approx(shares(found).expected, abs=0.03)
+    stats, prompt = bench.engine.stats, bench.prompts.tokenize(task, add_special=True)
+    print(delta.probabilities, shares(found).expected, stats, len(prompt))
+    assert stats.computed_tokens - len(prompt) <= 11
+
+
 def test_a_label_comes_with_the_scores_of_its_tokens(bench):
     (delta,) = bench.deltas(bench.submit(Text("x"), WORDS, logprobs=2))
     echo = bench.submit(Text(f"x{delta.text}"), max_tokens=1, prompt_logprobs=2)

@@ -10,12 +10,13 @@ import msgspec
 
 from slotwise.client.inputs import PromptReader, checked
 from slotwise.jobs.chaining import earlier_error
+from slotwise.jobs.chats import Turn, as_turn, decode_value, listed, read_turns, without_nulls
 from slotwise.jobs.recipe import Recipe
 from slotwise.jobs.rows import Row, RowError, job_error
 from slotwise.jobs.template import Template, listing
 from slotwise.request.prompts import ToolEntry, build_prompt, read_tool_choice
 from slotwise_protocol.errors import SlotwiseError
-from slotwise_protocol.request import Chat, Text
+from slotwise_protocol.request import Chat, Message, Text
 
 RowPrompt = str | Chat | Text
 
@@ -23,7 +24,6 @@ _OWN = ("messages", "prompt")
 _UNSUPPORTED = ("images", "audio", "image", "video", "videos", "functions")
 _TOOLS = ("tools", "tool_choice", "parallel_tool_calls")
 
-_values = msgspec.json.Decoder(float_hook=float)
 _to_prompt = PromptReader()
 
 
@@ -38,6 +38,8 @@ class RowPrompter:
     @cached_property
     def wanted_columns(self) -> Collection[str]:
         names = set(self._template.columns if self._template else _OWN)
+        if self._recipe.append_to:
+            names.add(self._recipe.append_to)
         with suppress(SlotwiseError):
             names |= self._system.columns if self._system else set()
         return names
@@ -49,30 +51,60 @@ class RowPrompter:
         return None if source is None or self._recipe.version == 1 else Template(source, "--system")
 
     def __call__(self, row: Row) -> RowPrompt:
+        return self.with_turns(row)[0]
+
+    def with_turns(self, row: Row) -> tuple[RowPrompt, list[Turn]]:
+        """Under --append-to, also the chat that is to be answered, as the output will hold it."""
         if row.broken:
             raise RowError("broken_row", row.broken)
         if error := earlier_error(row):
             raise RowError("failed_earlier", error)
         try:
-            given = self._template.render(row) if self._template else _own_prompt(row)
+            turns = self._turns(row, column) if (column := self._recipe.append_to) else []
+            given = _own_chat(turns) if turns else self._given(row)
             if self._is_constant and self._recipe.version > 1:
                 self._check_no_chat(row)
             prompt = self._shaped(row, given)
-            if self._template or self._recipe.version == 1:
-                return prompt
-            return _with_own_fields(row, prompt)
+            if (self._template and not turns) or self._recipe.version == 1:
+                return prompt, turns
+            return _with_own_fields(row, prompt), turns
         except (msgspec.DecodeError, RecursionError) as error:
             raise RowError("bad_column", f"a value cannot be read: {error}") from None
+
+    def _turns(self, row: Row, column: str) -> list[Turn]:
+        turns = read_turns(row, column)
+        last_role = turns[-1]["role"] if turns else None
+        if self._template and last_role == "user":
+            cause = f"`{column}` ends with a user's turn already: leave --prompt out to answer it"
+            raise RowError("bad_column", cause)
+        if not self._template and last_role in ("assistant", "system"):
+            cause = f"`{column}` does not end with a turn to answer: --prompt gives the next one"
+            raise RowError("bad_column", cause)
+        if self._template or not turns:
+            given = self._given(row)
+            if isinstance(given, str):
+                if not given.strip():
+                    raise _empty()
+                given = Chat([Message("user", given)])
+            if given.messages[-1].is_continued:
+                raise RowError("bad_column", "the row's chat does not end with a turn to answer")
+            turns += map(as_turn, given.messages)
+        if self._system and turns[0]["role"] != "system":
+            turns.insert(0, as_turn(Message("system", self._system.render(row))))
+        return turns
+
+    def _given(self, row: Row) -> str | Chat:
+        return self._template.render(row) if self._template else _own_prompt(row)
 
     def _check_no_chat(self, row: Row) -> None:
         columns = row.columns_as(_OWN)
         for name in _OWN:
             unused = name in columns and name not in self.wanted_columns
-            if unused and _turns(name, _values.decode(columns[name])):
+            if unused and _as_list(name, decode_value(columns[name])):
                 raise RowError(
                     "bad_column",
                     f"--prompt uses no column, so the model would not see the chat in `{name}`. "
-                    "Add the turn to each chat, and leave --prompt out",
+                    f"--append-to {name} makes it the chat's next turn",
                 )
 
     def _shaped(self, row: Row, given: str | Chat) -> RowPrompt:
@@ -82,7 +114,7 @@ class RowPrompter:
             if recipe.raw:
                 raise RowError("bad_column", "--raw needs text, and this row holds messages")
         elif not given.strip():
-            raise RowError("bad_column", "the prompt is empty")
+            raise _empty()
         elif not recipe.raw and recipe.system is None and recipe.think is None:
             return given
         has_own = isinstance(given, Chat) and given.messages[0].role == "system"
@@ -94,13 +126,17 @@ class RowPrompter:
             raise RowError("bad_column", error.message) from None
 
 
+def _empty() -> RowError:
+    return RowError("bad_column", "the prompt is empty")
+
+
 def _own_prompt(row: Row) -> str | Chat:
     for name in _filled(row, _UNSUPPORTED):
         raise _unread(f"`{name}` is not supported, and would not reach the model")
     columns = row.columns_as(_OWN)
     for name in _OWN:
-        value = _values.decode(columns.get(name, b"null"))
-        if (turns := _turns(name, value)) is not None:
+        value = decode_value(columns.get(name, b"null"))
+        if (turns := _as_list(name, value)) is not None:
             return _own_chat(turns)
         if name == "prompt" and isinstance(value, str):
             return value
@@ -137,7 +173,7 @@ def _with_own_fields(row: Row, prompt: RowPrompt) -> RowPrompt:
 
 def _filled(row: Row, names: Collection[str]) -> dict[str, Any]:
     columns = row.columns_as(names)
-    values = {name: _values.decode(columns[name]) for name in names if name in columns}
+    values = {name: decode_value(columns[name]) for name in names if name in columns}
     return {name: value for name, value in values.items() if value not in (None, "", "[]", [], {})}
 
 
@@ -145,33 +181,23 @@ def _from_cell(value: object) -> Any:
     """Tables hold JSON as text, and so do many data sets, for a list or for each of its items."""
     if isinstance(value, str):
         with suppress(msgspec.DecodeError):
-            return _values.decode(value)
-    return list(map(_from_cell, value)) if isinstance(value, list) else _without_nulls(value)
+            return decode_value(value)
+    return list(map(_from_cell, value)) if isinstance(value, list) else without_nulls(value)
 
 
 def _unread(cause: str) -> RowError:
     return RowError("bad_column", f"{cause}. If the column is no part of the prompt, rename it")
 
 
-def _turns(name: str, value: object) -> list[Any] | None:
-    if name == "messages" and isinstance(value, str) and value.lstrip().startswith("["):
-        value = _values.decode(value)  # a table's cell holds JSON as text
-    return value if isinstance(value, list) else None
+def _as_list(name: str, value: object) -> list[Any] | None:
+    return None if name == "prompt" and isinstance(value, str) else listed(value)
 
 
 def _own_chat(turns: list[Any]) -> Chat:
     try:
-        chat = _to_prompt([_without_nulls(turn) for turn in turns])
+        chat = _to_prompt([without_nulls(turn) for turn in turns])
     except SlotwiseError as error:
         raise RowError("bad_column", error.message) from None
     if not isinstance(chat, Chat):
         raise RowError("bad_column", "a list must hold messages, not numbers")
     return chat
-
-
-def _without_nulls(value: Any) -> Any:
-    """Parquet gives every object the keys of all the others, as nulls. Arguments are data."""
-    if isinstance(value, dict):
-        kept = {name: each for name, each in value.items() if each is not None}
-        return {k: v if k == "arguments" else _without_nulls(v) for k, v in kept.items()}
-    return [_without_nulls(each) for each in value] if isinstance(value, list) else value

@@ -76,7 +76,7 @@ class Recipe(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
         for name in "options", "version", "defaults", "window", "outgrown_limits":
             del fields[name]
         rule = fields.pop("constraint")
-        fields["schema"] = msgspec.Raw(rule.schema) if isinstance(rule, JsonSchema) else None
+        fields["schema"] = _respelled(rule.schema) if isinstance(rule, JsonSchema) else None
         fields["regex"] = rule.pattern if isinstance(rule, Regex) else None
         fields["choice"] = rule.choices if isinstance(rule, OneOf) else None
         if isinstance(rule, OneOf) and rule.likeliest:
@@ -86,6 +86,11 @@ class Recipe(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
     def to_json(self) -> str:
         # Defaults are spelled out, so that a release that changes one is noticed.
         return msgspec.json.encode(asdict(self) | {"options": asdict(self.options)}).decode()
+
+
+def _respelled(schema: str) -> msgspec.Raw:
+    """The same JSON has one text, whatever its escapes. The order of its keys still counts."""
+    return msgspec.Raw(msgspec.json.encode(msgspec.json.decode(schema)))
 
 
 def _shown(value: object) -> str:

@@ -2,6 +2,7 @@
 
 import secrets
 from collections.abc import Awaitable, Callable, Collection
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,7 +10,8 @@ import msgspec
 from msgspec.structs import replace
 
 from slotwise.jobs.chaining import FIELDS, own_columns
-from slotwise.jobs.prompts import RowPrompter
+from slotwise.jobs.chats import Turn, as_turn, read_turns
+from slotwise.jobs.prompts import RowPrompt, RowPrompter
 from slotwise.jobs.recipe import Recipe
 from slotwise.jobs.rows import Row, RowError, decode_columns, excerpt, job_error, json_line
 from slotwise.jobs.task import Attempt, Result, RowCost
@@ -18,7 +20,7 @@ from slotwise.supervisor.output import CompletionOutput, RequestOutput
 from slotwise.text.thinking import tags_in
 from slotwise_protocol.errors import SlotwiseError
 from slotwise_protocol.messages import Ready
-from slotwise_protocol.request import Chat, JsonSchema, Options, Prompt, Text
+from slotwise_protocol.request import Chat, JsonSchema, Message, Options, Prompt, Text
 
 _PROMPT_WEIGHT = 12  # a prompt is also held as lists of token ids
 
@@ -45,13 +47,24 @@ def _endings(lines: bytes) -> list[_Ending]:
     return [msgspec.json.decode(line, type=_Ending) for line in lines.splitlines()]
 
 
+def _check_columns(recipe: Recipe) -> None:
+    taken = ["", *FIELDS, *(["probabilities"] if recipe.options.probabilities else [])]
+    if recipe.output_column.lower() in taken:
+        raise job_error(f"--output-column cannot be {recipe.output_column!r}")
+    if recipe.append_to is None:
+        return
+    if recipe.append_to.lower() in (*taken, recipe.output_column.lower()):
+        raise job_error(f"--append-to cannot be {recipe.append_to!r}: the job writes that column")
+    if recipe.raw:
+        raise job_error("--append-to needs the chat template, which --raw leaves out")
+
+
 class RecipeTask:
     kind = "recipe"
 
     def __init__(self, recipe: Recipe, given: Collection[str] = ()) -> None:
         """`given` names the options that flags have set."""
-        if recipe.output_column.lower() in ("", *FIELDS):
-            raise job_error(f"--output-column cannot be {recipe.output_column!r}")
+        _check_columns(recipe)
         self.recipe, self._given = recipe, given
         self.prompter = RowPrompter(recipe)
         self.wanted_columns: Collection[str] = self.prompter.wanted_columns
@@ -120,6 +133,9 @@ class _Outcome:
     error: RowError | None = None
     # None unless the row offers tools.
     tool_calls: list[dict[str, Any]] | None = None
+    probabilities: dict[str, float] | None = None
+    # Under --append-to, the chat with its answer.
+    chat: list[Turn] | None = None
 
 
 class RecipeAnswerer:
@@ -131,15 +147,22 @@ class RecipeAnswerer:
         self._thinks = may_think and tags_in(info.chat_template or "")
 
     def prompt(self, row: Row) -> Prompt:
-        has_template = bool(self._info.chat_template)
-        return build_prompt(self._prompter(row), self._recipe.defaults, has_template)
+        return self._with_defaults(self._prompter(row))
+
+    def _with_defaults(self, given: RowPrompt) -> Prompt:
+        return build_prompt(given, self._recipe.defaults, bool(self._info.chat_template))
 
     async def check(self) -> None:
         """Refuses what would fail every row."""
         recipe, info = self._recipe, self._info
         if not info.pool:
             raise job_error("this is an embedding model, which makes no text")
-        for flag, value in (("--system", recipe.system), ("--think/--no-think", recipe.think)):
+        chat_flags = {
+            "--system": recipe.system,
+            "--think/--no-think": recipe.think,
+            "--append-to": recipe.append_to,
+        }
+        for flag, value in chat_flags.items():
             if value is not None and not info.chat_template:
                 raise job_error(f"{flag} needs a chat template, and this model has none")
         if not recipe.raw:
@@ -167,7 +190,8 @@ class RecipeAnswerer:
         options = self._recipe.options_for(row.position, attempt.number, len(wanted))
         tokens, by_chance = (0, 0), False
         try:
-            answer = await self._generate(prompt := self.prompt(row), options)
+            given, turns = self._prompter.with_turns(row)
+            answer = await self._generate(prompt := self._with_defaults(given), options)
         except RowError as error:
             outcomes = [_Outcome(error=error)] * len(wanted)
         except SlotwiseError as error:
@@ -178,7 +202,7 @@ class RecipeAnswerer:
         else:
             tokens, by_chance = (answer.prompt_tokens, answer.completion_tokens), True
             has_tools = isinstance(prompt, Chat) and bool(prompt.tools)
-            outcomes = [self._outcome(answer, choice, has_tools) for choice in answer.choices]
+            outcomes = [self._outcome(answer, each, has_tools, turns) for each in answer.choices]
         for index, outcome in zip(wanted, outcomes, strict=True):
             lines[index] = self._line(row, index, outcome)
         if failure := next((outcome.error for outcome in outcomes if outcome.error), None):
@@ -190,7 +214,7 @@ class RecipeAnswerer:
         return not line or _failed(line) or self._task.can_improve(line)
 
     def _outcome(
-        self, answer: RequestOutput, choice: CompletionOutput, has_tools: bool
+        self, answer: RequestOutput, choice: CompletionOutput, has_tools: bool, turns: list[Turn]
     ) -> _Outcome:
         usage = {
             "prompt_tokens": answer.prompt_tokens,
@@ -199,12 +223,16 @@ class RecipeAnswerer:
             "shifts": choice.shifts,
         }
         outcome = _Outcome(None, choice.reasoning, choice.finish_reason, usage)
+        outcome.probabilities = choice.probabilities
         if has_tools:
             outcome.tool_calls = list(map(call_as_dict, choice.tool_calls))
         try:
             outcome.response = self._response(choice)
         except RowError as error:
             outcome.error = error
+        if turns and not outcome.error:
+            said = Message("assistant", choice.text, tool_calls=choice.tool_calls)
+            outcome.chat = [*turns, as_turn(said)]
         return outcome
 
     def _response(self, choice: CompletionOutput) -> object:
@@ -233,6 +261,8 @@ class RecipeAnswerer:
             fields["reasoning"] = outcome.reasoning
         if outcome.tool_calls is not None:
             fields["tool_calls"] = outcome.tool_calls
+        if self._recipe.options.probabilities:
+            fields["probabilities"] = outcome.probabilities
         fields |= {
             self._recipe.output_column: outcome.response,
             "finish_reason": outcome.finish_reason,
@@ -240,7 +270,23 @@ class RecipeAnswerer:
             # Never null: readers take a column's type from its first rows, and lose a late error.
             "error": _text(row, outcome.error) if outcome.error else "",
         }
-        return json_line(own_columns(row, fields) | fields)
+        own: dict[str, Any] = own_columns(row, fields)
+        if column := self._recipe.append_to:
+            own[_as_named_in(row, column)] = outcome.chat or _chat_as_it_was(row, column)
+        return json_line(own | fields)
+
+
+def _chat_as_it_was(row: Row, column: str) -> list[Turn] | None:
+    """A failed row gains no turn, so that its chat does not end in half an exchange."""
+    with suppress(RowError):
+        return read_turns(row, column) or None
+    return None
+
+
+def _as_named_in(row: Row, column: str) -> str:
+    """The row may have the column in another letter case."""
+    alike = (name for name in row.columns if name.casefold() == column.casefold())
+    return column if column in row.columns else next(alike, column)
 
 
 def _failed(line: bytes) -> bool:

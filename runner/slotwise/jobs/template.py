@@ -1,12 +1,13 @@
 """A --prompt or --system template, which prints a row's values as written, or fails the row."""
 
 import re
+from contextlib import suppress
 from typing import Any, NoReturn, Self
 
 import jinja2
 import jinja2.meta
-import jinja2.nodes
 import msgspec
+from jinja2 import nodes
 from jinja2.filters import do_default
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
@@ -14,6 +15,7 @@ from slotwise.jobs.rows import Row, RowError, job_error
 
 # Not after a word or a brace, which is LaTeX: \boxed{answer}.
 _SINGLE_BRACES = re.compile(r"(?<![\w}^])\{([^{}]+)\}")
+_LIST_FILTERS = ("first", "last", "map", "selectattr", "rejectattr", "reverse")
 
 
 class _Number(float):
@@ -81,10 +83,11 @@ class Template:
             ) from None
         tree = environment.parse(source)
         variables = jinja2.meta.find_undeclared_variables(tree)
-        keys = (item.arg for item in tree.find_all(jinja2.nodes.Getitem))
-        self.columns = variables | {str(k.value) for k in keys if isinstance(k, jinja2.nodes.Const)}
+        keys = (item.arg for item in tree.find_all(nodes.Getitem))
+        self.columns = variables | {str(k.value) for k in keys if isinstance(k, nodes.Const)}
+        self._walked = _walked_names(tree)
         # Plain text that is a slip if it names a column.
-        texts = (node.data for node in tree.find_all(jinja2.nodes.TemplateData))
+        texts = (node.data for node in tree.find_all(nodes.TemplateData))
         slips = {m[1]: m[0] for text in texts for m in _SINGLE_BRACES.finditer(text)}
         if not variables:
             slips |= {m[1]: m[0] for m in re.finditer(r"\$(\w+)", source)} | {source: source}
@@ -100,7 +103,7 @@ class Template:
                     f"or {{{{ {slip!r} }}}} for that text",
                 )
         values = row.columns_as(self.columns)
-        columns = {name: _guarded(_values.decode(raw)) for name, raw in values.items()}
+        columns = {name: _guarded(self._value(name, raw)) for name, raw in values.items()}
         try:
             return self._template.render({"columns": columns} | columns)
         except jinja2.UndefinedError as error:
@@ -109,6 +112,38 @@ class Template:
             raise RowError(
                 "bad_column", f"{self._flag}: {error}".replace("_Null", "null")
             ) from None
+
+    def _value(self, name: str, raw: msgspec.Raw) -> object:
+        """A table holds a chat as JSON text, which a template that walks it gets as a list."""
+        value = _values.decode(raw)
+        if name in self._walked and isinstance(value, str):
+            with suppress(msgspec.DecodeError):
+                turns = _values.decode(value)
+                if isinstance(turns, list) and all(_is_turn(each) for each in turns):
+                    return turns
+        return value
+
+
+def _is_turn(value: object) -> bool:
+    return isinstance(value, dict) and "role" in value
+
+
+def _walked_names(tree: nodes.Template) -> set[str]:
+    """The columns that a template loops over or takes an item of, as in `messages[-1]`."""
+    walked = [loop.iter for loop in tree.find_all(nodes.For)]
+    items = tree.find_all(nodes.Getitem)
+    walked += [item.node for item in items if not isinstance(item.arg, nodes.Slice)]
+    walked += [each.node for each in tree.find_all(nodes.Filter) if each.name in _LIST_FILTERS]
+    return {name for each in walked if (name := _column_of(each))}
+
+
+def _column_of(node: nodes.Node | None) -> str | None:
+    match node:
+        case nodes.Name(name=name) | nodes.Getitem(arg=nodes.Const(value=str(name))):
+            return name
+        case nodes.Getitem(node=whole, arg=nodes.Slice()):
+            return _column_of(whole)
+    return None
 
 
 def listing(row: Row) -> str:

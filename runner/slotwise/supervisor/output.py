@@ -22,6 +22,10 @@ class CompletionOutput(Struct, frozen=True):
     tool_calls: list[ToolCall] = []
     # Each label's share, if they were asked for and the answer is a label.
     probabilities: dict[str, float] | None = None
+    # The tokens up to the last that gave thinking.
+    reasoning_tokens: int = 0
+    # The stop string that ended the answer, if one did.
+    stop_string: str | None = None
 
 
 class RequestOutput(Struct, frozen=True):
@@ -56,6 +60,7 @@ class OutputBuilder:
         self._keeps_scores = keeps_scores
         self.tokens = array("i")
         self._text, self._reasoning = StringIO(), StringIO()
+        self._reasoning_tokens = 0
         self._calls: list[tuple[CallDelta, StringIO]] = []
         # Packed, they take a seventh of the memory.
         self._scores: list[bytes] = []
@@ -73,7 +78,9 @@ class OutputBuilder:
         self.size_bytes += 4 * (len(delta.tokens) + len(delta.text) + len(delta.reasoning))
         self.tokens.extend(delta.tokens)
         self._text.write(delta.text)
-        self._reasoning.write(delta.reasoning)
+        if delta.reasoning:
+            self._reasoning.write(delta.reasoning)
+            self._reasoning_tokens = len(self.tokens)
         for call in delta.calls:
             if call.index == len(self._calls):
                 self._calls.append((call, StringIO()))
@@ -95,4 +102,6 @@ class OutputBuilder:
             self._reasoning.getvalue(),
             [ToolCall(call.id, call.name, arguments.getvalue()) for call, arguments in self._calls],
             label_probabilities(options, self._last),
+            self._reasoning_tokens,
+            self._last.stop_string,
         )

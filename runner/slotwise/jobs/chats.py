@@ -1,0 +1,54 @@
+"""A chat in a row's column: how it is read, and the turns that --append-to adds to it."""
+
+from typing import Any
+
+import msgspec
+
+from slotwise.jobs.rows import Row, RowError
+from slotwise.request.prompts import ChatMessage, call_as_dict
+from slotwise_protocol.errors import SlotwiseError
+from slotwise_protocol.request import Message
+
+Turn = dict[str, Any]
+
+decode_value = msgspec.json.Decoder(float_hook=float).decode
+
+
+def listed(value: object) -> list[Any] | None:
+    """The list that a value is, or that it holds as JSON text, as a table's cell does."""
+    if isinstance(value, str) and value.lstrip().startswith("["):
+        value = decode_value(value)
+    return value if isinstance(value, list) else None
+
+
+def without_nulls(value: Any) -> Any:
+    """Parquet gives every object the keys of all the others, as nulls. Arguments are data."""
+    if isinstance(value, dict):
+        kept = {name: each for name, each in value.items() if each is not None}
+        return {k: v if k == "arguments" else without_nulls(v) for k, v in kept.items()}
+    return [without_nulls(each) for each in value] if isinstance(value, list) else value
+
+
+def read_turns(row: Row, column: str) -> list[Turn]:
+    """The chat in a column, in one form whatever the row's was. No value is a chat not begun."""
+    try:
+        value = decode_value(row.columns_as([column]).get(column, b"null"))
+        turns = [] if value in (None, "") else without_nulls(listed(value))
+        if turns is None:
+            raise RowError("bad_column", f"`{column}` must be a list of messages")
+        messages = enumerate(msgspec.convert(turns, list[ChatMessage]))
+        return [turns[at] | as_turn(each.message(f"{column}[{at}]")) for at, each in messages]
+    except (msgspec.DecodeError, RecursionError) as error:
+        cause = f"`{column}` must be a list of messages, each with a role and content: {error}"
+        raise RowError("bad_column", cause) from None
+    except SlotwiseError as error:
+        raise RowError("bad_column", error.message) from None
+
+
+def as_turn(message: Message) -> Turn:
+    """Arrow gives a field one type, so content is always text. Thinking is left out."""
+    turn: Turn = {"role": message.role, "content": message.content}
+    if message.tool_calls:
+        turn["tool_calls"] = list(map(call_as_dict, message.tool_calls))
+    named = {"tool_call_id": message.tool_call_id, "name": message.name}
+    return turn | {key: value for key, value in named.items() if value}
