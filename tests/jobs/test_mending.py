@@ -36,12 +36,12 @@ async def test_cut_off_json_gets_fresh_seeds_and_then_a_larger_limit(bench):
     assert (sorted(bench.asked), bench.tally.failures) == (list("abbbc"), {"cut_off": 1})
     assert bench.column("response") == [{"a": 1.1}, None, {"a": 1.1}]
     assert bench.column("finish_reason") == ["stop", "length", "stop"]
-    assert "a larger --max-tokens and --retries 1" in bench.column("error")[1]
+    assert bench.column("error")[1].endswith("a larger --max-tokens")
     await bench.run(**JSON)
     assert (bench.asked, bench.tally.failures) == ([], {"cut_off": 1})
     await bench.run(retries=2, **JSON)
     assert bench.asked == ["b", "b"]
-    written = await bench.run(retries=1, **JSON | {"max_tokens": 9})
+    written = await bench.run(**JSON | {"max_tokens": 9})
     assert written.count(b'"response":{"a":1.10}') == 3
     assert len(set(seeds)) == len(seeds) == 8
     await bench.refuses("--max-tokens was 9 and is now 4", **JSON)
@@ -55,12 +55,60 @@ async def test_answers_that_met_a_limit_are_counted_and_redone_under_a_larger_on
     bench.script = script
     await bench.run(max_tokens=4, n=2, retries=1)
     assert (bench.tally.cut, bench.tally.failures) == (2, {})
-    for unchanged in ({"max_tokens": 4, "retries": 1}, {"max_tokens": 9}):
-        await bench.run(n=2, **unchanged)
-        assert (bench.asked, bench.tally.cut) == ([], 2)
-    await bench.run(max_tokens=9, n=2, retries=1)
+    await bench.run(max_tokens=4, n=2, retries=1)
+    assert (bench.asked, bench.tally.cut) == ([], 2)
+    await bench.run(max_tokens=9, n=2)
     assert (bench.asked, bench.tally.cut) == (["b", "c"], 0)
     assert bench.column("response") == ["ok", "ok", "xxxxxx", "ok", "xxxxxx", "ok"]
+
+
+async def test_a_raised_limit_outlives_a_stop_and_spares_what_the_window_cut(bench):
+    async def script(text, options):
+        if (text, options.max_tokens) == ("c", 9):
+            raise SlotwiseError(ErrorCode.UNAVAILABLE, "stopped")
+        return [said("x" * (3 if text == "a" else options.max_tokens or 99), "length")]
+
+    bench.script = script
+    await bench.run(max_tokens=4)
+    with pytest.raises(SlotwiseError):
+        await bench.run(max_tokens=9, max_queue=1)
+    for limit, asked in (12, ["b", "c"]), (12, []), (None, ["b", "c"]), (None, []):
+        await bench.run(max_tokens=limit)
+        assert bench.asked == asked
+    assert list(map(len, bench.column("response"))) == [3, 99, 99]
+
+
+async def test_a_loop_is_kept_counted_and_redone_by_retries(bench):
+    async def script(text, options):
+        loops = text == "b" and options.stop_loops is not False
+        return [said("aaaa", "repetition") if loops else said("ok"), said("fine")][: options.n]
+
+    bench.script = script
+    for asked in list("abc"), []:
+        await bench.run(n=2)
+        assert bench.asked == asked
+        assert (bench.tally.loops, bench.tally.cut, bench.tally.failures) == (1, 0, {})
+    assert (bench.column("response")[2], bench.column("finish_reason")[2]) == ("aaaa", "repetition")
+    await bench.run(n=2, retries=2)
+    assert (bench.asked, bench.tally.loops) == (["b", "b"], 1)
+    await bench.run(n=2, retries=1, stop_loops=False)
+    assert (bench.column("response"), bench.tally.loops) == (["ok", "fine"] * 3, 0)
+
+
+async def test_a_loop_fails_a_constrained_row(bench):
+    async def script(text, options):
+        return [said("111", "repetition")]
+
+    bench.script = script
+    await bench.run(constraint=JsonSchema("{}"))
+    assert (bench.tally.failures, bench.tally.loops) == ({"repetition": 3}, 0)
+    assert bench.column("response") == [None] * 3
+
+
+async def test_a_schema_may_be_spelled_anew(bench):
+    await bench.run(constraint=JsonSchema('{"title":"\\u00e9"}'))
+    await bench.run(constraint=JsonSchema('{"title": "é"}'))
+    assert bench.asked == []
 
 
 async def test_only_the_choices_that_failed_are_asked_for_again(bench):

@@ -139,17 +139,19 @@ class RequestState:
 
     def delta(self, sequence: Sequence, parsed: ParsedDelta, score: Score | None) -> Delta:
         """Reports the token that the sequence has just taken."""
-        reason, shifts = sequence.finish_reason, 0
+        reason, shifts, stop_string = sequence.finish_reason, 0, None
         if reason:
             parser, shifts = self._parser(sequence), sequence.shifts
             del self.unfinished[sequence]
             parsed = parser.flush(parsed)
+            stop_string = parser.stop_string
             reason = "tool_calls" if reason == "stop" and parser.calls else reason
         text, reasoning, calls = parsed
         tokens, scores = [sequence.output[-1]], [score] if score else []
-        return Delta(
+        delta = Delta(
             self.id, sequence.choice, text, tokens, reason, shifts, scores, reasoning, list(calls)
         )
+        return replace(delta, stop_string=stop_string) if stop_string else delta
 
     def _parser(self, sequence: Sequence) -> TextParser:
         """Made at the first token, so that a request that waits holds no matcher."""
