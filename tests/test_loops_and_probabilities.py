@@ -58,7 +58,7 @@ def test_over_http_a_loop_has_a_reason_that_every_client_knows(tiny_model, model
             return server.request("POST", path, {"messages": messages, **body}).data
 
         (choice,) = json.loads(ask("/v1/chat/completions", **STUCK))["choices"]
-        assert (choice["finish_reason"], choice["finish_detail"]) == ("length", "repetition")
+        assert (choice["finish_reason"], choice["stop_reason"]) == ("length", "repetition")
         named = {"model": tiny_model().stem, "stream": False}
         assert json.loads(ask("/api/chat", options=STUCK, **named))["done_reason"] == "length"
         judge = {"guided_choice": LABELS, "probabilities": True}

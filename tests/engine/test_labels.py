@@ -240,8 +240,7 @@ def test_a_real_judge_gives_its_probabilities_for_a_few_tokens(bench_of, smollm)
     # On a quantized model, the shape of a batch changes the rounding.
     assert delta.probabilities == pytest.approx(shares(found).expected, abs=0.03)
     stats, prompt = bench.engine.stats, bench.prompts.tokenize(task, add_special=True)
-    print(delta.probabilities, shares(found).expected, stats, len(prompt))
-    assert stats.computed_tokens - len(prompt) <= 11
+    assert stats.computed_tokens - len(prompt) <= 6 and stats.steps <= 3
 
 
 def test_a_label_comes_with_the_scores_of_its_tokens(bench):
