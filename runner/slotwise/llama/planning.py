@@ -3,7 +3,7 @@
 import ctypes
 import re
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack, closing
 from functools import cache
 from importlib.util import find_spec
@@ -12,6 +12,7 @@ from pathlib import Path
 import llama_cpp
 from msgspec.structs import replace
 
+from slotwise.llama.adapter import adapter_compute_bytes, adapter_tensors
 from slotwise.llama.build import amx_is_broken
 from slotwise.llama.context import GGML_TYPES, open_context
 from slotwise.llama.devices import find_machine
@@ -50,6 +51,7 @@ class DryRun(Weights):
     def __init__(self, path: Path, placement: Placement, settings: Settings) -> None:
         super().__init__(path, placement, dry=True)
         self._settings = settings
+        self.adapter = adapter_tensors(settings)
         self._logs: dict[tuple[ContextSizes, bool], Log] = {}
 
     def context_log(self, sizes: ContextSizes, embeddings: bool) -> Log:
@@ -76,7 +78,7 @@ class DryRun(Weights):
         log = self.context_log(sizes._replace(cells=cells), embeddings=False)
         found = log.buffers("compute")
         scaled = Counter({name: size * sizes.cells // cells for name, size in found.items()})
-        return scaled + log.buffers("output")
+        return scaled + log.buffers("output") + self._adapter_bytes(found, sizes)
 
     def _embedder_bytes(self, pool: ContextSizes) -> Counter[str]:
         sizes = Embedder(self, pool, self._settings.ctx).sizes
@@ -86,7 +88,11 @@ class DryRun(Weights):
         found = Counter({name: size + cache_bytes for name, size in log.buffers("compute").items()})
         # The output buffer grows to a vector for each token.
         found[HOST] += max(log.buffers("output").total(), 4 * self.width * sizes.batch_tokens)
-        return found
+        return found + self._adapter_bytes(found, sizes)
+
+    def _adapter_bytes(self, devices: Iterable[str], sizes: ContextSizes) -> Counter[str]:
+        size_bytes = adapter_compute_bytes(self.adapter, sizes.batch_tokens, MAX_SLOTS)
+        return Counter(dict.fromkeys(devices, size_bytes))
 
 
 def _survey(header: Header, run: DryRun, threads: int) -> ModelShape:
@@ -95,7 +101,7 @@ def _survey(header: Header, run: DryRun, threads: int) -> ModelShape:
     weights: Counter[int] = Counter()
     experts: Counter[int] = Counter()
     loaded, copies = _loaded(header, run)
-    for tensor in loaded:
+    for tensor in (*loaded, *run.adapter):
         if block := _BLOCK.match(tensor.name):
             weights[int(block[1])] += tensor.size_bytes
             experts[int(block[1])] += tensor.size_bytes if block[2] else 0
