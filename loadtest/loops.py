@@ -118,7 +118,7 @@ def main() -> int:
     parser.add_argument("--megabytes", type=positive(float), default=3, help="of each kind")
     parser.add_argument("--ctx", type=positive(int), default=4096)
     parser.add_argument("--threads", type=positive(int))
-    flags = parser.parse_args()
+    flags = parser.parse_intermixed_args()
     with slotwise.open(flags.model, ctx=flags.ctx, threads=flags.threads) as model:
         if flags.what == "answers":
             measure_answers(model)
