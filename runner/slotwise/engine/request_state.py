@@ -9,8 +9,12 @@ from slotwise.engine.backend import SamplingState, StepOutput, Tokenizer
 from slotwise.engine.constraints import OutputRules
 from slotwise.engine.core.sequence import Request, Sequence
 from slotwise.engine.labels import Label, Labels, LabelSearch, candidates
+<<<<<<< ours
 from slotwise.engine.loop_policy import loop_tokens
 from slotwise.engine.parser import OutputParser, ParsedDelta, TextParser
+=======
+from slotwise.engine.parser import ParsedDelta, TextParser, output_parser
+>>>>>>> theirs
 from slotwise.text.calls import call_id
 from slotwise_protocol.errors import ErrorCode, SlotwiseError
 from slotwise_protocol.messages import Accepted, Candidate, Delta, Score, Scored, Submit
@@ -161,7 +165,8 @@ class RequestState:
         if self._rules:
             # The prompt's length keeps ids apart in a chat whose turns all have one seed.
             ids = partial(call_id, self._seed, len(self._prompt), sequence.choice)
-            parser = OutputParser(self._tokenizer, stop, self._rules, ids, stop_token_ids)
+            room = sequence.request.window - len(self._prompt)
+            parser = output_parser(self._tokenizer, self._options, self._rules, ids, room)
         else:
             parser = TextParser(self._tokenizer, stop, stop_token_ids)
         self.unfinished[sequence] = parser
