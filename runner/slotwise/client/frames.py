@@ -176,7 +176,7 @@ class _FrameRows(_TableRows):
         self.names = self._frame.columns
 
     def _dicts(self) -> Iterable[Mapping[Any, Any]]:
-        return self._frame.iter_rows(named=True, buffer_size=_CHUNK_ROWS)
+        yield from self._frame.iter_rows(named=True, buffer_size=_CHUNK_ROWS)
 
     def _read(self, lines: Path) -> Any:
         import narwhals
