@@ -9,12 +9,8 @@ from slotwise.engine.backend import SamplingState, StepOutput, Tokenizer
 from slotwise.engine.constraints import OutputRules
 from slotwise.engine.core.sequence import Request, Sequence
 from slotwise.engine.labels import Label, Labels, LabelSearch, candidates
-<<<<<<< ours
 from slotwise.engine.loop_policy import loop_tokens
-from slotwise.engine.parser import OutputParser, ParsedDelta, TextParser
-=======
 from slotwise.engine.parser import ParsedDelta, TextParser, output_parser
->>>>>>> theirs
 from slotwise.text.calls import call_id
 from slotwise_protocol.errors import ErrorCode, SlotwiseError
 from slotwise_protocol.messages import Accepted, Candidate, Delta, Score, Scored, Submit
