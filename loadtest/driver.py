@@ -52,7 +52,7 @@ class InstantRunner:
 
 
 class InstantActor(RunnerActor):
-    async def fetch(self, model: str, wanted: str) -> None:
+    async def fetch(self, model: str, wanted: RunnerSettings, adapter: bytes) -> None:
         self._path = Path(model)
 
     def _launch(

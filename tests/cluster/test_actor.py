@@ -1,5 +1,7 @@
 """The parts of a cluster job that need no Ray."""
 
+from unittest.mock import AsyncMock
+
 import msgspec
 import pytest
 
@@ -28,7 +30,8 @@ async def test_an_answer_travels_as_one_delta_for_each_choice(tiny_model):
         return events
 
     actor = RunnerActor(cpus=1)
-    assert await actor.fetch(str(tiny_model()), fingerprint(tiny_model())) is None
+    wanted = RunnerSettings(fingerprint=fingerprint(tiny_model()))
+    assert await actor.fetch(str(tiny_model()), wanted, b"") is None
     await actor.start(RunnerSettings(kv_tokens=256))
     await until_one(Ready)
     options = Options(n=2, max_tokens=9, logprobs=0, logit_bias={65: 100})
@@ -41,3 +44,17 @@ async def test_an_answer_travels_as_one_delta_for_each_choice(tiny_model):
     while not (end := msgspec.msgpack.decode(await actor.exchange(b""), type=EventBatch).end):
         pass
     assert end.code == "protocol_error"
+
+
+async def test_a_node_takes_the_drivers_adapter(tiny_model, tmp_path, monkeypatch):
+    monkeypatch.setenv("SLOTWISE_CACHE", str(tmp_path / "cache"))
+    (adapter := tmp_path / "adapter.gguf").write_bytes(b"tuned")
+    settings = RunnerSettings(lora=str(adapter), chat_template="{{ messages }}")
+    wanted = RunnerSettings.of(settings, fingerprint=fingerprint(tiny_model(), settings))
+    adapter.unlink()
+    actor, launched = RunnerActor(cpus=1), []
+    assert "not the same" in (await actor.fetch(str(tiny_model()), wanted, b"other")).message
+    assert await actor.fetch(str(tiny_model()), wanted, b"tuned") is None
+    monkeypatch.setattr(actor, "_launch", lambda *args: launched.append(args[1]) or AsyncMock())
+    await actor.start(wanted)
+    assert fingerprint(tiny_model(), launched[0]) == wanted.fingerprint

@@ -119,6 +119,7 @@ async def _lines_answerer(task: "LinesTask", host: "Host", model: "JobModel") ->
     if isinstance(model, ServedModel):
         return partial(task.answer, partial(model.answer_line, task.defaults))
     assert isinstance(model, LocalModel) and isinstance(host, OwnHost)
-    installed, kept = as_installed(host.name, host.path), task.defaults.under(host.settings.ctx)
+    installed = as_installed(host.name, host.path, host.settings)
+    kept = task.defaults.under(host.settings.ctx)
     client = partial(ModelClient, installed, lambda: model.supervisor, job_defaults=kept)
     return partial(task.answer, lambda line, seed: answer_line(client(), line, seed))

@@ -12,7 +12,7 @@ import typer
 
 from slotwise.cli import console
 from slotwise.cli.flags import LoadingFlags, Replicas, bad_flag, flag
-from slotwise.cli.pull import fetch
+from slotwise.cli.pull import fetch_model
 from slotwise.cli.server_flags import AddressFlags
 from slotwise.settings import RunnerSettings, Settings
 
@@ -125,7 +125,9 @@ class OwnHost:
 
     @cached_property
     def path(self) -> Path:
-        return fetch(self.name)
+        """Fetching also completes the settings, so read this first."""
+        path, self.settings = fetch_model(self.name, self.settings)
+        return path
 
     @cached_property
     def defaults(self) -> "ModelDefaults":
@@ -138,7 +140,7 @@ class OwnHost:
         from slotwise.models.fingerprint import fingerprint
 
         check_not_model(output, self.path)
-        found = fingerprint(self.path)
+        found = fingerprint(self.path, self.settings)
         self.settings = RunnerSettings.of(self.settings, fingerprint=found)
         return found
 

@@ -96,7 +96,8 @@ class Job:
             self.model = model = identify()
             if journal:
                 # A journal of 0.1.0 holds only the first part of a fingerprint.
-                self._refuse_if(not model.startswith(state.model) and "the model is another one")
+                other = "the model is another one, or has another adapter or chat template"
+                self._refuse_if(not model.startswith(state.model) and other)
                 output.settle(journal)
             state.model, self._settings = model, task.settings()
             self._stack = stack.pop_all()

@@ -11,6 +11,7 @@ from pathlib import Path
 import msgspec
 from msgspec.structs import replace
 
+from slotwise.models.cache import store_adapter
 from slotwise.models.fingerprint import fingerprint
 from slotwise.models.resolve import resolve
 from slotwise.placement.host import usable_cores
@@ -34,6 +35,7 @@ class EventBatch(msgspec.Struct):
 class RunnerActor:
     def __init__(self, cpus: int) -> None:
         self._cpus = cpus
+        self._lora: str | None = None
         self._events: list[Event] = []
         self._held: defaultdict[int, list[Delta]] = defaultdict(list)
         self._released_at = time.monotonic()
@@ -41,11 +43,14 @@ class RunnerActor:
     async def version(self) -> str:
         return version("slotwise")
 
-    async def fetch(self, model: str, wanted: str) -> Problem | None:
-        """`wanted` is the fingerprint of the driver's copy."""
+    async def fetch(self, model: str, wanted: RunnerSettings, adapter: bytes) -> Problem | None:
+        """`wanted` are the driver's settings, and `adapter` is the content of their `lora`."""
         try:
             self._path = await asyncio.to_thread(resolve, model)
-            if await asyncio.to_thread(fingerprint, self._path) == wanted:
+            if adapter:
+                self._lora = str(await asyncio.to_thread(store_adapter, adapter))
+            here = replace(wanted, lora=self._lora)
+            if await asyncio.to_thread(fingerprint, self._path, here) == wanted.fingerprint:
                 return None
             cause = f"its {self._path} is not the same model as the driver's"
             return Problem(ErrorCode.BAD_MODEL, f"{cause}. Copy or pull it again on both")
@@ -56,7 +61,8 @@ class RunnerActor:
 
     async def start(self, settings: RunnerSettings) -> None:
         threads = settings.threads or min(self._cpus, usable_cores())
-        self._runner = self._launch(self._path, replace(settings, threads=threads), self._receive)
+        settings = replace(settings, threads=threads, lora=self._lora)
+        self._runner = self._launch(self._path, settings, self._receive)
         self._life = asyncio.create_task(self._runner.run())
 
     async def exchange(self, frames: bytes) -> bytes:

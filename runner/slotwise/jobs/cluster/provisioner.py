@@ -139,7 +139,9 @@ class _RayProvisioner:
     ) -> None:
         self._supervisor = supervisor
         self._actor: Any = ray.remote(actor)
-        self._model = model, supervisor.settings.fingerprint
+        # An adapter is small, and often on the driver's disk alone, so it is sent to each node.
+        lora = supervisor.settings.lora
+        self._model = model, supervisor.settings, Path(lora).read_bytes() if lora else b""
         self._fetch_s = fetch_s
         # Those whose actor has been asked for, and those whose actor Ray has found room for.
         self._requested: set[ResourceBundle] = set()
