@@ -2,6 +2,7 @@
 
 import json
 
+import httpx
 import ollama
 import openai
 import pytest
@@ -136,3 +137,13 @@ def test_ollama_s_generate_and_show(client):
     assert (reply.thinking, reply.response) == ("Two cities.", "".join(ANSWER))
     assert client.generate("poet", "Rain?", think=False).thinking is None
     assert client.show("poet").capabilities == ["completion", "tools", "thinking"]
+
+
+def test_max_thinking_is_a_field_of_both_dialects(server, chat):
+    (choice,) = chat(extra_body={"max_thinking": 1}, max_tokens=30)
+    assert choice.message.reasoning == "Two"
+    ask = {"model": "poet", "messages": ASK, "stream": False}
+    for fields in {"max_thinking": 1, "options": {}}, {"options": {"max_thinking": 1}}:
+        fields["options"]["num_predict"] = 30
+        reply = httpx.post(f"{server.url}/api/chat", json=ask | fields).json()
+        assert reply["message"]["thinking"] == "Two"

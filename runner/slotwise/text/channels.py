@@ -19,7 +19,7 @@ PREAMBLE = f"{_COMMENTARY}{MESSAGE}{{}}{END}{TURN}"
 # The dot before the tool's name is left to the call's grammar, as `.get` is one token.
 RECIPIENT = " to=functions"
 _CONTENT_TYPES = [f"{lead}{kind}" for lead in (" ", f" {CONSTRAIN}") for kind in ("json", "code")]
-_CONTENT_TYPES.append(f"{CONSTRAIN}json")
+_CONTENT_TYPES += f"{CONSTRAIN}json", f" {CONSTRAIN} json"
 AFTER_RECIPIENT = "({}(commentary|analysis))?({})?".format(
     re.escape(CHANNEL), "|".join(map(re.escape, _CONTENT_TYPES))
 )

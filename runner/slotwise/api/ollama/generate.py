@@ -55,7 +55,7 @@ async def load_or_unload(request: web.Request, model: Installed, keep_alive_s: f
     if keep_alive_s != 0:
         await service.client(request, model, keep_alive_s).loaded()
         return "load"
-    if resident := service.manager.resident(model.path):
+    if resident := service.manager.resident(model):
         service.manager.unload(resident)
         if resident.supervisor.info and not resident.busy:
             await resident.gone.wait()
@@ -77,7 +77,7 @@ async def _answer(
     options: Options,
     reply: OllamaReply,
 ) -> web.StreamResponse:
-    resident = request.app[SERVICE].manager.resident(client.model.path)
+    resident = request.app[SERVICE].manager.resident(client.model)
     cold = resident is None or resident.supervisor.state != "ready"
     streamed = body.stream is not False
     try:
@@ -98,7 +98,8 @@ async def _generate_prompt(
     plain = body.raw or not has_template
     if body.think and (plain or body.context):
         raise refusal("think", "it needs the model's chat template, and neither raw nor context")
-    fields = {} if plain else body.chat_fields()
+    # An answer to tokens is not parsed, so its thinking and the tags would be taken for its text.
+    fields = {} if plain else {"think": False} if body.context else body.chat_fields()
     prompt = build_prompt(
         body.prompt, client.defaults, has_template, body.system or None, bool(body.raw), **fields
     )

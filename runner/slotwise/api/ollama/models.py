@@ -1,5 +1,6 @@
 """The routes that describe the server and its models. None of them counts as using a model."""
 
+import asyncio
 from datetime import UTC, datetime, timedelta
 from importlib.metadata import version as installed_version
 
@@ -65,6 +66,8 @@ async def show(request: web.Request) -> web.Response:
     body = await read_body(request, NamedRequest)
     model = await request.app[SERVICE].look_up(body.model or body.name)
     model_info = await request.app[SERVICE].catalog.model_info(model)
+    # The template is tried on sample chats, which is too slow for the event loop.
+    capabilities = await asyncio.to_thread(lambda: model_info.capabilities)
     parameters = [
         f"{name} {msgspec.json.encode(item).decode()}"
         for name, value in model.parameters.items()
@@ -79,7 +82,7 @@ async def show(request: web.Request) -> web.Response:
             "messages": model.messages,
             "details": model_info.details,
             "model_info": model_info.metadata,
-            "capabilities": model_info.capabilities,
+            "capabilities": capabilities,
             "modified_at": model.modified,
         }
     )

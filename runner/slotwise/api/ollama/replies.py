@@ -14,6 +14,9 @@ from slotwise.supervisor.supervisor import RequestStream
 from slotwise_protocol.messages import Score
 from slotwise_protocol.request import ToolCall
 
+# Ollama's clients know only two.
+_DONE_REASONS = {"stop": "stop", "tool_calls": "stop", "length": "length", "repetition": "length"}
+
 
 @dataclass(frozen=True)
 class OllamaReply:
@@ -59,9 +62,9 @@ class OllamaReply:
     def _ending(self, stream: RequestStream, answer: RequestOutput, cold: bool) -> Json:
         """`cold` says that the request had to wait for its model."""
         (choice,) = answer.choices
-        # Ollama has no reason of its own for calls.
-        reason = "stop" if choice.finish_reason == "tool_calls" else choice.finish_reason
-        body: Json = {"done": True, "done_reason": reason}
+        body: Json = {"done": True, "done_reason": _DONE_REASONS[choice.finish_reason]}
+        if choice.finish_reason == "repetition":
+            body["stop_reason"] = "repetition"
         if self.with_context:
             body["context"] = [*stream.prompt, *choice.tokens]
         return body | {

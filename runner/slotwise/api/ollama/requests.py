@@ -53,6 +53,7 @@ class ModelRequest(Struct, kw_only=True):
     top_k: Any = None
     min_p: Any = None
     ignore_eos: Any = None
+    max_thinking: Any = None
     priority: Any = None
     truncate: Any = None
     shift: Any = None
