@@ -34,7 +34,7 @@ class BackgroundCalls:
         """Raises `queue_full` if the call finds no room, or has to give way."""
         if self._has_room(model, choices):
             supervisor = self._service.supervisor(model)
-            resident = self._manager.resident(model.path)
+            resident = self._manager.resident(model)
             assert resident
             with anyio.CancelScope() as scope:
                 self._in_flight[scope] = resident
@@ -55,7 +55,7 @@ class BackgroundCalls:
 
     def _has_room(self, model: Installed, choices: int) -> bool:
         """In the first half of the queue, or beside the models that others are using."""
-        if resident := self._manager.resident(model.path):
+        if resident := self._manager.resident(model):
             return resident.supervisor.backlog.choices + choices <= 2 * self.max_choices
         others = self._manager.residents
         if model.path in self._pushed_out or len(others) >= self._service.config.max_models:

@@ -58,7 +58,7 @@ def _status(service: Service) -> str:
         r.supervisor.crashes_in_a_row >= CRASH_LOOP for r in manager.residents
     ):
         return "failing"
-    resident = served and manager.resident(served.path)
+    resident = served and manager.resident(served)
     return "loading" if resident and resident.supervisor.info is None else "ok"
 
 
