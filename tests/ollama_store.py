@@ -2,14 +2,18 @@
 
 import hashlib
 import json
+from pathlib import Path
+
+
+def _content(value):
+    if isinstance(value, Path):
+        return value.read_bytes()
+    return (value if isinstance(value, str) else json.dumps(value)).encode()
 
 
 def add_model(store, name, weights, **layers):
-    """`layers` are `system` as text, and `params` and `messages` as JSON values."""
-    blobs = {"model": weights.read_bytes()} | {
-        kind: (value if isinstance(value, str) else json.dumps(value)).encode()
-        for kind, value in layers.items()
-    }
+    """`layers` are `system` as text, `adapter` as a path, and the others as JSON values."""
+    blobs = {kind: _content(value) for kind, value in ({"model": weights} | layers).items()}
     (store / "blobs").mkdir(parents=True, exist_ok=True)
     listed = []
     for kind, data in blobs.items():

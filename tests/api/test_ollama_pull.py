@@ -45,7 +45,7 @@ def test_only_pull_downloads(hub, client, tiny_model):
     *reports, last = client.pull("hf.co/org/tiny", stream=True)
     assert reports[-1].completed == reports[-1].total == tiny_model().stat().st_size
     assert last.status == "success"
-    assert "org/tiny:Q8_0" in [model.model for model in client.list().models]
+    assert "hf.co/org/tiny:latest" in [model.model for model in client.list().models]
     options = {"num_predict": 3, "ignore_eos": True}
     assert client.generate("hf.co/org/tiny", "Hi", options=options, keep_alive=0).eval_count == 3
     assert client.ps().models == []

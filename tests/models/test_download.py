@@ -1,6 +1,9 @@
 """The child's work, run in this process for speed. test_resolve.py runs the real child."""
 
+import shutil
+
 import pytest
+from huggingface_hub import constants, hf_hub_download, scan_cache_dir
 
 from slotwise.models.download import download
 from slotwise.models.header import check_model
@@ -26,7 +29,7 @@ def test_downloads_only_the_chosen_quant_with_all_its_shards(hub):
     assert hub.downloads == list(SPLIT)
     assert len(check_model(path).paths) == 3
     (model,) = installed()
-    assert (model.name, model.path) == ("Org/M:Q8_0", path)
+    assert (model.name, model.path) == ("hf.co/Org/M:Q8_0", path)
     assert model.size_bytes == sum(map(len, SPLIT.values()))
     assert find("ORG/M:Q8_0") == model
     assert find("org/m") is None
@@ -57,7 +60,7 @@ def test_an_unreachable_hub_is_named(hub, monkeypatch):
         (llama_repo(CONFIG | {"model_type": "gemma", "architectures": ["Gem"]}), "", "is Gem"),
         (llama_repo(tokenizer=tokenizer_json() | {"pre_tokenizer": None}), "", "its tokenizer"),
         (llama_repo(CONFIG | {"rope_scaling": {"type": "longrope"}}), "", "longrope"),
-        (llama_repo(), ":Q4_K_M", "only to Q8_0"),
+        (llama_repo(), ":IQ2_XS", "cannot make IQ2_XS"),
         ({"config.json": b"{}", "pytorch_model.bin": b"1"}, "", "neither a GGUF"),
         ({"mmproj-F16.gguf": b"1"}, "", "neither a GGUF"),
         ({"adapter_config.json": b"{}", "adapter_model.safetensors": b"1"}, "", "--lora org/m"),
@@ -71,9 +74,10 @@ def test_refuses_before_downloading_weights(hub, files, tag, cause):
     assert [file for file in hub.downloads if not file.endswith(".json")] == []
 
 
-def test_a_bad_download_is_not_installed(hub):
-    hub.publish("org/m", {"m.gguf": gguf_bytes(architecture="clip")})
-    with pytest.raises(SlotwiseError, match="projector"):
+@pytest.mark.parametrize(("architecture", "cause"), [("clip", "projector"), ("dflash", "drafts")])
+def test_a_bad_download_is_not_installed(hub, architecture, cause):
+    hub.publish("org/m", {"m.gguf": gguf_bytes(architecture=architecture)})
+    with pytest.raises(SlotwiseError, match=cause):
         get("org/m")
     assert installed() == []
 
@@ -109,3 +113,58 @@ def test_a_model_with_a_deleted_shard_is_no_longer_installed(hub):
     hub.publish("org/m", SPLIT)
     check_model(get("org/m")).paths[2].unlink()
     assert (installed(), find("org/m")) == ([], None)
+
+
+def test_a_model_is_listed_under_each_name_that_it_was_pulled_by(hub):
+    hub.publish("org/m", MODEL | SPLIT)
+    for name in ("hf.co/org/m", "org/m:q8_0", "hf.co/org/m:q8_0", "hf.co/org/m"):
+        get(name)
+    models = {model.name: model.path for model in installed()}
+    assert set(models) == {"hf.co/org/m:latest", "org/m:Q8_0", "hf.co/org/m:Q8_0"}
+    assert {name: find(name).path for name in models} == models
+
+    hub.publish("org/m", SPLIT)
+    latest = get("hf.co/org/m")
+    assert {model.name: model.path for model in installed()}["hf.co/org/m:latest"] == latest
+
+
+def test_every_revision_in_use_has_a_ref_so_that_pruning_spares_it(hub):
+    def revisions():
+        (repo,) = scan_cache_dir(constants.HF_HUB_CACHE).repos
+        return {each.commit_hash: each.refs for each in repo.revisions}
+
+    hub.publish("org/m", MODEL | SPLIT)
+    old = get("org/m").parent.name
+    hub.publish("org/m", MODEL | SPLIT | {"README.md": b"new"})
+    get("org/m:Q8_0")
+    assert revisions()[old]
+    assert "main" in revisions()[hub.repos["org/m"].revision]
+    get("org/m")
+    assert not revisions()[old]
+
+
+@pytest.mark.parametrize("files", [MODEL, llama_repo()], ids=["gguf", "converted"])
+@pytest.mark.parametrize("has_ref", [True, False])
+def test_offline_uses_what_another_tool_downloaded(hub, tmp_path, monkeypatch, files, has_ref):
+    hub.publish("Org/M", files)
+    for file in files:
+        hf_hub_download("Org/M", file)
+    if not has_ref:
+        shutil.rmtree(tmp_path / "hf/hub/models--Org--M/refs")
+    hub.requests.clear()
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert get("org/m") == find("org/m").path
+    for name in ("org/m:Q1_0", "org/other"):
+        with pytest.raises(SlotwiseError, match="HF_HUB_OFFLINE is set"):
+            get(name)
+    assert hub.requests == []
+
+
+def test_a_model_made_from_part_of_a_repo_is_made_again_online(hub, monkeypatch):
+    hub.publish("org/m", llama_repo() | {"chat_template.jinja": b"late"})
+    for file in llama_repo():
+        hf_hub_download("org/m", file)
+    with monkeypatch.context() as patch:
+        patch.setattr(constants, "HF_HUB_OFFLINE", True)
+        get("org/m")
+    assert check_model(get("org/m")).metadata["tokenizer.chat_template"] == "late"

@@ -63,6 +63,11 @@ def test_choose(tag, files):
         (["m-f16.gguf", "m-Q8_0.gguf", "m-Q2_K.gguf", "mmproj-Q4_K_M.gguf"], "Q8_0"),
         (["model.gguf", "mmproj.gguf"], "model"),
         (["m-Q2_K-imatrix.gguf"], "Q2_K"),
+        (["m-Q8_0.gguf", *(f"{k}-m-Q4_0.gguf" for k in ("dflash", "eagle3", "dspark"))], "Q8_0"),
+        (["m-Q8_0.gguf", "m-DFlash-Q4_0.gguf", "MTP/m-Q4_0.gguf", "m.draft.Q4_0.gguf"], "Q8_0"),
+        (["m-MTP-Q8_0.gguf", "mtp-m-Q4_0.gguf"], "Q8_0"),
+        (["Eagle-3B-Q8_0.gguf", "dflash-Eagle-3B-Q4_0.gguf"], "Q8_0"),
+        (["m-draft-0.5B-Q8_0.gguf"], "Q8_0"),
     ],
 )
 def test_default(files, label):

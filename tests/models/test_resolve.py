@@ -55,8 +55,8 @@ def test_a_local_folder_is_converted_once_for_each_state(tmp_path):
     first = resolve(str(folder))
     assert first.name == "tuned-Q8_0.gguf"
     assert resolve(str(folder), lambda *_: pytest.fail("converted twice")) == first
-    (folder / "config.json").write_text('{"model_type": "bert"}')
-    with pytest.raises(SlotwiseError, match="architecture is bert") as caught:
+    (folder / "config.json").write_text('{"model_type": "t5"}')
+    with pytest.raises(SlotwiseError, match="architecture is t5") as caught:
         resolve(str(folder))
     assert caught.value.code == ErrorCode.BAD_MODEL
 

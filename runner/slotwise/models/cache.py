@@ -24,6 +24,8 @@ class CacheEntry(msgspec.Struct, frozen=True):
     revision: str
     file: str  # Relative if it is inside the cache, so that the cache can be moved.
     converter_version: int | None = None
+    # Made from the hub's cache, which may have lacked a file. The next pull makes it again.
+    made_offline: bool = False
 
     @property
     def path(self) -> Path:
@@ -38,6 +40,14 @@ class RepoRecord(msgspec.Struct):
     repo: str
     entries: dict[str, CacheEntry] = {}  # By label.
     labels: dict[str, str] = {}  # By each tag that has been asked for.
+    # By label, the names that it was pulled under. Without any, it is org/repo:label.
+    names: dict[str, list[str]] = {}
+
+    def plain_name(self, label: str) -> str:
+        return f"{self.repo}:{label}"
+
+    def names_of(self, label: str) -> list[str]:
+        return self.names.get(label) or [self.plain_name(label)]
 
 
 def cache_root() -> Path:

@@ -33,6 +33,7 @@ class Download(msgspec.Struct, tag=True):
 class Convert(msgspec.Struct, tag=True):
     folder: str
     target: str
+    quant: str
 
 
 class DownloadAdapter(msgspec.Struct, tag=True):
@@ -116,7 +117,7 @@ class _Parent:
         os._exit(1)
 
 
-def perform(task: ChildTask, progress: Progress) -> Path:
+def _perform(task: ChildTask, progress: Progress) -> Path:
     """Imports only what this task needs."""
     if isinstance(task, Download | DownloadAdapter):
         from slotwise.models.download import download, download_adapter
@@ -128,8 +129,9 @@ def perform(task: ChildTask, progress: Progress) -> Path:
     folder, target = Path(task.folder), Path(task.target)
     if isinstance(task, Convert):
         from slotwise.models.convert.write import Conversion
+        from slotwise.models.quantize import write_quant
 
-        Conversion.of(Source(folder, task.folder)).write(target, progress)
+        write_quant(Conversion.of(Source(folder, task.folder)), target, task.quant, progress)
     else:
         from slotwise.models.convert.lora import convert_adapter
 
@@ -145,7 +147,7 @@ def _main() -> None:
         threading.Thread(target=parent.watch, daemon=True).start()
         task = msgspec.json.decode(sys.argv[1], type=ChildTask)
         try:
-            reply = _Result(str(perform(task, parent.progress)))
+            reply = _Result(str(_perform(task, parent.progress)))
         except SlotwiseError as error:
             reply = _Result(problem=error.problem)
         except OSError as error:

@@ -4,10 +4,17 @@ from pathlib import Path
 
 from slotwise.models import adapter, cache
 from slotwise.models.adapter import PEFT_CONFIG, PEFT_WEIGHTS
-from slotwise.models.cache import CONVERTED_QUANT, CONVERTER_VERSION, CacheEntry
+from slotwise.models.cache import CONVERTED_QUANT, CONVERTER_VERSION, CacheEntry, RepoRecord
 from slotwise.models.header import check_model
 from slotwise.models.hub import HubRepo
-from slotwise.models.names import LATEST, HubName, Variant, choose_variant, variants_in
+from slotwise.models.names import (
+    LATEST,
+    HubName,
+    Variant,
+    choose_variant,
+    quant_to_convert,
+    variants_in,
+)
 from slotwise.models.progress import Progress
 from slotwise_protocol.errors import ErrorCode, SlotwiseError
 
@@ -15,25 +22,51 @@ from slotwise_protocol.errors import ErrorCode, SlotwiseError
 def download(name: HubName, progress: Progress) -> Path:
     progress(f"Looking up {name.repo}", 0, 0)
     repo = HubRepo.look_up(name.repo)
+    try:
+        return _install(name, repo, progress)
+    except SlotwiseError as error:
+        if not repo.is_cached_copy:
+            raise
+        note = "HF_HUB_OFFLINE is set, so only the files in the hub's cache were seen."
+        raise SlotwiseError(error.code, f"{error} {note}") from None
+
+
+def _install(name: HubName, repo: HubRepo, progress: Progress) -> Path:
     variants = variants_in(repo.files)
     variant = choose_variant(name, variants) if variants else None
     if not variant:
-        _check_convertible(name, repo)
-    label = variant.label if variant else CONVERTED_QUANT
+        _check_convertible(repo)
+    label = variant.label if variant else quant_to_convert(repo.name, name.tag)
     with cache.locked(cache.record_path(repo.name), progress):
         record = cache.read_record(repo.name)
         old = record.entries.get(label)
         if variant:
             entry = _download_gguf(repo, variant, old, progress)
         else:
-            entry = _download_and_convert(repo, old, progress)
+            entry = _download_and_convert(repo, label, old, progress)
         check_model(entry.path)
         record.entries[label] = entry
         record.labels |= dict.fromkeys([name.tag, label.lower()], label)
-        if len(variants) <= 1:
+        # The only quant in the hub's cache need not be the only one in the repo.
+        is_only_variant = len(variants) == 1 and not repo.is_cached_copy
+        if is_only_variant or (not variant and label == CONVERTED_QUANT):
             record.labels[LATEST] = label
+        _note_name(record, name, label, is_new=old is None)
         cache.write_record(record)
     return entry.path
+
+
+def _note_name(record: RepoRecord, name: HubName, label: str, is_new: bool) -> None:
+    """Ollama's clients look for what they pulled in the list of models, as they spelled it."""
+    pulled_as = record.plain_name(label)
+    if name.has_host:
+        pulled_as = f"hf.co/{record.repo}:{LATEST if name.tag == LATEST else label}"
+    earlier = [] if is_new else record.names_of(label)
+    # `latest` may have meant another quant before.
+    record.names = {
+        key: [n for n in names if n != pulled_as] for key, names in record.names.items()
+    }
+    record.names[label] = list(dict.fromkeys([*earlier, pulled_as]))
 
 
 def download_adapter(name: HubName, progress: Progress) -> Path:
@@ -51,19 +84,15 @@ def download_adapter(name: HubName, progress: Progress) -> Path:
     return paths[0].parent
 
 
-def _check_convertible(name: HubName, repo: HubRepo) -> None:
+def _check_convertible(repo: HubRepo) -> None:
     if adapter.is_peft(repo.files):
         raise adapter.not_a_model(repo.name, repo.download(PEFT_CONFIG))
     if not repo.files & {"model.safetensors", "model.safetensors.index.json"}:
-        cause = "has neither a GGUF model nor safetensors. Look for a repo whose name ends in -GGUF"
-    elif name.tag not in (LATEST, CONVERTED_QUANT.lower()):
-        cause = (
-            f"has no GGUF files, and slotwise converts only to {CONVERTED_QUANT}. Leave out "
-            f":{name.tag.upper()}, or look for a repo whose name ends in -GGUF"
+        raise SlotwiseError(
+            ErrorCode.MODEL_NOT_FOUND,
+            f"{repo.name} has neither a GGUF model nor safetensors. Look for a repo whose name "
+            "ends in -GGUF.",
         )
-    else:
-        return
-    raise SlotwiseError(ErrorCode.MODEL_NOT_FOUND, f"{repo.name} {cause}.")
 
 
 def _download_gguf(
@@ -76,14 +105,21 @@ def _download_gguf(
     return CacheEntry(repo.revision, str(paths[0]))
 
 
-def _download_and_convert(repo: HubRepo, old: CacheEntry | None, progress: Progress) -> CacheEntry:
-    current = (repo.revision, CONVERTER_VERSION)
-    if old and (old.revision, old.converter_version) == current and _is_valid(old.path):
+def _download_and_convert(
+    repo: HubRepo, quant: str, old: CacheEntry | None, progress: Progress
+) -> CacheEntry:
+    current = (repo.revision, CONVERTER_VERSION, False)
+    if (
+        old
+        and (old.revision, old.converter_version, old.made_offline) == current
+        and _is_valid(old.path)
+    ):
         return old
 
     from slotwise.models.convert.source import Source, small_files
     from slotwise.models.convert.weights import weight_files
     from slotwise.models.convert.write import Conversion
+    from slotwise.models.quantize import write_quant
 
     _require(repo, ("config.json",))
     small = [repo.download(file) for file in small_files(repo.files)]
@@ -94,11 +130,12 @@ def _download_and_convert(repo: HubRepo, old: CacheEntry | None, progress: Progr
     for file in weights:
         repo.download(file, progress)
     repo.keep()
-    target = cache.converted_path(source.folder, repo.name.partition("/")[2])
+    target = cache.converted_path(source.folder, repo.name.partition("/")[2], quant)
     if not _is_valid(target):
         target.unlink(missing_ok=True)
-    conversion.write(target, progress)
-    return CacheEntry(repo.revision, str(target.relative_to(cache.cache_root())), CONVERTER_VERSION)
+    write_quant(conversion, target, quant, progress)
+    file = str(target.relative_to(cache.cache_root()))
+    return CacheEntry(repo.revision, file, CONVERTER_VERSION, made_offline=repo.is_cached_copy)
 
 
 def _require(repo: HubRepo, files: tuple[str, ...]) -> None:

@@ -55,16 +55,17 @@ class Installed:
 
 def installed() -> list[Installed]:
     """Newest first. Leaves out the Ollama models that `find` refuses."""
-    models = [
-        model
+    models = {
+        name: replace(model, name=name)
         for record in cache.all_records()
         for label in record.entries
         if (model := _pulled(record, label))
-    ]
+        for name in record.names_of(label)
+    }
     for name, manifest in ollama.manifests().items():
         with suppress(SlotwiseError):
-            models.append(_from_ollama(name, manifest))
-    return sorted(models, key=lambda model: (model.modified, model.name), reverse=True)
+            models.setdefault(name, _from_ollama(name, manifest))
+    return sorted(models.values(), key=lambda model: (model.modified, model.name), reverse=True)
 
 
 def find(name: str) -> Installed | None:
@@ -108,10 +109,9 @@ def installed_at(name: str, path: Path) -> Installed | None:
 def _pulled(record: cache.RepoRecord, label: str) -> Installed | None:
     if not (entry := record.entries.get(label)):
         return None
-    name = f"{record.repo}:{label}"
-    version = f"{name} {entry.revision} {entry.converter_version}"
+    version = f"{record.plain_name(label)} {entry.revision} {entry.converter_version}"
     try:
-        return _from_files(name, entry.path, version, "hub")
+        return _from_files(record.names_of(label)[0], entry.path, version, "hub")
     except OSError:
         return None  # Removed from the cache since.
 

@@ -6,6 +6,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from urllib.parse import unquote
 
+from slotwise.models.cache import CONVERTED_QUANT
 from slotwise.models.shards import shard_names, unsplit_stem
 from slotwise_protocol.errors import ErrorCode, SlotwiseError
 
@@ -51,12 +52,22 @@ PREFERRED = (
     *("Q5_K_M", "Q5_K_S", "Q5_0", "Q6_K", "Q8_0", "BF16", "F16", "FP16", "F32", "FP32"),
 )
 
+# What safetensors can be converted to. libllama's smaller quants need an importance matrix.
+CONVERTED_QUANTS = (
+    *("F16", "Q8_0", "Q6_K", "Q5_K_M", "Q5_K_S", "Q5_1", "Q5_0", "Q4_K_M", "Q4_K_S", "Q4_1"),
+    *("Q4_0", "IQ4_NL", "IQ4_XS", "Q3_K_L", "Q3_K_M", "Q3_K_S", "IQ3_M", "IQ3_S", "Q2_K"),
+)
+
 _QUANT = re.compile(
     r"(?<![A-Z0-9])"
     r"(?:UD-)?(?:[IT]?Q\d(?:_(?:\d|K|NL|X{0,2}[SML]))*|BF16|FP?16|FP?32|(?:MX|NV)FP4(?:_MOE)?)"
     r"(?![A-Z0-9])"
 )
-_COMPANION = re.compile(r"mmproj|projector|(^|/)mtp-", re.IGNORECASE)
+_PROJECTOR = re.compile(r"mmproj|projector", re.IGNORECASE)
+# Small models that guess tokens for the real one. MTP later in a name marks a whole model.
+_DRAFT = re.compile(
+    r"(^|/)mtp[-_/]|(?<![a-z0-9])(dflash\d?|dspark|eagle-?3|draft)(?![a-z0-9])", re.IGNORECASE
+)
 
 
 @dataclass(frozen=True)
@@ -73,8 +84,10 @@ def variants_in(files: Collection[str]) -> list[Variant]:
     # Longest first: of a model published both split and whole, the whole file wins.
     for file in sorted(files, key=len, reverse=True):
         is_imatrix = "imatrix" in file.lower() and not _quant(file)
-        if file.endswith(".gguf") and not _COMPANION.search(file) and not is_imatrix:
+        if file.endswith(".gguf") and not _PROJECTOR.search(file) and not is_imatrix:
             models[unsplit_stem(file)] = file
+    # A repo of nothing else may be an ordinary model with such a name. Its header will tell.
+    models = {stem: file for stem, file in models.items() if not _DRAFT.search(file)} or models
     uses = Counter(map(_quant, models))
     return [
         Variant(quant if quant and uses[quant] == 1 else stem, quant, tuple(shard_names(file)))
@@ -94,6 +107,18 @@ def choose_variant(name: HubName, variants: list[Variant]) -> Variant:
         f"{name.repo} {cause}. Add one of these, as in {name.repo}:{labels[0]}: "
         f"{', '.join(labels)}.",
     )
+
+
+def quant_to_convert(source: str, tag: str) -> str:
+    """For a repo or a folder that has safetensors and no GGUF."""
+    quant = CONVERTED_QUANT if tag == LATEST else tag.upper()
+    if quant not in CONVERTED_QUANTS:
+        raise SlotwiseError(
+            ErrorCode.MODEL_NOT_FOUND,
+            f"{source} has no GGUF files, and slotwise cannot make {quant} of it. "
+            f"Choose among {', '.join(CONVERTED_QUANTS)}.",
+        )
+    return quant
 
 
 def _defaults(variants: list[Variant]) -> list[Variant]:

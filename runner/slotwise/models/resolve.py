@@ -9,7 +9,14 @@ from slotwise.models import adapter, cache, ollama
 from slotwise.models.child import Convert, ConvertAdapter, Download, DownloadAdapter, run_in_child
 from slotwise.models.header import Header, check_model, read_header
 from slotwise.models.installed import Installed, find, find_in_ollama, installed_at
-from slotwise.models.names import HubName, parse_hub_name, variants_in
+from slotwise.models.names import (
+    LATEST,
+    HubName,
+    choose_variant,
+    parse_hub_name,
+    quant_to_convert,
+    variants_in,
+)
 from slotwise.models.progress import Progress, no_progress
 from slotwise.settings import Settings
 from slotwise_protocol.errors import ErrorCode, SlotwiseError
@@ -128,7 +135,12 @@ def _local(name: str, progress: Progress) -> Path | None:
         path = Path(name).expanduser().absolute()
         if path.is_file():
             return path
-        if path.is_dir() and (model := _in_folder(path, progress)):
+        tag = LATEST
+        # Not for a name such as llama3:8b, which is Ollama's even beside a folder llama3.
+        if not path.exists() and ":" in path.name and _must_be_path(name, hub_name):
+            folder, _, tag = path.name.rpartition(":")
+            path = path.parent / folder
+        if path.is_dir() and (model := _in_folder(path, tag.lower(), progress)):
             return model
         cause = "holds no GGUF or safetensors model" if path.is_dir() else "is not a file"
     except (OSError, RuntimeError) as error:  # RuntimeError: an unknown ~user.
@@ -138,9 +150,12 @@ def _local(name: str, progress: Progress) -> Path | None:
     return None
 
 
-def _in_folder(folder: Path, progress: Progress) -> Path | None:
+def _in_folder(folder: Path, tag: str, progress: Progress) -> Path | None:
     files = [file.name for file in folder.iterdir()]
-    models = [variant.files[0] for variant in variants_in(files)]
+    variants = variants_in(files)
+    if variants and tag != LATEST:
+        return folder / choose_variant(HubName(str(folder), tag), variants).files[0]
+    models = [variant.files[0] for variant in variants]
     if len(models) > 1:
         raise SlotwiseError(
             ErrorCode.MODEL_NOT_FOUND,
@@ -152,5 +167,7 @@ def _in_folder(folder: Path, progress: Progress) -> Path | None:
         raise adapter.not_a_model(str(folder), folder / adapter.PEFT_CONFIG)
     if not any(file.endswith(".safetensors") for file in files):
         return None
-    target = cache.converted_path(folder, folder.resolve().name)
-    return target if target.is_file() else run_in_child(Convert(str(folder), str(target)), progress)
+    quant = quant_to_convert(str(folder), tag)
+    target = cache.converted_path(folder, folder.resolve().name, quant)
+    task = Convert(str(folder), str(target), quant)
+    return target if target.is_file() else run_in_child(task, progress)
