@@ -215,7 +215,7 @@ def test_tags_and_show(client, tiny_model):
     shown = client.show("pirate")
     assert shown.details == models["pirate:latest"].details
     assert (shown.details.family, shown.details.quantization_level) == ("llama", "F32")
-    assert (shown.details.parameter_size, shown.capabilities) == ("107.2K", ["completion"])
+    assert (shown.details.parameter_size, shown.capabilities) == ("107.2K", ["completion", "tools"])
     assert shown.modelinfo["llama.context_length"] == 4096
     assert shown.modelinfo["tokenizer.ggml.tokens"] is None
     assert 'stop "never"\nstop "ever"' in shown.parameters

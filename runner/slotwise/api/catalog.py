@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Hashable
 from concurrent.futures import Executor, ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any, TypeVar
 
 from slotwise.models import installed
@@ -14,7 +15,6 @@ from slotwise.models.header import Header, check_model
 from slotwise.models.installed import Installed
 from slotwise.models.shards import shard_paths
 from slotwise.settings import Settings
-from slotwise.text.thinking import tags_in
 from slotwise_protocol.errors import ErrorCode, Problem, SlotwiseError
 
 # GGUF's general.file_type. The `gguf` package has this table too, but it imports numpy.
@@ -44,6 +44,7 @@ class ModelInfo:
     quantization: str = ""
     template: str = ""
     metadata: dict[str, object] = field(default_factory=dict)
+    has_scoring_head: bool = False
 
     @property
     def details(self) -> dict[str, object]:
@@ -56,15 +57,20 @@ class ModelInfo:
             "quantization_level": self.quantization,
         }
 
-    @property
+    @cached_property
     def capabilities(self) -> list[str]:
+        """What a runner would take. Finding it tries the template, so keep it off the loop."""
+        # It is slow to import, and most servers are never asked.
+        from slotwise.text.chat import ChatFormat
+
         causal = self.metadata.get(f"{self.family}.attention.causal", True)
         pooling = self.metadata.get(f"{self.family}.pooling_type")
-        if pooling == _RANK_POOLING:
+        if pooling == _RANK_POOLING or (self.has_scoring_head and not (pooling or causal)):
             return ["rerank"]
         if pooling or not causal:
             return ["embedding"]
-        known = {"tools": "tools" in self.template, "thinking": tags_in(self.template)}
+        chats = ChatFormat(self.template, None, None)
+        known = {"tools": chats.can_call, "thinking": chats.can_think}
         return ["completion", *(name for name, present in known.items() if present)]
 
     @classmethod
@@ -79,6 +85,7 @@ class ModelInfo:
             quantization=_quantization(header),
             template=str(metadata.pop(_TEMPLATE, "")),
             metadata=metadata,
+            has_scoring_head=header.has_scoring_head,
         )
 
 

@@ -36,7 +36,12 @@ class LlamaModel(Weights):
             from slotwise.llama.kernels.runtime import Kernels
 
             self.kernels = Kernels(
-                host_library(), chosen.formats, chosen.attention, self.plan.threads, pages.release
+                host_library(),
+                chosen.formats,
+                chosen.attention,
+                self.plan.threads,
+                pages.release,
+                encoder=not self.causal,
             )
         # Weights that are copied out of the file would otherwise be resident twice.
         if chosen.formats or self.log.buffers("model", r"(?!\S+_Mapped)\S+").total():

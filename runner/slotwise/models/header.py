@@ -61,6 +61,13 @@ class Header:
         return number("attention.key_length") or number("embedding_length") // heads
 
     @property
+    def has_scoring_head(self) -> bool:
+        """Whether it has weights that turn an embedding into one number, as a reranker does."""
+        width = self.metadata.get(f"{self.architecture}.embedding_length")
+        head = (each for each in self.tensors if each.name in ("cls.weight", "cls.output.weight"))
+        return any(math.prod(tensor.shape) == width for tensor in head)
+
+    @property
     def parameter_count(self) -> int:
         return sum(math.prod(tensor.shape) for tensor in self.tensors)
 
