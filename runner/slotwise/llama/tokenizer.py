@@ -13,6 +13,7 @@ from typing import NamedTuple
 import llama_cpp
 
 from slotwise.engine.backend import TooManyTokens
+from slotwise.llama.normalizer import Normalizer
 from slotwise.llama.weights import metadata
 from slotwise_protocol.errors import ErrorCode, SlotwiseError
 from slotwise_protocol.request import MAX_PROMPT_BYTES
@@ -166,6 +167,7 @@ class LlamaTokenizer:
         self._missing_bytes: frozenset[int] = frozenset()
         # Whether a space is put before each stretch of plain text, or only before the first.
         self._spaces_all = self._spaces_first = False
+        self._normalizer = Normalizer(model)
         if llama_cpp.llama_vocab_type(vocab) == llama_cpp.LLAMA_VOCAB_TYPE_SPM:
             self._find_missing_bytes()
             self._spaces_all = metadata(model, "tokenizer.ggml.add_space_prefix") != "false"
@@ -210,8 +212,8 @@ class LlamaTokenizer:
                 raise SlotwiseError.refusal(
                     "ids", f"they spell more than {MAX_PROMPT_BYTES:,} bytes"
                 )
-        added = " " if self._spaces_all or self._spaces_first else ""
-        return text.decode(errors="replace").removeprefix(added)
+        spaced = self._spaces_all or self._spaces_first or self._normalizer.adds_space
+        return text.decode(errors="replace").removeprefix(" " if spaced else "")
 
     def check(self, ids: Sequence[int], field: str) -> None:
         for token in (min(ids), max(ids)) if ids else ():
@@ -229,6 +231,7 @@ class LlamaTokenizer:
                 yield chunk.removeprefix(" ") if index and self._spaces_all else chunk
 
     def _encode_plain(self, text: str, first: bool) -> list[int]:
+        text = self._normalizer.normalize(text, first)
         data = text.encode(errors="ignore")
         if self._missing_bytes:
             self._check_spelling(data.decode())

@@ -4,7 +4,7 @@ import ctypes
 import math
 import os
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple, cast
 
@@ -39,12 +39,22 @@ def metadata(model: llama_cpp.llama_model_p, key: str) -> str:
     return value.value.decode(errors="replace")
 
 
+@cache
+def _keep_accents() -> ctypes.Array[llama_cpp.llama_model_kv_override]:
+    """libllama would take Hindi's vowel signs for accents, so `normalizer` strips them instead."""
+    overrides = (llama_cpp.llama_model_kv_override * 2)()  # An empty one ends the list.
+    overrides[0].key = b"tokenizer.ggml.normalizer.strip_accents"
+    overrides[0].tag = llama_cpp.LLAMA_KV_OVERRIDE_TYPE_BOOL  # Its value starts as false.
+    return overrides
+
+
 class Weights:
     def __init__(self, path: Path, placement: Placement, dry: bool = False) -> None:
         """A dry model allocates nothing, and nor do its contexts."""
         params = llama_cpp.llama_model_default_params()
         # libllama keeps pointers to these.
         self._arrays = _place(params, placement)
+        params.kv_overrides = _keep_accents()
         if dry:
             params.no_alloc, params.load_mode = True, llama_cpp.LLAMA_LOAD_MODE_NONE
         Log()
