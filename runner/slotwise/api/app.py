@@ -8,6 +8,7 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from slotwise.api import ollama, status, tokenizer
+from slotwise.api.anthropic import routes as anthropic
 from slotwise.api.batches import routes as batches
 from slotwise.api.batches.dispatcher import DISPATCHER, Dispatcher
 from slotwise.api.body import BODY_BUDGET, BodyBudget
@@ -38,6 +39,7 @@ def create_app(service: Service) -> web.Application:
     app[THROUGHPUT] = Throughput(service.manager)
     app.on_response_prepare.extend([_allow_origin, _close_if_crowded])
     app.add_routes([*status.routes, *tokenizer.routes, *batches.routes, *dashboard.routes])
+    app.add_routes(anthropic.routes)
     openai.install(app)
     ollama.install(app)
     return app
@@ -51,7 +53,7 @@ async def _middleware(request: web.Request, handler: Handler) -> web.StreamRespo
             response = await _respond(request, handler)
         code, outcome = response.status, request.get(LATE_ERROR)
     except SlotwiseError as error:
-        response = error_response(request.path, error)
+        response = error_response(request, error)
         code, outcome = response.status, error
     except ConnectionError:
         raise asyncio.CancelledError from None

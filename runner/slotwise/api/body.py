@@ -9,10 +9,11 @@ import anyio
 import msgspec
 from aiohttp import web
 
-from slotwise.request.openai import HttpError
+from slotwise.request.openai import HttpError, refuse_unless_neutral, unsupported_fields
 from slotwise_protocol.errors import SlotwiseError
 
 T = TypeVar("T")
+Fields = TypeVar("Fields", bound=msgspec.Struct)
 
 MAX_BODY_BYTES = 16 << 20
 # For all bodies together, from their first byte until they are answered.
@@ -65,6 +66,13 @@ def parse_body(data: bytearray, shape: type[T]) -> T:
         raise HttpError(400, "the body is nested too deeply") from None
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
         raise _explain(data) or HttpError(400, f"the body is not valid JSON: {error}") from None
+
+
+def parse_fields(data: bytearray, shape: type[Fields]) -> Fields:
+    """Also refuses the fields of other servers that would change the answer."""
+    fields = parse_body(data, shape)
+    refuse_unless_neutral(parse_body(data, unsupported_fields(shape.__struct_fields__)))
+    return fields
 
 
 async def read_bytes(request: web.Request) -> bytearray:

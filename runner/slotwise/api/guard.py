@@ -40,14 +40,19 @@ class Guard:
             raise HttpError(403, "this Origin is not allowed: see --allow-origin")
         is_open = request.path in _OPEN_PATHS or request.method == "OPTIONS"
         if not is_open and not self.authorized(request):
-            raise HttpError(401, "a missing or wrong API key: send `Authorization: Bearer KEY`")
+            ways = "`Authorization: Bearer KEY` or `x-api-key: KEY`"
+            raise HttpError(401, f"a missing or wrong API key: send {ways}")
 
     def authorized(self, request: web.Request) -> bool:
         if self._config.api_key is None:
             return True
-        scheme, _, key = request.headers.get("Authorization", "").partition(" ")
-        offered, wanted = (k.encode(errors="surrogateescape") for k in (key, self._config.api_key))
-        return scheme.lower() == "bearer" and hmac.compare_digest(offered.strip(), wanted)
+        scheme, _, bearer = request.headers.get("Authorization", "").partition(" ")
+        keys = [bearer] if scheme.lower() == "bearer" else []
+        keys += request.headers.getall("x-api-key", [])
+        wanted, *offered = (
+            k.encode(errors="surrogateescape") for k in (self._config.api_key, *keys)
+        )
+        return any(hmac.compare_digest(key.strip(), wanted) for key in offered)
 
     def origin_allowed(self, origin: str) -> bool:
         return bool(_LOCAL_ORIGIN.fullmatch(origin)) or any(

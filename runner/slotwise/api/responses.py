@@ -9,7 +9,8 @@ from aiohttp import web
 from msgspec import Raw, json
 
 from slotwise.jobs.rows import json_line
-from slotwise.request import openai
+from slotwise.request import anthropic, openai
+from slotwise.request.openai import Json
 from slotwise_protocol.errors import ErrorCode, SlotwiseError
 from slotwise_protocol.messages import Candidate, Score
 
@@ -23,10 +24,10 @@ def json_response(body: object, status: int = 200) -> web.Response:
     )
 
 
-def error_response(path: str, error: SlotwiseError) -> web.Response:
-    is_busy = error.code == ErrorCode.QUEUE_FULL and _speaks_ollama(path)
+def error_response(request: web.Request, error: SlotwiseError) -> web.Response:
+    is_busy = error.code == ErrorCode.QUEUE_FULL and _speaks_ollama(request)
     response = json_response(
-        _error_body(path, error), 503 if is_busy else openai.error_status(error)
+        _error_body(request, error), 503 if is_busy else openai.error_status(error)
     )
     if response.status in (429, 503):
         response.headers["Retry-After"] = str(math.ceil(error.retry_after_s or 1))
@@ -39,7 +40,7 @@ async def stream_response(
     request: web.Request,
     content_type: str,
     chunks: AsyncGenerator[bytes, None],
-    frame: Callable[[object], bytes],
+    frame: Callable[[Json], bytes],
 ) -> web.StreamResponse:
     """An error before the first chunk gets its status. A later one is the last chunk."""
     async with aclosing(chunks):
@@ -58,7 +59,7 @@ async def stream_response(
                 await response.write(chunk)
         except SlotwiseError as error:
             request[LATE_ERROR] = error
-            await response.write(frame(_error_body(request.path, error)))
+            await response.write(frame(_error_body(request, error)))
         return response
 
 
@@ -68,12 +69,20 @@ async def stream_lines(
     return await stream_response(request, "application/x-ndjson", lines, json_line)
 
 
-def _speaks_ollama(path: str) -> bool:
-    return path.startswith("/api/")
+def speaks_anthropic(request: web.Request) -> bool:
+    return request.path.startswith("/v1/messages") or (
+        request.path.startswith("/v1/models") and "anthropic-version" in request.headers
+    )
 
 
-def _error_body(path: str, error: SlotwiseError) -> object:
-    return {"error": error.message} if _speaks_ollama(path) else openai.error_body(error)
+def _speaks_ollama(request: web.Request) -> bool:
+    return request.path.startswith("/api/")
+
+
+def _error_body(request: web.Request, error: SlotwiseError) -> Json:
+    if _speaks_ollama(request):
+        return {"error": error.message}
+    return anthropic.error_body(error) if speaks_anthropic(request) else openai.error_body(error)
 
 
 def token_scores(scores: Iterable[Score]) -> list[Raw]:

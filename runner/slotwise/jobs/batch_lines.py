@@ -23,6 +23,8 @@ Send = Callable[["BatchLine", int], Awaitable[Json | SlotwiseError]]
 # A body is held many times over, and its bytes must leave most of a shared queue to others.
 _BODY_WEIGHT = 12
 _CHOICE_WEIGHT = 4
+# Lines that begin alike in these are run together.
+_PROMPT_FIELDS = ("model", "instructions", "input", "messages", "prompt")
 
 
 class BatchLine(msgspec.Struct):
@@ -101,6 +103,8 @@ def is_batch_line(row: Row) -> bool:
 def answered(row: Row, body: Json) -> Result:
     usage = body["usage"]
     lines = _result_line(row, 200, body)
+    if body.get("object") == "response":
+        return Result(lines, usage["input_tokens"], usage["output_tokens"])
     return Result(lines, usage["prompt_tokens"], usage.get("completion_tokens", 0))
 
 
@@ -167,13 +171,15 @@ class LinesTask:
     def cost(self, row: Row) -> RowCost:
         line = self.line(row)
         fields, choices = decode_columns(line.body), min(line.choices, 2**20)
-        prompt = b"".join(fields.get(name, b"") for name in ("model", "messages", "prompt"))
+        prompt = b"".join(fields.get(name, b"") for name in _PROMPT_FIELDS)
         weight = max(_BODY_WEIGHT, _CHOICE_WEIGHT * choices)
         return RowCost(prompt, choices, len(row.source) * weight)
 
     def count_cut(self, lines: bytes) -> int:
-        choices = msgspec.json.decode(lines)["response"]["body"].get("choices", ())
-        return sum(choice["finish_reason"] == "length" for choice in choices)
+        body = msgspec.json.decode(lines)["response"]["body"]
+        if body.get("object") == "response":
+            return int(body["status"] == "incomplete")
+        return sum(choice["finish_reason"] == "length" for choice in body.get("choices", ()))
 
     def can_improve(self, lines: bytes) -> bool:
         return False  # each line has its own limit

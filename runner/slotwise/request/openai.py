@@ -1,7 +1,7 @@
 """The bodies of OpenAI's requests, with what vLLM and llama-server add, and of its errors."""
 
 from functools import cache
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 import msgspec
 from msgspec import Meta, Struct
@@ -29,8 +29,10 @@ from slotwise.request.prompts import (
 )
 from slotwise_protocol.errors import ErrorCode, SlotwiseError, refusal
 from slotwise_protocol.request import (
+    Chat,
     Constraint,
     Count,
+    Message,
     Options,
     PositiveCount,
     Priority,
@@ -45,6 +47,12 @@ Prompts = str | Annotated[list[str | Count | list[Count]], Meta(min_length=1)] |
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
 _DEFAULTS = {"temperature": 1.0, "top_p": 1.0, "min_p": 0.0, "top_k": 40}
+_SPELLINGS: dict[str, tuple[str, ...]] = {
+    "max_tokens": ("max_completion_tokens", "max_tokens", "n_predict"),
+    "repeat_penalty": ("repeat_penalty", "repetition_penalty"),
+    "window": ("num_ctx",),
+    "keep": ("n_keep",),
+}
 # What templates call the switch for thinking.
 _SWITCHES = ("enable_thinking", "thinking")
 
@@ -105,15 +113,13 @@ def _is_pair(item: object) -> bool:
     return isinstance(item, list) and len(item) == 2 and isinstance(item[0], int)
 
 
-OPENAI = Dialect(
-    {
-        "max_tokens": ("max_completion_tokens", "max_tokens", "n_predict"),
-        "repeat_penalty": ("repeat_penalty", "repetition_penalty"),
-        "window": ("num_ctx",),
-        "keep": ("n_keep",),
-    },
-    _from_openai,
-)
+def openai_dialect(**own_names: str) -> Dialect:
+    """`own_names` are what another API calls some of the options. They win over the usual ones."""
+    own = {option: (name, *_SPELLINGS.get(option, (option,))) for option, name in own_names.items()}
+    return Dialect(_SPELLINGS | own, _from_openai)
+
+
+OPENAI = openai_dialect()
 
 
 class NamedSchema(Struct):
@@ -170,7 +176,9 @@ class StreamOptions(Struct):
 
 
 class CompletionFields(OPENAI.struct):  # type: ignore[misc,name-defined]
-    """What chat and text completions share, beside the options."""
+    """What all requests for text share, beside the options."""
+
+    dialect: ClassVar[Dialect] = OPENAI
 
     model: str | None = None
     stream: bool | None = None
@@ -188,7 +196,7 @@ class CompletionFields(OPENAI.struct):  # type: ignore[misc,name-defined]
 
     def options(self, defaults: ModelDefaults, max_tokens: int | None = None) -> Options:
         """The request's values, over the model's own, over the dialect's."""
-        given = OPENAI.read(self)
+        given = self.dialect.read(self)
         given["logprobs"] = alternatives(self.logprobs, self.top_logprobs)
         given["constraint"] = self._constraint()[1]
         options = merge_options(given, {"max_tokens": max_tokens, **_DEFAULTS, **defaults.options})
@@ -201,19 +209,77 @@ class CompletionFields(OPENAI.struct):  # type: ignore[misc,name-defined]
         return {"constraint": self._constraint()[0]}
 
     def _constraint(self) -> tuple[str, Constraint | None]:
-        return one_constraint(
-            {
-                **(self.response_format.constraints() if self.response_format else {}),
-                **(self.structured_outputs.constraints() if self.structured_outputs else {}),
-                "json_schema": json_schema(self.json_schema, "json_schema"),
-                "guided_json": json_schema(self.guided_json, "guided_json"),
-                "guided_regex": regex(self.guided_regex),
-                "guided_choice": one_of(self.guided_choice),
-            }
-        )
+        return one_constraint(self._constraints())
+
+    def _constraints(self) -> dict[str, Constraint | None]:
+        return {
+            **(self.response_format.constraints() if self.response_format else {}),
+            **(self.structured_outputs.constraints() if self.structured_outputs else {}),
+            "json_schema": json_schema(self.json_schema, "json_schema"),
+            "guided_json": json_schema(self.guided_json, "guided_json"),
+            "guided_regex": regex(self.guided_regex),
+            "guided_choice": one_of(self.guided_choice),
+        }
 
 
-class ChatFields(CompletionFields):
+class ConversationFields(CompletionFields):
+    """A request whose prompt is a chat. Each API has its own form of messages, tools and effort."""
+
+    messages_field: ClassVar[str] = "messages"
+    effort_field: ClassVar[str] = "reasoning_effort"
+
+    parallel_tool_calls: bool | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
+    think: bool | None = None
+
+    def chat(self, defaults: ModelDefaults) -> Prompt:
+        chat, (_, think), effort = Chat(self._messages()), self._switch(), self._effort()
+        use = {"parallel_tools": self.parallel_tool_calls is not False} | self._tool_use()
+        effort = None if think is False or effort == "none" else effort
+        try:
+            return build_prompt(chat, defaults, think=think, reasoning_effort=effort, **use)
+        except SlotwiseError as error:
+            raise error.respelled({"messages": self.messages_field}) from None
+
+    def spellings(self) -> dict[str, str]:
+        return super().spellings() | {"think": self._switch()[0]}
+
+    def refuse_choices_and_scores(self) -> None:
+        """For an API whose answer has no place for them."""
+        asked = {"n": self.n not in (None, 1), "logprobs": self.logprobs not in (None, False)}
+        for name, is_asked in (asked | {"top_logprobs": bool(self.top_logprobs)}).items():
+            if is_asked:
+                raise refusal(name, "only /v1/chat/completions and /v1/completions take it")
+
+    def _messages(self) -> list[Message]:
+        raise NotImplementedError
+
+    def _tool_use(self) -> dict[str, Any]:
+        """The tools and the choice among them, as fields of `Chat`."""
+        raise NotImplementedError
+
+    def _effort(self) -> Effort | None:
+        raise NotImplementedError
+
+    def _own_switch(self) -> tuple[str, bool | None]:
+        effort = self._effort()
+        return self.effort_field, None if effort is None else effort != "none"
+
+    def _switch(self) -> tuple[str, bool | None]:
+        """Whether to think, and the field that says so. The first that is set wins."""
+        switches: list[tuple[str, bool | None]] = []
+        for name, value in (self.chat_template_kwargs or {}).items():
+            field = f"chat_template_kwargs.{name[:64]}"
+            if value is not None and name not in _SWITCHES:
+                raise SlotwiseError.unsupported(field)
+            if not isinstance(value, bool | None):
+                raise refusal(field, "true or false is required")
+            switches.append((field, value))
+        switches += [("think", self.think), self._own_switch()]
+        return next((pair for pair in switches if pair[1] is not None), ("think", None))
+
+
+class ChatFields(ConversationFields):
     messages: list[ChatMessage] | None = None
     system: str | None = None
     add_generation_prompt: bool | None = None
@@ -221,47 +287,21 @@ class ChatFields(CompletionFields):
 
     tools: ToolEntries | None = None
     tool_choice: Literal["auto", "none", "required"] | ToolEntry | None = None
-    parallel_tool_calls: bool | None = None
-
     reasoning_effort: Effort | None = None
-    chat_template_kwargs: dict[str, Any] | None = None
-    think: bool | None = None
 
-    def chat(self, defaults: ModelDefaults) -> Prompt:
-        chat = read_chat(self.messages)
-        if chat.messages:
-            self._check_ending(chat.messages[-1].is_continued)
-        _, think = self._switch()
-        return build_prompt(
-            chat,
-            defaults,
-            system=self.system or None,
-            tools=read_tools(self.tools),
-            **read_tool_choice(self.tool_choice),
-            parallel_tools=self.parallel_tool_calls is not False,
-            think=think,
-            reasoning_effort=self.reasoning_effort if think and self._effort_thinks else None,
-        )
+    def _messages(self) -> list[Message]:
+        messages = read_chat(self.messages).messages
+        if messages:
+            self._check_ending(messages[-1].is_continued)
+            if self.system and messages[0].role != "system":
+                return [Message("system", self.system), *messages]
+        return messages
 
-    def spellings(self) -> dict[str, str]:
-        return super().spellings() | {"think": self._switch()[0]}
+    def _tool_use(self) -> dict[str, Any]:
+        return {"tools": read_tools(self.tools), **read_tool_choice(self.tool_choice)}
 
-    @property
-    def _effort_thinks(self) -> bool | None:
-        return None if self.reasoning_effort is None else self.reasoning_effort != "none"
-
-    def _switch(self) -> tuple[str, bool | None]:
-        """Whether to think, and the field that says so. The first that is set wins."""
-        switches: dict[str, bool | None] = {}
-        for name, value in (self.chat_template_kwargs or {}).items():
-            field = f"chat_template_kwargs.{name[:64]}"
-            if value is not None and name not in _SWITCHES:
-                raise SlotwiseError.unsupported(field)
-            if not isinstance(value, bool | None):
-                raise refusal(field, "true or false is required")
-            switches[field] = value
-        switches |= {"think": self.think, "reasoning_effort": self._effort_thinks}
-        return next((pair for pair in switches.items() if pair[1] is not None), ("think", None))
+    def _effort(self) -> Effort | None:
+        return self.reasoning_effort
 
     def _check_ending(self, continued: bool) -> None:
         """vLLM's two switches pass when they say what happens anyway."""

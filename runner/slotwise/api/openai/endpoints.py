@@ -4,10 +4,11 @@ import base64
 
 from msgspec.structs import replace
 
-from slotwise.api.body import parse_body
+from slotwise.api.body import parse_fields
+from slotwise.api.generation import BaseReply, PromptGroup
 from slotwise.api.model_client import ModelClient
-from slotwise.api.openai.generation import PromptGroup
 from slotwise.api.openai.replies import ChatReply, TextReply
+from slotwise.api.openai.response_reply import ResponseReply
 from slotwise.jobs.batch_lines import BatchLine
 from slotwise.request.openai import (
     OPENAI,
@@ -17,9 +18,8 @@ from slotwise.request.openai import (
     Json,
     TextFields,
     named_prompts,
-    refuse_unless_neutral,
-    unsupported_fields,
 )
+from slotwise.request.openai_responses import ResponseFields
 from slotwise.request.options import merge_options
 from slotwise.request.vectors import MAX_INPUTS, as_json, unit_vectors
 from slotwise_protocol.errors import refusal
@@ -31,12 +31,14 @@ MAX_CHOICES = 1024
 # Over all choices.
 MAX_ECHO_CHARS = 16 << 20
 
-Body = ChatFields | TextFields | EmbeddingFields
+GeneratingBody = ChatFields | ResponseFields | TextFields
+Body = GeneratingBody | EmbeddingFields
 
 # Each also answers under /v1.
 ENDPOINTS: dict[str, type[Body]] = {
     "/chat/completions": ChatFields,
     "/completions": TextFields,
+    "/responses": ResponseFields,
     "/embeddings": EmbeddingFields,
 }
 
@@ -69,9 +71,7 @@ def parse(url: str, body: bytearray) -> Body:
     if (shape := ENDPOINTS.get(url.removeprefix("/v1"))) is None:
         known = ", ".join(f"/v1{path}" for path in ENDPOINTS)
         raise HttpError(404, f"url: {url[:100]!a} is none of {known}")
-    fields = parse_body(body, shape)
-    refuse_unless_neutral(parse_body(body, unsupported_fields(shape.__struct_fields__)))
-    return fields
+    return parse_fields(body, shape)
 
 
 async def whole(fields: Body, client: ModelClient) -> Json:
@@ -80,11 +80,19 @@ async def whole(fields: Body, client: ModelClient) -> Json:
     return await (await generation(fields, client)).whole()
 
 
-async def generation(fields: ChatFields | TextFields, client: ModelClient) -> PromptGroup:
-    if isinstance(fields, ChatFields):
-        chat, options = fields.chat(client.defaults), fields.options(client.defaults)
-        chat_reply = ChatReply(fields, client.model)
-        return PromptGroup(client, {"messages": chat}, options, fields.spellings(), chat_reply)
+async def generation(fields: GeneratingBody, client: ModelClient) -> PromptGroup:
+    if isinstance(fields, TextFields):
+        return await _text_generation(fields, client)
+    chat, options = fields.chat(client.defaults), fields.options(client.defaults)
+    reply: BaseReply = (
+        ChatReply(fields, client.model)
+        if isinstance(fields, ChatFields)
+        else ResponseReply(fields, options, client.model)
+    )
+    return PromptGroup(client, {fields.messages_field: chat}, options, fields.spellings(), reply)
+
+
+async def _text_generation(fields: TextFields, client: ModelClient) -> PromptGroup:
     # The runner always makes a token, which the reply then leaves out.
     asked = replace(fields, max_tokens=1) if fields.only_echoes else fields
     options = asked.options(client.defaults, DEFAULT_MAX_TOKENS)

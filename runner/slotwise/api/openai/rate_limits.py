@@ -20,7 +20,7 @@ MIN_ANSWERS = 32
 # With fewer requests at once the batches are thin, and the pace is only a lower bound.
 FULL_LOAD = 8
 
-_PREFIXES = ("/v1/", "/chat/completions", "/completions", "/embeddings", "/models")
+_PREFIXES = ("/v1/", "/chat/completions", "/completions", "/responses", "/embeddings", "/models")
 _MODEL = web.RequestKey("model", Installed)
 
 

@@ -3,7 +3,7 @@
 import codecs
 import secrets
 import time
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import ClassVar
@@ -11,12 +11,13 @@ from typing import ClassVar
 import anyio.lowlevel
 import msgspec
 
+from slotwise.api.generation import BaseReply, remarks
 from slotwise.api.responses import token_scores
 from slotwise.jobs.rows import escape_breaks, json_line
 from slotwise.models.installed import Installed
 from slotwise.request.openai import CompletionFields, Json, TextFields
 from slotwise.request.prompts import call_as_dict
-from slotwise.supervisor.output import CompletionOutput, RequestOutput, label_probabilities
+from slotwise.supervisor.output import CompletionOutput, RequestOutput
 from slotwise.supervisor.supervisor import RequestStream
 from slotwise_protocol.messages import CallDelta, Delta, Score
 
@@ -32,7 +33,7 @@ def event(body: object) -> bytes:
     return b"data: %b\n" % json_line(body)
 
 
-class CompletionReply(ABC):
+class CompletionReply(BaseReply):
     id_prefix: ClassVar[str]
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]
@@ -81,7 +82,6 @@ class CompletionReply(ABC):
         return self._head | {"choices": choices, "usage": self._usage(streams)}
 
     def chunk(self, index: int, delta: Delta, stream: RequestStream) -> bytes:
-        """Nothing for a delta with no news, but for the very first: that commits the status."""
         news = delta.text or delta.reasoning or delta.calls or delta.scores or delta.finish_reason
         if not news and self._begun:
             return b""
@@ -94,8 +94,13 @@ class CompletionReply(ABC):
             self._begun = index + 1
         return earlier + self._chunk(index, delta, stream, first)
 
-    def usage_chunk(self, streams: Sequence[RequestStream]) -> bytes:
-        return event(self._head | {"choices": [], "usage": self._usage(streams)})
+    def ending(self, streams: Sequence[RequestStream]) -> bytes:
+        if not self.include_usage:
+            return DONE
+        return event(self._head | {"choices": [], "usage": self._usage(streams)}) + DONE
+
+    def failure(self, body: Json) -> bytes:
+        return event(body)
 
     def _chunk(self, index: int, delta: Delta, stream: RequestStream, first: bool) -> bytes:
         choice = _choice(self.chunk_choice(index, delta, stream, first), index, delta, stream)
@@ -123,17 +128,9 @@ def _choice(
     if choice["finish_reason"] == "repetition":
         # Typed clients reject a finish reason that OpenAI does not have.
         choice |= {"finish_reason": "length", "stop_reason": "repetition"}
-    if source.probabilities:
-        choice["probabilities"] = (
-            label_probabilities(stream.options, source)
-            if isinstance(source, Delta)
-            else source.probabilities
-        )
-    if source.shifts:
-        choice["shifts"] = source.shifts
-    # Here too, since a stream has no usage unless it was asked for.
-    if stream.truncated_tokens and source.finish_reason:
-        choice["truncated_tokens"] = stream.truncated_tokens
+    # Only a choice's last delta, or its label, has any.
+    if source.finish_reason or source.probabilities:
+        choice |= remarks(source, stream)
     return choice
 
 

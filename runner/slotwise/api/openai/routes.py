@@ -1,4 +1,4 @@
-"""The OpenAI routes: completions, embeddings and the list of models, which loads none."""
+"""The OpenAI routes: those of `endpoints`, and the list of models, which loads none."""
 
 from contextlib import suppress
 
@@ -7,11 +7,10 @@ from aiohttp import web
 from slotwise.api.body import read_bytes
 from slotwise.api.openai import endpoints
 from slotwise.api.openai.rate_limits import add_rate_limits, find_model
-from slotwise.api.openai.replies import event
-from slotwise.api.responses import json_response, stream_response
+from slotwise.api.responses import json_response, speaks_anthropic
 from slotwise.api.service import SERVICE
 from slotwise.models.installed import Installed
-from slotwise.request.openai import ChatFields, EmbeddingFields
+from slotwise.request.openai import ChatFields, EmbeddingFields, HttpError, Json
 from slotwise_protocol.errors import SlotwiseError, refusal
 
 
@@ -20,6 +19,7 @@ def install(app: web.Application) -> None:
     for prefix in ("/v1", ""):
         for path in endpoints.ENDPOINTS:
             app.router.add_post(prefix + path, respond)
+        app.router.add_route("*", f"{prefix}/responses/{{id:resp_.+}}", refuse_stored)
         app.router.add_get(f"{prefix}/models", list_models)
         app.router.add_get(f"{prefix}/models/{{name:.+}}", show_model)
     app.on_response_prepare.append(add_rate_limits)
@@ -33,12 +33,13 @@ async def respond(request: web.Request) -> web.StreamResponse:
             await find_model(request, fields.model)
         raise refusal("messages", "at least one message is required")
     client = request.app[SERVICE].client(request, await find_model(request, fields.model))
-    if isinstance(fields, EmbeddingFields) or not fields.stream:
-        return json_response(await endpoints.whole(fields, client))
-    generation = await endpoints.generation(fields, client)
-    with generation.submitted() as streams:
-        chunks = generation.chunks(streams)
-        return await stream_response(request, "text/event-stream", chunks, event)
+    if isinstance(fields, EmbeddingFields):
+        return json_response(await endpoints.embeddings(fields, client))
+    return await (await endpoints.generation(fields, client)).respond(request)
+
+
+async def refuse_stored(request: web.Request) -> web.Response:
+    raise HttpError(404, "responses are not stored here: keep the one that you were sent")
 
 
 async def list_models(request: web.Request) -> web.Response:
@@ -47,15 +48,23 @@ async def list_models(request: web.Request) -> web.Response:
     if served := service.config.served:
         # The path that the model was served by is an alias too, but no name to offer.
         models |= {name: served for name in service.config.aliases if not name.endswith(".gguf")}
-    data = [_describe(name, model) for name, model in models.items()]
-    return json_response({"object": "list", "data": data})
+    data = [_describe(request, name, model) for name, model in models.items()]
+    page: Json = {"object": "list", "data": data}
+    if speaks_anthropic(request):
+        ends = [each["id"] for each in data] or [None]
+        page |= {"has_more": False, "first_id": ends[0], "last_id": ends[-1]}
+    return json_response(page)
 
 
 async def show_model(request: web.Request) -> web.Response:
     name = request.match_info["name"]
-    return json_response(_describe(name, await find_model(request, name)))
+    return json_response(_describe(request, name, await find_model(request, name)))
 
 
-def _describe(name: str, model: Installed) -> dict[str, object]:
+def _describe(request: web.Request, name: str, model: Installed) -> Json:
+    """Anthropic's API has the same two routes."""
+    if speaks_anthropic(request):
+        shown = {"display_name": name, "created_at": model.modified, "lifecycle": "active"}
+        return {"id": name, "type": "model", **shown}
     created = int(model.modified.timestamp())
     return {"id": name, "object": "model", "created": created, "owned_by": "slotwise"}

@@ -1,22 +1,66 @@
 """Runs a request's prompts as one: all are admitted or none, and one failing ends the rest."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Iterator, Mapping
+from abc import ABC, abstractmethod
+from collections.abc import AsyncGenerator, Iterator, Mapping, Sequence
 from contextlib import ExitStack, aclosing, contextmanager, nullcontext
 from dataclasses import dataclass
 
 import anyio
+from aiohttp import web
 
 from slotwise.api.model_client import ModelClient
-from slotwise.api.openai.replies import DONE, CompletionReply
+from slotwise.api.responses import json_response, stream_response
 from slotwise.request.openai import Json
+from slotwise.supervisor.output import CompletionOutput, RequestOutput, label_probabilities
 from slotwise.supervisor.supervisor import RequestStream
 from slotwise_protocol.errors import ErrorCode, SlotwiseError, refusal
+from slotwise_protocol.messages import Delta
 from slotwise_protocol.request import Options, Prompt
 
 # Scores take twenty times the memory while they are spelled out, so large answers take turns.
 _MANY_SCORES = 10_000
 _spelling = anyio.Lock()
+
+
+class BaseReply(ABC):
+    """How an API words the answer to one request."""
+
+    streamed: bool
+
+    @abstractmethod
+    async def whole(
+        self, answers: Sequence[RequestOutput], streams: Sequence[RequestStream]
+    ) -> Json: ...
+
+    @abstractmethod
+    def chunk(self, index: int, delta: Delta, stream: RequestStream) -> bytes:
+        """Nothing for a delta with no news, but for the very first: that commits the status."""
+
+    @abstractmethod
+    def ending(self, streams: Sequence[RequestStream]) -> bytes:
+        """What closes a stream that is whole."""
+
+    @abstractmethod
+    def failure(self, body: Json) -> bytes:
+        """What closes a stream that failed, from the body that its error would have had."""
+
+
+def remarks(source: CompletionOutput | Delta, stream: RequestStream) -> Json:
+    """What slotwise says of a choice beyond its API's own fields."""
+    said: Json = {}
+    if source.probabilities:
+        said["probabilities"] = (
+            label_probabilities(stream.options, source)
+            if isinstance(source, Delta)
+            else source.probabilities
+        )
+    if source.shifts:
+        said["shifts"] = source.shifts
+    # Here too, since a stream has no usage unless it was asked for.
+    if stream.truncated_tokens and source.finish_reason:
+        said["truncated_tokens"] = stream.truncated_tokens
+    return said
 
 
 @dataclass(frozen=True)
@@ -26,7 +70,14 @@ class PromptGroup:
     prompts: Mapping[str, Prompt]
     options: Options
     spellings: dict[str, str]
-    reply: CompletionReply
+    reply: BaseReply
+
+    async def respond(self, request: web.Request) -> web.StreamResponse:
+        if not self.reply.streamed:
+            return json_response(await self.whole())
+        with self.submitted() as streams:
+            chunks = self.chunks(streams)
+            return await stream_response(request, "text/event-stream", chunks, self.reply.failure)
 
     async def whole(self) -> Json:
         with self.submitted() as streams:
@@ -69,11 +120,11 @@ class PromptGroup:
             async with aclosing(_interleaved(streams, reply)) as chunks:
                 async for chunk in chunks:
                     yield chunk
-        yield reply.usage_chunk(streams) + DONE if reply.include_usage else DONE
+        yield reply.ending(streams)
 
 
 async def _interleaved(
-    streams: list[RequestStream], reply: CompletionReply
+    streams: list[RequestStream], reply: BaseReply
 ) -> AsyncGenerator[bytes, None]:
     """Holds the first chunks until every prompt is accepted, so that any refusal is a status."""
     # Bounded, so that a slow reader's deltas stay where their limit is kept.

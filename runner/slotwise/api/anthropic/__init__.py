@@ -1,0 +1,1 @@
+"""The Anthropic dialect. docs/anthropic-api.md is its manual."""
