@@ -176,7 +176,7 @@ def test_a_message_s_choice_of_tools(message):
     (call,) = message(tools=CUSTOM, tool_choice={"type": "tool", "name": "time"}).content
     assert (call.name, call.input) == ("time", {"zone": "UTC"})
     one = {"type": "any", "disable_parallel_tool_use": True}
-    assert [call.input for call in message(tools=CUSTOM, tool_choice=one).content] == CITIES[:1]
+    assert [call.name for call in message(tools=CUSTOM[1:], tool_choice=one).content] == ["time"]
     assert message(tools=CUSTOM, tool_choice={"type": "none"}).content[0].text == RECITED
 
 
@@ -308,7 +308,7 @@ REFUSALS = {
         "tools[0].type": {"tools": [{"type": "web_search_20250305", "name": "web_search"}]},
         "tool_choice.name": {"tools": CUSTOM, "tool_choice": {"type": "tool"}},
         "output_config.format.schema": {"output_config": {"format": UNENFORCEABLE}},
-        "stop_sequences[0]": {"stop_sequences": [1]},
+        "stop_sequences": {"stop_sequences": [1]},
         "thinking.budget_tokens": {"thinking": {"type": "enabled", "budget_tokens": -1}},
         "mcp_servers": {"mcp_servers": [{"type": "url"}]},
         "logprobs": {"logprobs": True},

@@ -7,7 +7,7 @@ import time
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from slotwise.api import ollama, status, tokenizer
+from slotwise.api import ollama, rerank, status, tokenizer
 from slotwise.api.anthropic import routes as anthropic
 from slotwise.api.batches import routes as batches
 from slotwise.api.batches.dispatcher import DISPATCHER, Dispatcher
@@ -39,7 +39,7 @@ def create_app(service: Service) -> web.Application:
     app[THROUGHPUT] = Throughput(service.manager)
     app.on_response_prepare.extend([_allow_origin, _close_if_crowded])
     app.add_routes([*status.routes, *tokenizer.routes, *batches.routes, *dashboard.routes])
-    app.add_routes(anthropic.routes)
+    app.add_routes([*anthropic.routes, *rerank.routes])
     openai.install(app)
     ollama.install(app)
     return app
