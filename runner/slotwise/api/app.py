@@ -7,7 +7,7 @@ import time
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from slotwise.api import ollama, rerank, status, tokenizer
+from slotwise.api import job_calls, ollama, rerank, status, tokenizer
 from slotwise.api.anthropic import routes as anthropic
 from slotwise.api.batches import routes as batches
 from slotwise.api.batches.dispatcher import DISPATCHER, Dispatcher
@@ -42,6 +42,7 @@ def create_app(service: Service) -> web.Application:
     app.add_routes([*anthropic.routes, *rerank.routes])
     openai.install(app)
     ollama.install(app)
+    job_calls.install(app)
     return app
 
 

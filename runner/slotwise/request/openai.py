@@ -234,7 +234,7 @@ class ConversationFields(CompletionFields):
 
     def chat(self, defaults: ModelDefaults) -> Prompt:
         chat, (_, think), effort = Chat(self._messages()), self._switch(), self._effort()
-        use = {"parallel_tools": self.parallel_tool_calls is not False} | self._tool_use()
+        use: Json = {"parallel_tools": self.parallel_tool_calls is not False, **self._tool_use()}
         effort = None if think is False or effort == "none" else effort
         try:
             return build_prompt(chat, defaults, think=think, reasoning_effort=effort, **use)

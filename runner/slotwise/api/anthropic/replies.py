@@ -42,7 +42,12 @@ class MessageReply(BlockReply):
         return self._head | said | _ending(choice, stream)
 
     def started(self, stream: RequestStream) -> Iterator[Json]:
-        empty = {"content": [], "stop_reason": None, "stop_sequence": None, "usage": _usage(stream)}
+        empty: Json = {
+            "content": [],
+            "stop_reason": None,
+            "stop_sequence": None,
+            "usage": _usage(stream),
+        }
         yield {"type": "message_start", "message": self._head | empty}
 
     def opened(self, block: Block) -> Iterator[Json]:

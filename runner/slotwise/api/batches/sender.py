@@ -1,11 +1,8 @@
 """Sends a batch's lines to their models, giving way to every other request."""
 
-import time
 from contextlib import suppress
-from pathlib import Path
 
-import anyio
-
+from slotwise.api.background import LAST_PRIORITY, BackgroundCalls
 from slotwise.api.batches.records import Batch
 from slotwise.api.body import MAX_BODY_BYTES
 from slotwise.api.model_client import ModelClient
@@ -15,21 +12,15 @@ from slotwise.jobs.batch_lines import BatchLine
 from slotwise.jobs.rows import RowError
 from slotwise.models.installed import Installed
 from slotwise.request.openai import Json
-from slotwise.supervisor.manager import ResidentModel
+from slotwise.supervisor.supervisor import Supervisor
 from slotwise_protocol.errors import ErrorCode, SlotwiseError
-
-_LAST_PRIORITY = 1000
-# A model that was used this lately is not pushed out for a batch.
-_QUIET_S = 10.0
 
 
 class LineSender:
     def __init__(self, service: Service, batch: Batch) -> None:
         self._batch = batch
-        self._service, self._manager = service, service.manager
-        self.max_choices = max(1, service.config.settings.max_queue // 4)
-        self._in_flight: dict[anyio.CancelScope, ResidentModel] = {}
-        self._pushed_out: set[Path] = set()
+        self._service, self._background = service, BackgroundCalls(service)
+        self.max_choices, self.give_way = self._background.max_choices, self._background.give_way
         # By name, the error of a model that did not load, so that each row need not try it.
         self._unloadable: dict[str, SlotwiseError] = {}
 
@@ -75,37 +66,11 @@ class LineSender:
         raise other_model(name)
 
     async def _ask(self, model: Installed, line: BatchLine, choices: int, seed: int) -> Json:
-        if self._has_room(model, choices):
-            supervisor = self._service.supervisor(model)
+        async def ask(supervisor: Supervisor) -> Json:
             client = ModelClient(model, lambda: supervisor, self._service.metrics)
-            resident = self._manager.resident(model.path)
-            assert resident
-            with anyio.CancelScope() as scope:
-                self._in_flight[scope] = resident
-                try:
-                    return await answer_line(client, line, seed, _LAST_PRIORITY)
-                finally:
-                    del self._in_flight[scope]
-        raise SlotwiseError.queue_full()
+            return await answer_line(client, line, seed, LAST_PRIORITY)
 
-    def give_way(self) -> None:
-        """Takes back the rows that hold up an unloading or crowd a queue. They are sent again."""
-        for scope, resident in self._in_flight.items():
-            if resident.leaving:
-                self._pushed_out.add(resident.model.path)
-                scope.cancel()
-            elif resident.supervisor.backlog.choices > 3 * self.max_choices:
-                scope.cancel()
-
-    def _has_room(self, model: Installed, choices: int) -> bool:
-        """In the first half of the queue, or beside the models that others are using."""
-        if resident := self._manager.resident(model.path):
-            return resident.supervisor.backlog.choices + choices <= 2 * self.max_choices
-        others = self._manager.residents
-        if model.path in self._pushed_out or len(others) >= self._service.config.max_models:
-            movable = (r for r in others if not r.pinned)
-            return not any(r.busy or time.monotonic() - r.used_at < _QUIET_S for r in movable)
-        return True
+        return await self._background.run(model, choices, ask)
 
 
 def other_model(name: str) -> SlotwiseError:

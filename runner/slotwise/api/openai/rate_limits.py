@@ -35,7 +35,7 @@ async def add_rate_limits(request: web.Request, response: web.StreamResponse) ->
         return
     service = request.app[SERVICE]
     model = request.get(_MODEL) or service.config.served
-    resident = service.manager.resident(model.path) if model else None
+    resident = service.manager.resident(model) if model else None
     limit = requests_per_minute(resident.supervisor) if resident else CPU_GUESS_PER_MINUTE
     response.headers["x-ratelimit-limit-requests"] = str(limit)
     response.headers["x-ratelimit-limit-tokens"] = str(TOKENS_PER_MINUTE)

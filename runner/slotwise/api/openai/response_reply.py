@@ -71,7 +71,7 @@ class ResponseReply(BlockReply):
         return body | remarks(choice, stream)
 
     def started(self, stream: RequestStream) -> Iterator[Json]:
-        response = self._head | {"status": "in_progress", "output": [], "usage": None}
+        response: Json = self._head | {"status": "in_progress", "output": [], "usage": None}
         yield {"type": "response.created", "response": response}
         yield {"type": "response.in_progress", "response": response}
 
