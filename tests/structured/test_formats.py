@@ -147,6 +147,7 @@ def test_gemma_leaks_no_tag_that_it_writes_out_of_place(recite):
         (False, f"A{thought}<channel|>"),
     ):
         assert recite("gemma", script, ask(think=think)) == ("Hm", "A", [])
+    assert recite("gemma", "<|channel>", ask()) == ("", "", [])
 
 
 @pytest.mark.parametrize("name", ["gemma", "glm", "dsml"])

@@ -159,3 +159,11 @@ async def test_a_crash_in_or_after_the_forced_tag_changes_nothing(thinker):
         again = await thinker.say(script, ask(), [b"e...", b"A"], **options)
         assert (again.reasoning, again.text, again.tokens) == ("abcde", "AB", whole.tokens)
         assert thinker.model.restarts == 2
+
+
+async def test_the_limit_holds_for_sequences_that_are_preempted(thinker):
+    if thinker.name == "xml":
+        options = {"n": 32, "seed": 0, "logit_bias": {ord("a"): 100}, "choices": ["yes"]}
+        answer = await thinker.model.generate(ask(), max_thinking=300, **options)
+        assert {(each.reasoning, each.text) for each in answer.choices} == {("a" * 300, "yes")}
+        assert thinker.model.stats.preemptions

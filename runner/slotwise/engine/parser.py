@@ -124,7 +124,9 @@ class OutputParser(TextParser):
         return parsed
 
     def flush(self, last: ParsedDelta) -> ParsedDelta:
-        self._leftovers(self._scanner.unread)
+        tags, held = self._rules.tags, self._scanner.unread
+        if not tags or held.decode(errors="replace") not in tags.strays:
+            self._leftovers(held)
         # The generator refers to this parser: closing it frees the matchers at once.
         self._reading.close()
         self.matcher = None

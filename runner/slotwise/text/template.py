@@ -43,7 +43,7 @@ class ChatTemplate:
         self._defect = "this model has no chat template"
         if source:
             try:
-                self._template = _sandbox().compile_limited(source)
+                self._template = template_sandbox().compile_limited(source)
             except Exception as error:
                 self._defect = f"this model's chat template does not compile ({_brief(error)})"
 
@@ -121,7 +121,7 @@ def _as_variable(message: Message, as_parts: bool, shape: CallShape) -> dict[str
     return {"role": message.role, "content": None if is_null else content, **given}
 
 
-def _sandbox() -> Sandbox:
+def template_sandbox() -> Sandbox:
     extensions = [loopcontrols, _GenerationTag]
     sandbox = Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=extensions)
     sandbox.filters["tojson"] = _tojson

@@ -6,7 +6,7 @@ from pathlib import Path
 import msgspec
 
 from slotwise.text.chat import ChatFormat
-from slotwise.text.template import _sandbox
+from slotwise.text.template import template_sandbox
 from slotwise_protocol.errors import SlotwiseError
 from slotwise_protocol.request import Chat, Message
 
@@ -64,7 +64,7 @@ def _check(path: Path, source: str) -> None:
     if not source.strip():
         raise _refusal(path, "is empty")
     try:
-        _sandbox().compile_limited(source)
+        template_sandbox().compile_limited(source)
     except Exception as error:
         line = f", on line {number}" if (number := getattr(error, "lineno", None)) else ""
         raise _refusal(path, f"is not a Jinja template: {error}{line}") from None
