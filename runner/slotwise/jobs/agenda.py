@@ -6,9 +6,12 @@ that share nothing stay in input order. The walk is cut into stretches, which ta
 earliest row: the output is in input order, and would otherwise wait for a whole large branch.
 """
 
+import re
 import sqlite3
 import struct
+from array import array
 from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
 from zlib import crc32
 
 from slotwise.jobs.rows import Row
@@ -19,13 +22,17 @@ STRETCH_ROWS = 512
 # In flight, both for each runner.
 MAX_ROWS = 512  # twice the most slots, so that a freed slot finds a row waiting
 MAX_BYTES = 96 << 20  # well under the supervisor's own limit
+# Each step is taken for several rows in turn, while its code is in the CPU's caches.
+_BURST_ROWS = 32
+_BURST_BYTES = 1 << 20
 _RUNNER_CAPACITY = 1 << 48
-_BLOCK_BYTES = 64
+_BLOCK = re.compile(rb".{64}", re.DOTALL)
 _HASH_BYTES = 4  # a collision only costs a prefill
 _BRANCH = struct.Struct(">IQ")
 _DEEPEST = 2**32 - 1  # depths are subtracted from it, so that the deepest branch sorts first
 
 _SCHEMA = """
+PRAGMA page_size = 16384;
 PRAGMA journal_mode = OFF;
 PRAGMA temp_store = FILE;
 CREATE TABLE rows (
@@ -50,24 +57,20 @@ class Agenda:
         # With no name, this is a temporary file that not even kill -9 leaves behind.
         self._database = sqlite3.connect("", check_same_thread=False)
         self._database.executescript(_SCHEMA)
+        self._unwritten: list[tuple[Attempt, RowCost]] = []
+        self._unwritten_bytes = 0
 
     def add(self, attempt: Attempt, cost: RowCost) -> None:
         """Takes rows in input order."""
-        row, prompt = attempt.row, cost.prompt
-        ends = range(_BLOCK_BYTES, len(prompt) + 1, _BLOCK_BYTES)
-        blocks = b"".join(
-            crc32(prompt[at - _BLOCK_BYTES : at]).to_bytes(_HASH_BYTES) for at in ends
-        )
-        values = (row.position, row.source, row.broken, attempt.number, attempt.earlier_lines)
-        self._write(
-            "INSERT INTO rows VALUES (?, ?, ?, ?, ?, ?, ?)",
-            *(*values, cost.choices, cost.size_bytes),
-        )
-        path = self._path(blocks, row.position)
-        self._write("INSERT INTO tree VALUES (?, ?, ?)", blocks, path, row.position)
+        self._unwritten.append((attempt, cost))
+        self._unwritten_bytes += len(attempt.row.source) + len(cost.prompt)
+        if len(self._unwritten) >= _BURST_ROWS or self._unwritten_bytes >= _BURST_BYTES:
+            self._write()
 
     def sort(self) -> None:
-        self._write(_SORT, STRETCH_ROWS)
+        self._write()
+        with _naming_the_disk():
+            self._database.execute(_SORT, (STRETCH_ROWS,))
 
     def __iter__(self) -> Iterator[tuple[Attempt, RowCost]]:
         query = "SELECT rows.* FROM turns CROSS JOIN rows USING (position) ORDER BY turns.rowid"
@@ -85,34 +88,58 @@ class Agenda:
         def weigh(entry: tuple[Attempt, RowCost]) -> int:
             """By the limit that the row takes the largest share of."""
             cost = entry[1]
-            shares = (1, MAX_ROWS), (cost.choices, max_choices), (cost.size_bytes, MAX_BYTES)
-            return max(_RUNNER_CAPACITY * part // whole for part, whole in shares)
+            return max(
+                _RUNNER_CAPACITY // MAX_ROWS,
+                _RUNNER_CAPACITY * cost.choices // max_choices,
+                _RUNNER_CAPACITY * cost.size_bytes // MAX_BYTES,
+            )
 
         def capacity() -> int:
             return _RUNNER_CAPACITY * max(1, runners())
 
-        return Flight(lambda entry, _: work(entry[0]), self, capacity, weigh=weigh)
+        return Flight(
+            lambda entry, _: work(entry[0]), self, capacity, weigh=weigh, burst=_BURST_ROWS
+        )
 
     def close(self) -> None:
         self._database.close()
 
     def _path(self, blocks: bytes, position: int) -> bytes:
         """The earlier row that shares the most with this one is next to it in sorted order."""
-        neighbours = self._database.execute(_NEIGHBOURS, (blocks,))
-        shared = ((_shared_blocks(blocks, other), path) for other, path in neighbours)
-        depth, path = max(shared, default=(0, b""))
+        depth, path = 0, b""
+        for other, its_path in self._database.execute(_NEIGHBOURS, (blocks,)).fetchall():
+            depth, path = max((depth, path), (_shared_blocks(blocks, other), its_path))
         while path and (above := _DEEPEST - _BRANCH.unpack(path[-_BRANCH.size :])[0]) >= depth - 1:
             # One block more may be one letter more, which is no reason to reorder.
             depth, path = min(depth, above), path[: -_BRANCH.size]
         return path + _BRANCH.pack(_DEEPEST - depth, position)
 
-    def _write(self, statement: str, *values: object) -> None:
-        try:
-            self._database.execute(statement, values)
-        except sqlite3.OperationalError as error:
-            raise OSError(
-                f"cannot copy the rows to a temporary file: {error}; set TMPDIR"
-            ) from None
+    def _write(self) -> None:
+        entries, self._unwritten, self._unwritten_bytes = self._unwritten, [], 0
+        rows = [_stored(attempt, cost) for attempt, cost in entries]
+        prompts = [(_blocks(cost.prompt), attempt.row.position) for attempt, cost in entries]
+        with _naming_the_disk():
+            self._database.executemany("INSERT INTO rows VALUES (?, ?, ?, ?, ?, ?, ?)", rows)
+            for blocks, position in prompts:
+                values = blocks, self._path(blocks, position), position
+                self._database.execute("INSERT INTO tree VALUES (?, ?, ?)", values)
+
+
+@contextmanager
+def _naming_the_disk() -> Iterator[None]:
+    try:
+        yield
+    except sqlite3.OperationalError as error:
+        raise OSError(f"cannot copy the rows to a temporary file: {error}; set TMPDIR") from None
+
+
+def _stored(attempt: Attempt, cost: RowCost) -> tuple[object, ...]:
+    row, earlier = attempt.row, (attempt.number, attempt.earlier_lines)
+    return row.position, row.source, row.broken, *earlier, cost.choices, cost.size_bytes
+
+
+def _blocks(prompt: bytes) -> bytes:
+    return array("I", map(crc32, _BLOCK.findall(prompt))).tobytes()
 
 
 def _shared_blocks(left: bytes, right: bytes) -> int:

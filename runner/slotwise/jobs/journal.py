@@ -34,6 +34,8 @@ CREATE TABLE job (state TEXT NOT NULL);
 CREATE TABLE rows ({_COLUMNS});
 CREATE TABLE replacements ({_COLUMNS});
 """
+_INSERT = "INSERT OR IGNORE INTO rows VALUES (?, ?, ?, ?, ?, ?)"
+_INSERT_REPLACEMENT = "INSERT OR REPLACE INTO replacements VALUES (?, ?, ?, ?, ?, ?)"
 _PRAGMAS = """
 PRAGMA locking_mode = EXCLUSIVE;  -- needs no shared memory, which network disks lack
 PRAGMA synchronous = FULL;        -- a power cut never leaves the output ahead of the journal
@@ -98,13 +100,22 @@ class Journal:
         return cls(path, database, state)
 
     def record(self, finished: Iterable[tuple[Attempt, Result]]) -> None:
-        insert = "INSERT OR {} INTO {} VALUES (?, ?, ?, ?, ?, ?)".format
+        this_round = self.state.round
+        rows = [
+            (
+                each.row.position,
+                each.row.digest,
+                this_round,
+                each.number,
+                result.cause,
+                result.lines,
+            )
+            for each, result in finished
+        ]
         with _named(self._path), self._database as database:
-            for attempt, result in finished:
-                key = (attempt.row.position, attempt.row.digest, self.state.round, attempt.number)
-                values = (*key, result.cause, result.lines)
-                if not database.execute(insert("IGNORE", "rows"), values).rowcount:
-                    database.execute(insert("REPLACE", "replacements"), values)
+            for values in rows:
+                if not database.execute(_INSERT, values).rowcount:
+                    database.execute(_INSERT_REPLACEMENT, values)
 
     def save_state(self) -> None:
         with _named(self._path), self._database as database:
@@ -129,10 +140,12 @@ class Journal:
 
     def lines_after(self, position: int) -> Iterator[bytes]:
         """The output of the rows after `position`, up to the first that is not finished."""
-        query = "SELECT lines FROM rows WHERE position = ?"
-        while found := self._database.execute(query, (position + 1,)).fetchone():
-            yield found[0]
-            position += 1
+        query = "SELECT position, lines FROM rows WHERE position > ? ORDER BY position"
+        rows = self._database.execute(query, (position,))
+        for wanted, (found, lines) in enumerate(rows, position + 1):
+            if found != wanted:
+                return
+            yield lines
 
     def bytes_before(self, position: int) -> int:
         return self._number("SELECT sum(length(lines)) FROM rows WHERE position < ?", position)

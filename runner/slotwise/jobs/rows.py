@@ -49,7 +49,7 @@ def excerpt(text: str) -> str:
     return repr(text if len(text) <= 40 else text[:40] + "...")
 
 
-@dataclass(frozen=True)
+@dataclass
 class Row:
     position: int  # from 1; blank rows, titles and the header do not count
     source: bytes  # a JSON object on one line, unless the row is broken

@@ -11,7 +11,8 @@ CUT_MARK = b'"finish_reason":"length"'
 LOOP_MARK = b'"finish_reason":"repetition"'
 
 
-@dataclass(frozen=True)
+# These and `Row` are made for every row, and a frozen class takes several times as long to make.
+@dataclass(slots=True)
 class RowCost:
     """What a row will ask of the model."""
 
@@ -20,14 +21,14 @@ class RowCost:
     size_bytes: int = 0  # held in memory while it is in flight
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Attempt:
     row: Row
     number: int = 0  # counted over all runs
     earlier_lines: bytes = b""  # what the attempt before this one came to
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Result:
     lines: bytes  # JSONL, one line or more
     prompt_tokens: int = 0

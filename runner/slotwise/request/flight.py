@@ -43,6 +43,8 @@ class Flight(Generic[In, Out]):
     max_held: int = 1
     ordered: bool = False
     weigh: Callable[[In], int] = lambda _: 1
+    # Items started in one turn of the event loop. More are faster, and may overshoot a full queue.
+    burst: int = 1
 
     _running: dict[int, asyncio.Task[None]] = field(default_factory=dict)
     # Results, each with its item's weight.
@@ -102,8 +104,10 @@ class Flight(Generic[In, Out]):
                 await self._changed.wait()
             self._weight += weight
             self._running[position] = asyncio.create_task(self._run(item, position, weight))
-            # Lets the task meet the queue's limits before more is pulled.
-            await asyncio.sleep(0)
+            if (position + 1) % self.burst == 0:
+                await asyncio.sleep(
+                    0
+                )  # lets the tasks meet the queue's limits before more is pulled
 
     def _has_room(self) -> bool:
         is_stalled = self._refused or len(self._held) >= self.max_held
