@@ -368,7 +368,7 @@ def test_a_client_that_leaves_cancels_its_request(server, gpt, claude):
 
 LINES = "".join(
     json.dumps({"custom_id": name, "url": RESPONSES, "body": {"input": "Rain?", **body}}) + "\n"
-    for name, body in dict(a={}, b={"max_output_tokens": 1}, c={"conversation": "x"}).items()
+    for name, body in {"a": {}, "b": {"max_output_tokens": 1}, "c": {"conversation": "x"}}.items()
 )
 
 
