@@ -90,7 +90,10 @@ class Recipe(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
 
 def _respelled(schema: str) -> msgspec.Raw:
     """The same JSON has one text, whatever its escapes. The order of its keys still counts."""
-    return msgspec.Raw(msgspec.json.encode(msgspec.json.decode(schema)))
+    try:
+        return msgspec.Raw(msgspec.json.encode(msgspec.json.decode(schema)))
+    except (msgspec.DecodeError, RecursionError):
+        return msgspec.Raw(schema)  # the runner refuses it, and says why
 
 
 def _shown(value: object) -> str:

@@ -130,7 +130,7 @@ def _is_turn(value: object) -> bool:
 
 def _walked_names(tree: nodes.Template) -> set[str]:
     """The columns that a template loops over or takes an item of, as in `messages[-1]`."""
-    walked = [loop.iter for loop in tree.find_all(nodes.For)]
+    walked: list[nodes.Node | None] = [loop.iter for loop in tree.find_all(nodes.For)]
     items = tree.find_all(nodes.Getitem)
     walked += [item.node for item in items if not isinstance(item.arg, nodes.Slice)]
     walked += [each.node for each in tree.find_all(nodes.Filter) if each.name in _LIST_FILTERS]
