@@ -9,7 +9,7 @@ from slotwise.settings import Settings
 from slotwise_protocol.request import Chat, Options
 
 # These take any sequence or mapping, where the struct has one kind.
-WIDENED = {"stop", "stop_token_ids", "logit_bias", "tensor_split", "tools"}
+WIDENED = {"stop", "stop_token_ids", "logit_bias", "tensor_split", "tools", "lora", "chat_template"}
 
 
 @pytest.mark.parametrize(
