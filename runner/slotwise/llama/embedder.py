@@ -29,7 +29,8 @@ class Embedder:
         # A model with learned positions aborts beyond them.
         window = min(wanted, model.trained_window or wanted, MAX_WINDOW)
         cells = round_up(window, CELL_BLOCK)
-        batch_tokens = min(cells, pool.batch_tokens if model.generates_text else BATCH_SIZES[0])
+        batch_tokens = min(cells, pool.batch_tokens) if model.generates_text else BATCH_SIZES[0]
+        cells = max(cells, batch_tokens)
         pools_last = model.reranks or model.pooling == llama_cpp.LLAMA_POOLING_TYPE_LAST
         self._takes_last = model.causal and pools_last
         splits = model.generates_text or self._takes_last

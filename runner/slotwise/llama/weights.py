@@ -1,7 +1,6 @@
 """A model's weights where they were told to go, and what libllama knows about them."""
 
 import ctypes
-import math
 import os
 from collections.abc import Sequence
 from functools import cache, cached_property
@@ -79,7 +78,7 @@ class Weights:
         self.pooling = int(metadata(pointer, f"{self.architecture}.pooling_type") or 0)
         self.causal = metadata(pointer, f"{self.architecture}.attention.causal") != "false"
         # llama.cpp's converter states no pooling for a cross-encoder, so its head must tell.
-        if not (self.causal or self.pooling) and self._has_scoring_head():
+        if not (self.causal or self.pooling) and self.header.has_scoring_head:
             self.pooling = llama_cpp.LLAMA_POOLING_TYPE_RANK
         self.reranks = self.pooling == llama_cpp.LLAMA_POOLING_TYPE_RANK
         self.generates_text = self.causal and not self.pooling
@@ -98,10 +97,6 @@ class Weights:
     @cached_property
     def header(self) -> Header:
         return read_header(self.path)
-
-    def _has_scoring_head(self) -> bool:
-        head = (t for t in self.header.tensors if t.name in ("cls.weight", "cls.output.weight"))
-        return any(math.prod(tensor.shape) == self.width for tensor in head)
 
     @property
     def plain_attention(self) -> bool:

@@ -96,7 +96,8 @@ def _step_row(node: Pointer, index: Value) -> None:
         total = Variable(splat(0.0, ROW_STEP))
         for at in loop(0, width, ROW_STEP):
             total.add(term(read(at)))
-        return fold(add, total)[0] / width.to(FLOAT)
+        mean: Value = fold(add, total)[0] / width.to(FLOAT)
+        return mean
 
     combine(Step.BIAS, add)
     combine(Step.RESIDUAL, add)
