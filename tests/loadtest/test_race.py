@@ -14,6 +14,7 @@ from loadtest.client import Endpoint, LoadClient, Outcome
 from loadtest.command import CannotRun
 from loadtest.figures import TIMES, Percentiles
 from loadtest.prompts import LoadRequest
+from loadtest.race.embeddings import EmbeddingRace
 from loadtest.race.measure import TimeLimitReached, add_outcomes, send_all
 from loadtest.race.plots import draw
 from loadtest.race.random_model import Dimensions, write_model
@@ -23,6 +24,7 @@ from loadtest.race.tables import report
 from loadtest.race.workloads import Workload
 from tests.loadtest.mock_server import DONE, HANG, event, head, mock_server, usage
 from tests.server import environment
+from tests.tiny_embedding_model import head_weights, write_tiny_bert
 
 CONDITIONS = Conditions("m.gguf", "cpu", 1.0, 0, 2, "digest", "a machine")
 REQUEST = LoadRequest(1, "abcdefg", max_tokens=3, tokens=tuple(range(7)))
@@ -244,6 +246,26 @@ def test_every_interface_is_timed_on_both_kernels(tmp_path):
         ),
     ]
     assert all(float(rate.replace(",", "")) > 0 for row in rows for rate in row[1:3])
+
+
+def test_embedding_and_reranking_are_timed_through_both_interfaces(tmp_path):
+    embedder = write_tiny_bert(tmp_path / "embedder.gguf", context=1024)
+    reranker = write_tiny_bert(
+        tmp_path / "r.gguf", pooling="rank", context=1024, head=head_weights()
+    )
+    flags = {"llama_server": None, "sentence_transformers": None, "threads": 1, "repeats": 1}
+    race = EmbeddingRace(
+        Namespace(embedder=str(embedder), reranker=str(reranker), scale=0.01, **flags), tmp_path
+    )
+    race.run()
+    rows = [line.strip("| ").split(" | ") for line in race.report().splitlines()[2:]]
+    assert [row[:2] for row in rows] == [
+        [f"{task}, {length}", f"slotwise, {way}"]
+        for task in ("embed", "rerank")
+        for length in ("short", "long")
+        for way in ("HTTP", "Python")
+    ]
+    assert all(float(row[2].replace(",", "")) > 0 for row in rows)
 
 
 def test_a_real_race_of_slotwise_alone(tmp_path):
