@@ -9,7 +9,7 @@ from string import ascii_lowercase
 import numpy as np
 from gguf import GGUFWriter, LlamaFileType, PoolingType, TokenType
 
-from tests.tiny_models import _add_vocabulary, _Model
+from tests.tiny_models import VOCABULARY, _add_vocabulary, _Model
 
 LAYERS, WIDTH, FFN_WIDTH, HEADS = 2, 64, 128, 4
 PAD, UNKNOWN, CLS, SEP, MASK = range(5)
@@ -114,34 +114,57 @@ def write_tiny_bert(
 
     for name, values in (bert_weights(context) | (head or {})).items():
         model.add_tensor(name, values)
-    model.write_header_to_file()
-    model.write_kv_data_to_file()
-    model.write_tensors_to_file()
-    model.close()
-    return Path(path)
+    return _written(model)
 
 
 def write_tiny_qwen_reranker(path, template) -> Path:
     """With no template it is a plain Qwen3, whose logits for "y" and "n" are the head's."""
-    model = _Model(path, "qwen3", 2048, seed=0)
-    model.add_context_length(2048)
-    model.add_block_count(LAYERS)
-    model.add_embedding_length(WIDTH)
-    model.add_feed_forward_length(FFN_WIDTH)
+    model = _begun(path, "qwen3")
     model.add_layer_norm_rms_eps(1e-5)
     model.heads()
     model.ends()
     for block in model.blocks("attn_norm", "ffn_norm"):
         model.attention(block, normed=True)
         model.feed_forward(block)
-    _add_vocabulary(model)
     if template:
         model.tensor("cls.output.weight", model.tensors[0]["output.weight"].tensor[list(b"yn")])
         model.add_pooling_type(PoolingType.RANK)
         model.add_classifier_output_labels(["yes", "no"])
         model.add_chat_template([{"name": "rerank", "template": template}])
+    return _written(model)
+
+
+def write_tiny_modern_bert(path) -> Path:
+    """Its norms come before each part, so a residual outlives the norm that reads it."""
+    model = _begun(path, "modern-bert")
+    model.add_layer_norm_eps(1e-5)
+    model.add_causal_attention(False)
+    model.add_sliding_window(16)
+    model.heads(kv_heads=HEADS)
+    model.tensor("token_embd.weight", model.rng.normal(0, 1, (VOCABULARY, WIDTH)))
+    model.norm("token_embd_norm")
+    model.norm("output_norm")
+    for block in model.blocks("attn_norm", "ffn_norm"):
+        model.matrix(f"{block}.attn_qkv", 3 * WIDTH, WIDTH)
+        model.matrix(f"{block}.attn_output", WIDTH, WIDTH)
+        model.matrix(f"{block}.ffn_up", 2 * FFN_WIDTH, WIDTH)
+        model.matrix(f"{block}.ffn_down", WIDTH, FFN_WIDTH)
+    return _written(model)
+
+
+def _begun(path, architecture):
+    model = _Model(path, architecture, 2048, seed=0)
+    model.add_context_length(2048)
+    model.add_block_count(LAYERS)
+    model.add_embedding_length(WIDTH)
+    model.add_feed_forward_length(FFN_WIDTH)
+    _add_vocabulary(model)
+    return model
+
+
+def _written(model) -> Path:
     model.write_header_to_file()
     model.write_kv_data_to_file()
     model.write_tensors_to_file()
     model.close()
-    return Path(path)
+    return model.path

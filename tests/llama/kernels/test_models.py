@@ -25,7 +25,7 @@ from tests import tiny_models
 from tests.llama.kernels.families import MORE_FAMILIES
 from tests.llama.kernels.rig import NAMES, every_kernel_is_faster  # noqa: F401
 from tests.llama.test_context import commit, submit_load
-from tests.tiny_embedding_model import write_tiny_bert
+from tests.tiny_embedding_model import write_tiny_bert, write_tiny_modern_bert
 from tests.tiny_models import FAMILIES
 
 pytestmark = [
@@ -88,8 +88,9 @@ def test_scores_under_sharing_preemption_and_shifts_agree_with_ggml(tmp_path, mo
     assert np.median(divergence(true, ours)) < 1.1 * np.median(divergence(true, theirs))
 
 
-def test_embeddings_agree_with_ggml(tmp_path):
-    floats = write_tiny_bert(tmp_path / "bert.gguf")
+@pytest.mark.parametrize(("write", "masks"), [(write_tiny_bert, 1), (write_tiny_modern_bert, 2)])
+def test_embeddings_agree_with_ggml(tmp_path, write, masks):
+    floats = write(tmp_path / "bert.gguf")
     runs = [Run(slot, 0, array("i", range(5, 5 + n)), n) for slot, n in enumerate((1, 40, 7))]
     vectors = []
     for kernels in "ggml", "auto":
@@ -97,8 +98,9 @@ def test_embeddings_agree_with_ggml(tmp_path):
             embedder = Embedder(model, model.plan.sizes, None)
             embedder.embed(runs[:1])
             vectors.append(np.frombuffer(b"".join(embedder.embed(runs)), "<f4"))
-    # One for the first batch, and one for both layers of the second.
-    assert model.kernels.hook.masks_scheduled == 2
+    # Once for each batch, however many layers share a mask.
+    assert model.kernels.hook.masks_scheduled == 2 * masks
+    assert model.kernels.hook.steps_first, "the row steps ran on ggml's kernels"
     np.testing.assert_allclose(*vectors, atol=5e-3)
 
 
