@@ -6,6 +6,7 @@ The nodes must be able to import this module. The rows are those of `loadtest.jo
 """
 
 import argparse
+import asyncio
 import tempfile
 import time
 from collections.abc import Callable
@@ -27,7 +28,16 @@ from slotwise.jobs.recipe import Recipe
 from slotwise.jobs.recipe_task import RecipeAnswerer, RecipeTask
 from slotwise.settings import RunnerSettings, Settings
 from slotwise_protocol import framing
-from slotwise_protocol.messages import Accepted, Delta, Event, Finished, Ready, Started, Submit
+from slotwise_protocol.messages import (
+    Accepted,
+    Command,
+    Delta,
+    Event,
+    Finished,
+    Ready,
+    Started,
+    Submit,
+)
 
 _PROMPT = list(range(1000, 1500))
 _ANSWER = list(range(1000, 1256))
@@ -35,6 +45,8 @@ _READY = Ready("none", 2000, None, None, "any", 8192, 512, 1, 0, 0, 0, pool=262_
 
 
 class InstantRunner:
+    pid = None
+
     def __init__(self, receive: Callable[[Event], None]) -> None:
         self._receive = receive
 
@@ -44,11 +56,17 @@ class InstantRunner:
 
     def send_frames(self, frames: bytes) -> None:
         for command in map(framing.decode_command, framing.FrameReader().feed(frames)):
-            assert isinstance(command, Submit)
-            self._receive(Accepted(command.id, _PROMPT, 0, _READY.window, 0))
-            self._receive(Started(command.id, 0))
-            self._receive(Delta(command.id, 0, "word " * len(_ANSWER), _ANSWER, "stop"))
-            self._receive(Finished(command.id))
+            self._answer(command)
+
+    def send(self, command: Command) -> None:
+        asyncio.get_running_loop().call_soon(self._answer, command)
+
+    def _answer(self, command: Command) -> None:
+        assert isinstance(command, Submit)
+        self._receive(Accepted(command.id, _PROMPT, 0, _READY.window, 0))
+        self._receive(Started(command.id, 0))
+        self._receive(Delta(command.id, 0, "word " * len(_ANSWER), _ANSWER, "stop"))
+        self._receive(Finished(command.id))
 
 
 class InstantActor(RunnerActor):

@@ -78,7 +78,7 @@ def batch(
     task, source = choose_task(by_recipe, _stoppable(own.source, host), options.seed)
     if task is not by_recipe:
         raise refusal("rows", "these are OpenAI batch lines, which `slotwise batch` runs")
-    names = (*FIELDS, recipe.output_column, *filter(None, [recipe.append_to]))
+    names = (*FIELDS, "probabilities", recipe.output_column, *filter(None, [recipe.append_to]))
 
     def collect(job: Job) -> Any:
         return own.joined(job.lines(), JobColumns(names, recipe.append_to))

@@ -1,0 +1,194 @@
+"""`model.batch` and `slotwise.select`, on every form of rows."""
+
+import asyncio
+import datetime
+import json
+import os
+import signal
+import threading
+from dataclasses import dataclass
+from decimal import Decimal
+from typing import Literal
+
+import anyio
+import numpy as np
+import pytest
+
+import slotwise
+from slotwise import SlotwiseError
+from tests.cli import command
+from tests.cli.command import read_rows, write_rows
+from tests.waiting import block_until
+
+# Token 65 is "A" in the tiny models.
+SAY_A = {"logit_bias": {65: 100}, "max_tokens": 2, "progress": False}
+ASK = SAY_A | {"prompt": "{{text}}"}
+NEW = ["response", "finish_reason", "usage", "error"]
+
+
+def test_dicts_keep_their_own_values_and_steps_chain(blocking, tmp_path):
+    odd = {"thing": object(), "price": Decimal("1.10"), "ids": np.arange(2), "tags": {"a", "b"}}
+    rows = [{"text": "one \ud83d", "reasoning": "mine", 7: b"\xff"} | odd, {"usage": 1}]
+    drafts = blocking.batch(rows, output=tmp_path / "1.csv", output_column="draft", **ASK)
+    assert all(drafts[0][name] is value for name, value in rows[0].items())
+    assert [row["draft"] for row in drafts] == ["AA", None]
+    assert drafts[1]["input_usage"] == 1 and drafts[1]["error"].startswith("row 2: ")
+    assert rows[1] == {"usage": 1}
+    judged = blocking.batch(
+        drafts, prompt="{{draft}}", choices=["y", "n"], probabilities=True, output=tmp_path / "2"
+    )
+    assert judged[0]["draft_finish_reason"] == "length" and judged[0]["finish_reason"] == "stop"
+    assert sum(judged[0]["probabilities"].values()) == pytest.approx(1)
+    assert "failed in an earlier job" in judged[1]["error"]
+
+
+def test_a_pandas_frame_keeps_its_types_and_index(blocking, tmp_path):
+    pd = pytest.importorskip("pandas")
+    columns = {
+        "text": ["one", None, "three", "four"],
+        "when": pd.to_datetime(["2024-01-02", None, "2024-01-04", None], utc=True),
+        "count": pd.array([1, None, 3, 4], dtype="Int8"),
+        "error": pd.Categorical(list("abab")),
+        0: [0.5, np.nan, 1, 2],
+    }
+    frame = pd.DataFrame(columns, index=pd.Index(list("zxzy"), name="key"))
+    before = frame.copy()
+    found = blocking.batch(frame, n=2, limit=3, output=tmp_path / "out.jsonl", **ASK)
+    own = before.iloc[[0, 0, 1, 1, 2, 2]].rename(columns={"error": "input_error"})
+    pd.testing.assert_frame_equal(found.drop(columns=["choice", *NEW]), own)
+    pd.testing.assert_frame_equal(frame, before)
+    assert found["choice"].tolist() == [0, 1] * 3
+    assert found["response"].isna().tolist() == (found["error"] != "").tolist()
+    assert found["response"].dropna().tolist() == ["AA"] * 4
+    again = blocking.batch(frame.iloc[:, ::-1], n=2, limit=3, output=tmp_path / "out.jsonl", **ASK)
+    pd.testing.assert_frame_equal(again[found.columns], found)
+
+
+def test_a_polars_frame_gets_types_that_hold_every_row(blocking, tmp_path):
+    pl = pytest.importorskip("polars")
+    days = [datetime.date(2024, 1, 2)] * 121
+    frame = pl.DataFrame({"text": [None] * 120 + ["one"], "day": days})
+    found = blocking.batch(frame, append_to="chat", output=tmp_path / "out.jsonl", **ASK)
+    assert found.select(frame.columns).equals(frame)
+    assert found["usage"][-1]["completion_tokens"] == 2
+    second = blocking.batch(found[-1:], append_to="chat", output=tmp_path / "2.jsonl", **ASK)
+    assert [turn["content"] for turn in second["chat"][0]] == ["one", "AA"] * 2
+    kept = slotwise.select(found, "SELECT text, response FROM input WHERE error = ''")
+    assert kept.equals(pl.DataFrame({"text": ["one"], "response": ["AA"]}))
+
+
+def test_a_dataset_keeps_its_features(blocking, tmp_path):
+    datasets = pytest.importorskip("datasets")
+    label = datasets.ClassLabel(names=["bad", "good"])
+    data = datasets.Dataset.from_dict({"text": list("abc"), "usage": [0, 1, 1]})
+    data = data.cast_column("usage", label).select([2, 0])
+    found = blocking.batch(data, n=2, output=tmp_path / "out.jsonl", **ASK)
+    assert found.column_names == ["text", "input_usage", "choice", *NEW]
+    assert found.features["input_usage"] == label
+    assert [(row["text"], row["response"]) for row in found] == [(t, "AA") for t in "ccaa"]
+    assert slotwise.select(found, "SELECT text FROM input LIMIT 1").to_list() == [{"text": "c"}]
+
+
+@dataclass
+class Verdict:
+    word: Literal["sí", "no"]
+
+
+def test_python_and_the_shell_resume_each_other(blocking, tiny_model, tmp_path):
+    source = write_rows(tmp_path / "in.jsonl", [{"prompt": f"row {at}"} for at in range(6)])
+    how = {"output": (output := tmp_path / "out.jsonl"), "schema": Verdict, "max_tokens": 200}
+    first = blocking.batch(source, limit=2, **how)
+    schema = json.loads(slotwise.client.schemas.schema_text(Verdict))
+    flags = "--schema", json.dumps(schema, indent=2), "--max-tokens", 200, "--limit", 4
+    done = command.slotwise("batch", tiny_model(), source, "-o", output, *flags)
+    assert "Resuming: 2 of 4" in done.stderr
+    second = read_rows(output)
+    rows = blocking.batch(str(source), **how)
+    assert rows == read_rows(output) and rows[:2] == first and rows[:4] == second
+    assert {row["response"]["word"] for row in rows} <= {"sí", "no"} and len(rows) == 6
+    with pytest.raises(SlotwiseError, match=r"--temperature was 0\.8 and is now 0\.1"):
+        blocking.batch(source, temperature=0.1, **how)
+
+
+MANY = [{"text": f"row {at}"} for at in range(200)]
+SLOW = ASK | {"max_tokens": 16}
+
+
+def has_rows(path):
+    return path.exists() and path.stat().st_size
+
+
+def test_ctrl_c_stops_a_job_and_the_same_call_resumes_it(blocking, tmp_path, capsys):
+    output = tmp_path / "out.jsonl"
+
+    def interrupt():
+        block_until(lambda: has_rows(output))
+        os.kill(os.getpid(), signal.SIGINT)
+
+    threading.Thread(target=interrupt).start()
+    with pytest.raises(KeyboardInterrupt):
+        blocking.batch(MANY * 10, output=output, **SLOW)
+    before = read_rows(output)
+    block_until(lambda: not blocking.supervisor.backlog.calls)
+    assert not capsys.readouterr().err and len(before) < 1500
+    limit = len(before) + 20
+    rows = blocking.batch(MANY * 10, output=output, limit=limit, **SLOW | {"progress": True})
+    assert rows[: len(before)] == before and len(rows) == limit
+    assert "Resuming: " in capsys.readouterr().err
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize("way", ["asyncio", "anyio"])
+async def test_a_cancelled_job_has_saved_and_let_go_when_it_raises(model, tmp_path, way):
+    output, scope = tmp_path / "out.jsonl", anyio.CancelScope()
+
+    async def run():
+        with scope:
+            await model.batch(MANY * 10, output=output, **SLOW)
+
+    task = asyncio.create_task(run())
+    while not has_rows(output):
+        assert not task.done()
+        await anyio.sleep(0.02)
+    (task if way == "asyncio" else scope).cancel()
+    await asyncio.wait([task])
+    assert task.cancelled() or scope.cancelled_caught
+    before = read_rows(output)
+    rows = await model.batch(MANY * 10, output=output, limit=len(before) + 5, **SLOW)
+    assert rows[:-5] == before and len(before) < 1500
+
+
+@pytest.mark.anyio
+async def test_two_jobs_share_a_model(model, tmp_path):
+    jobs = (model.batch(MANY[:9], output=tmp_path / name, **ASK) for name in "ab")
+    first, second = await asyncio.gather(*jobs)
+    assert first == second and len(first) == 9
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize(
+    ("rows", "keywords", "message"),
+    [
+        ({"text": ["a"]}, {}, "rows: give a path, a list of dicts"),
+        (["a"], {}, r"rows\[0\]: give a dict, not str"),
+        ([], {}, "the input has no rows"),
+        ([{"text": object()}], {}, "row 1, column 'text': a value of type object"),
+        ([{"url": "/v1/completions", "body": {}}], {}, "OpenAI batch lines"),
+        (MANY, {"output": None}, "output"),
+        (MANY, {"limit": 0}, "limit: "),
+        (MANY, {"promt": "a"}, "promt"),
+        (MANY, {"logprobs": 1}, "logprobs: "),
+        (MANY, {"choices": ["a"], "regex": "a"}, "one constraint"),
+        (MANY, {"regex": "("}, "--regex: "),
+    ],
+)
+async def test_a_mistake_is_named_and_writes_nothing(model, tmp_path, rows, keywords, message):
+    with pytest.raises(SlotwiseError, match=message):
+        await model.batch(rows, **ASK | {"output": tmp_path / "out.jsonl"} | keywords)
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_notebook_gets_one_line_that_is_drawn_again(blocking, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr("rich.console._is_jupyter", lambda: True)
+    blocking.batch(MANY[:3], output=tmp_path / "out.jsonl", **ASK | {"progress": True})
+    assert "\r3/3 rows" in (said := capsys.readouterr().err) and "\n3 rows in " in said
