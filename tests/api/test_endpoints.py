@@ -93,7 +93,9 @@ async def test_reading_a_new_model_holds_up_no_other(tiny_model, tmp_path, monke
     add_model(tmp_path, "old", tiny_model())
     models, answered = catalog.Catalog(), threading.Event()
     new = await models.find("new")
-    monkeypatch.setattr(catalog, "fingerprint", lambda path: path != new.path or answered.wait(30))
+    monkeypatch.setattr(
+        catalog, "fingerprint", lambda path, _: path != new.path or answered.wait(30)
+    )
     reading = asyncio.create_task(models.identified(new))
     await asyncio.sleep(0)
     await models.identified(await models.find("old"))

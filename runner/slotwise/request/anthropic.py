@@ -81,6 +81,8 @@ class InputMessage(Struct):
                 results.append(block.result(place))
             else:
                 texts.append(block.checked(place))
+        if len(calls) > MAX_TOOLS:
+            raise refusal(f"{field}.content", f"a turn may have {MAX_TOOLS} calls")
         if results and not texts:
             return results
         return [*results, Message(self.role, "\n".join(texts), "\n".join(thoughts) or None, calls)]
@@ -177,7 +179,7 @@ class MessageFields(ConversationFields):
     def _own_switch(self) -> tuple[str, bool | None]:
         """Off unless it is asked for, as callers take the first block for the answer."""
         if self.thinking is None:
-            return "thinking", None if self._effort() else False
+            return "thinking", False if self._effort() in (None, "none") else None
         return "thinking", {"enabled": True, "disabled": False}.get(self.thinking.type)
 
     def _constraints(self) -> dict[str, Constraint | None]:

@@ -246,10 +246,11 @@ class ConversationFields(CompletionFields):
 
     def refuse_choices_and_scores(self) -> None:
         """For an API whose answer has no place for them."""
-        asked = {"n": self.n not in (None, 1), "logprobs": self.logprobs not in (None, False)}
-        for name, is_asked in (asked | {"top_logprobs": bool(self.top_logprobs)}).items():
-            if is_asked:
-                raise refusal(name, "only /v1/chat/completions and /v1/completions take it")
+        cause = "only /v1/chat/completions and /v1/completions take it"
+        if self.n not in (None, 1):
+            raise refusal("n", cause)
+        if self.top_logprobs or alternatives(self.logprobs, None) is not None:
+            raise refusal("top_logprobs" if self.top_logprobs else "logprobs", cause)
 
     def _messages(self) -> list[Message]:
         raise NotImplementedError

@@ -211,11 +211,10 @@ class ResponseFields(ConversationFields):
 def _add(messages: list[Message], new: Message) -> None:
     """A turn's reasoning, text and calls are separate items, and one message to a template."""
     last = messages[-1] if messages else None
-    if not (last and last.role == new.role == "assistant") or (last.content and new.content):
+    is_same_turn = last and last.role == new.role == "assistant" and not new.reasoning
+    if not (last and is_same_turn) or (last.content and new.content):
         messages.append(new)
-    elif len(last.tool_calls) == MAX_TOOLS:
+    elif len(calls := last.tool_calls + new.tool_calls) > MAX_TOOLS:
         raise refusal("input", f"a turn may have {MAX_TOOLS} calls")
     else:
-        thinking = "\n".join(filter(None, (last.reasoning, new.reasoning))) or None
-        calls = last.tool_calls + new.tool_calls
-        messages[-1] = Message("assistant", last.content + new.content, thinking, calls)
+        messages[-1] = replace(last, content=last.content or new.content, tool_calls=calls)
