@@ -7,22 +7,8 @@ from pathlib import Path
 import gguf
 import numpy as np
 
-from slotwise.models.convert.tokenizer import LLAMA3_PATTERN
+from tests.models.tiny_tokenizers import tokenizer_json
 
-BYTE_LEVEL = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True}
-PRE_TOKENIZERS = {
-    "gpt-2": [BYTE_LEVEL],
-    "smollm": [{"type": "Digits", "individual_digits": True}, BYTE_LEVEL | {"use_regex": True}],
-    "llama-bpe": [
-        {
-            "type": "Split",
-            "pattern": {"Regex": LLAMA3_PATTERN},
-            "behavior": "Isolated",
-            "invert": False,
-        },
-        BYTE_LEVEL | {"use_regex": False},
-    ],
-}
 CONFIG = {
     "architectures": ["LlamaForCausalLM"],
     "model_type": "llama",
@@ -64,36 +50,6 @@ def write_files(folder, files):
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_bytes(data)
     return folder
-
-
-def tokenizer_json(family="smollm"):
-    specials = ["<unk>", "<go>", "<stop>", "<halt>", "<quit>", "<done>"]
-    if family == "sentencepiece":
-        alphabet = [f"<0x{byte:02X}>" for byte in range(256)] + list("▁abc1234")
-        merges = [["b", "c"], ["a", "b"], ["▁", "a"]]
-        steps = [
-            {"type": "Prepend", "prepend": "▁"},
-            {"type": "Replace", "pattern": {"String": " "}, "content": "▁"},
-        ]
-        splitting = {"normalizer": {"type": "Sequence", "normalizers": steps}}
-    else:
-        alphabet = [chr(code) for code in (*range(33, 127), *range(161, 173), *range(174, 324))]
-        merges = [["1", "2"], ["3", "4"], ["12", "34"], ["12", "3"], ["a", "b"]]
-        steps = PRE_TOKENIZERS[family]
-        splitting = {"pre_tokenizer": {"type": "Sequence", "pretokenizers": steps}}
-    # In reverse, so that ids do not give the order of the merges away.
-    tokens = specials + alphabet + ["".join(merge) for merge in reversed(merges)]
-    added = [{"id": i, "content": text, "special": True} for i, text in enumerate(specials)]
-    return splitting | {
-        "added_tokens": [*added, {"id": len(tokens), "content": "<think>", "special": False}],
-        "model": {
-            "type": "BPE",
-            "vocab": {text: i for i, text in enumerate(tokens)},
-            "merges": merges,
-            "unk_token": "<unk>",
-            "byte_fallback": family == "sentencepiece",
-        },
-    }
 
 
 def llama_weights(config):

@@ -1,50 +1,27 @@
+import hashlib
 import json
-from contextlib import closing
-from unittest.mock import patch
 
 import llama_cpp
 import numpy as np
 import pytest
 
 from slotwise.models.convert import weights as weights_module
-from slotwise.models.convert.source import Source
-from slotwise.models.convert.write import Conversion
 from slotwise.models.header import check_model
-from slotwise.models.progress import no_progress
 from slotwise_protocol.errors import ErrorCode, SlotwiseError
+from tests.models.converted import load
 from tests.models.files import (
     CONFIG,
     llama_repo,
     llama_weights,
     safetensors,
-    tokenizer_json,
-    write_files,
 )
 from tests.models.reference import reference_logits
+from tests.models.tiny_tokenizers import tokenizer_json
 
 SCALED = {"factor": 4.0, "original_max_position_embeddings": 64}
 LLAMA3 = SCALED | {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 YARN = SCALED | {"rope_type": "yarn"}
 WEIGHTS = llama_weights(CONFIG)
-
-
-@pytest.fixture
-def convert(tmp_path):
-    def run(files, progress=no_progress):
-        source = Source(write_files(tmp_path / "source", files), "org/tiny")
-        target = tmp_path / "out/tiny-Q8_0.gguf"
-        Conversion.of(source).write(target, progress)
-        return target
-
-    return run
-
-
-def load(path, **options):
-    threads = {"n_threads": 1, "n_threads_batch": 1}
-    params = llama_cpp.llama_model_default_params()
-    params.use_extra_bufts = False  # The AMX kernels for Q8_0 crash; the runner avoids them too.
-    with patch("llama_cpp.llama_cpp.llama_model_default_params", return_value=params):
-        return closing(llama_cpp.Llama(str(path), n_ctx=256, verbose=False, **threads, **options))
 
 
 @pytest.mark.parametrize(
@@ -94,22 +71,21 @@ def test_tied_embeddings_may_be_saved_as_the_output(convert):
     assert names & {"token_embd.weight", "output.weight"} == {"token_embd.weight"}
 
 
-@pytest.mark.parametrize(
-    ("family", "text", "pieces"),
-    [
-        ("gpt-2", "ab1234", ["ab", "1234"]),
-        ("smollm", "ab1234", ["ab", "1", "2", "3", "4"]),
-        ("llama-bpe", "ab1234", ["ab", "123", "4"]),
-        ("sentencepiece", "abc é", ["▁a", "bc", "▁", "<0xC3>", "<0xA9>"]),
-    ],
-)
-def test_each_tokenizer_splits_in_its_own_way(convert, family, text, pieces):
-    tokenizer = tokenizer_json(family)
-    with load(convert(llama_repo(tokenizer=tokenizer)), vocab_only=True) as model:
-        assert model.tokenize(text.encode()) == [tokenizer["model"]["vocab"][p] for p in pieces]
-        assert model.tokenize(b"<stop>", special=True) == [2]
-        assert 2 not in model.tokenize(b"<stop>", special=False)
-        assert model.tokenize(b"<think>") == [tokenizer["added_tokens"][-1]["id"]]
+# Journals name their model by its content, so these files may never change.
+RELEASED = {
+    "gpt-2": ({}, "59841f246f6d6f83"),
+    "smollm": ({"tie_word_embeddings": True, "hidden_size": 72}, "534610e9501f3af4"),
+    "llama-bpe": ({"rope_scaling": LLAMA3, "eos_token_id": [2, 3]}, "36e790981ce34ac9"),
+    "sentencepiece": ({"rope_scaling": YARN, "attention_bias": True}, "5fbca0b8dd415047"),
+}
+
+
+@pytest.mark.parametrize("kind", RELEASED)
+def test_a_llama_converts_to_the_bytes_that_it_did_in_the_first_release(convert, kind):
+    changes, digest = RELEASED[kind]
+    settings = {"chat_template": "A", "add_bos_token": True}
+    files = llama_repo(CONFIG | changes, tokenizer=tokenizer_json(kind), tokenizer_config=settings)
+    assert hashlib.sha256(convert(files).read_bytes()).hexdigest()[:16] == digest
 
 
 def test_every_end_id_ends_generation(convert):

@@ -44,15 +44,18 @@ class _PoolingConfig(msgspec.Struct):
 class _InputConfig(msgspec.Struct):
     max_seq_length: Length | None = None
     do_lower_case: bool = False
+    modality_config: dict[str, Any] | None = None
+    processing_kwargs: dict[str, Any] | None = None
 
 
 class _TokenizerLimit(msgspec.Struct):
     model_max_length: Length | None = None
 
 
-class _PromptConfig(msgspec.Struct):
+class _EncodingConfig(msgspec.Struct):
     prompts: dict[str, str | None] | None = None
     default_prompt_name: str | None = None
+    truncate_dim: int | None = None
 
 
 @dataclass(frozen=True)
@@ -76,7 +79,7 @@ def read_pooling(model: ModelSpec) -> Pooling:
     inputs = source.read("sentence_bert_config.json", _InputConfig, optional=True)
     limit = source.read("tokenizer_config.json", _TokenizerLimit, optional=True).model_max_length
     window = int(min(model.window, inputs.max_seq_length or limit or model.window))
-    config = source.read("config_sentence_transformers.json", _PromptConfig, optional=True)
+    config = source.read("config_sentence_transformers.json", _EncodingConfig, optional=True)
     prompts = {name: text for name, text in (config.prompts or {}).items() if text}
     default_prompt = prompts.get(config.default_prompt_name or "", "")
 
@@ -91,6 +94,15 @@ def read_pooling(model: ModelSpec) -> Pooling:
             "Normalize",
             USE_ANOTHER_EMBEDDER,
         )
+    if "message" in (inputs.modality_config or {}) or inputs.processing_kwargs:
+        cause = "it prepares its inputs with a chat template or with processing_kwargs"
+        raise source.unsupported(cause, USE_ANOTHER_EMBEDDER)
+    if config.truncate_dim and config.truncate_dim < model.config.hidden_size:
+        raise source.unsupported(
+            f"it cuts its vectors to {config.truncate_dim} values",
+            "Take truncate_dim out of config_sentence_transformers.json in a local copy, and ask "
+            "for that many dimensions when you embed",
+        )
     if reranks:
         kind = PoolingType.RANK
     elif modules:
@@ -103,15 +115,14 @@ def read_pooling(model: ModelSpec) -> Pooling:
 def _pooling_type(source: Source, file: str, has_default_prompt: bool) -> PoolingType:
     fields = source.read(file, dict[str, Any])
     config = source.parse(file, fields, _PoolingConfig)
-    flags = {"pooling_mode_mean_tokens": True} | fields
     modes = config.pooling_mode or [
         key.removeprefix("pooling_mode_")
-        for key, value in flags.items()
+        for key, value in fields.items()
         if key.startswith("pooling_mode_") and value
     ]
-    mode = modes if isinstance(modes, str) else " and ".join(modes)
+    mode = modes if isinstance(modes, str) else " and ".join(modes) or "mean"
     if mode not in _MODES:
-        raise source.unsupported(f"it pools by {mode or 'nothing'}", USE_ANOTHER_EMBEDDER)
+        raise source.unsupported(f"it pools by {mode}", USE_ANOTHER_EMBEDDER)
     if has_default_prompt and not config.include_prompt and _MODES[mode] != PoolingType.LAST:
         raise source.unsupported("it leaves its prompt out of the pooling", USE_ANOTHER_EMBEDDER)
     return _MODES[mode]

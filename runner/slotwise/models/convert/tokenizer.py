@@ -77,14 +77,16 @@ _SPLITTERS = (
         [{"type": "NFC"}, *_split_by(QWEN2_PATTERN)],
         {"pre": "qwen2", "normalizer.nfc": True},
     ),
-    # Llama 2, then Mistral in its two forms, then Gemma in its two.
+    # Llama 2, then Mistral, then Gemma in its two forms.
     Splitter("llama", [{"type": "Prepend", "prepend": "▁"}, _MARK_SPACES], {}),
-    Splitter(
-        "llama",
-        [_metaspace("first", split=False)],
-        {"add_space_prefix": False, "metaspace.prepend_scheme": "first"},
+    *(
+        Splitter(
+            "llama",
+            [_metaspace(scheme, split=False)],
+            {"add_space_prefix": False, "metaspace.prepend_scheme": scheme},
+        )
+        for scheme in ("first", "always", "never")
     ),
-    Splitter("llama", [_metaspace("always", split=False)], {"metaspace.prepend_scheme": "always"}),
     Splitter("llama", [_MARK_SPACES], {"add_space_prefix": False}),
     Splitter("llama", [_MARK_SPACES, _SPLIT_AT_SPACES], {"add_space_prefix": False}),
     *(_word_piece(lower, strip) for lower in (True, False) for strip in (None, True, False)),

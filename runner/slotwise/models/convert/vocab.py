@@ -1,6 +1,7 @@
 """The vocabulary, the special tokens and the chat template, as GGUF metadata."""
 
 import base64
+import logging
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -17,10 +18,13 @@ ChatTemplate = str | list[dict[str, str]]
 
 # libllama has no list of end ids, but ends generation on the token under each of these keys.
 _END_KEYS = ("eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep")
-_KEY_SPELLINGS = {"unk": "unknown", "sep": "seperator", "pad": "padding"}
+_KEY_SPELLINGS = {"sep": "seperator", "pad": "padding"}
 _BYTE_TOKENS = frozenset(f"<0x{byte:02X}>" for byte in range(256))
 # Unigram would use an unused token whose text came up, unless its score were hopeless.
 _UNUSED_SCORE = -10_000.0
+
+# SpecialVocab warns of its guesses at what encoding adds, which are not used here.
+logging.getLogger("gguf.vocab").setLevel(logging.ERROR)
 
 
 class _NamedToken(msgspec.Struct):
@@ -73,17 +77,14 @@ class Vocab:
             writer.add_token_scores(scores + [_UNUSED_SCORE] * (len(self.tokens) - len(scores)))
             if table := self.tokenizer.steps[0].get("precompiled_charsmap"):
                 writer.add_precompiled_charsmap(base64.b64decode(table))
-        unknown = {"unk": self.types.index(TokenType.UNKNOWN)} if self._has_unknown else {}
-        for role, token_id in (unknown | self.special.ids).items():
+        if TokenType.UNKNOWN in self.types:
+            writer.add_unk_token_id(self.types.index(TokenType.UNKNOWN))
+        for role, token_id in self.special.ids.items():
             writer.add_uint32(f"tokenizer.ggml.{_KEY_SPELLINGS.get(role, role)}_token_id", token_id)
         for role, is_added in self.special.added.items():
             writer.add_bool(f"tokenizer.ggml.add_{role}_token", is_added)
         if self.chat_template:
             writer.add_chat_template(self.chat_template)
-
-    @property
-    def _has_unknown(self) -> bool:
-        return TokenType.UNKNOWN in self.types
 
     def _merge_scores(self, merges: list[str]) -> list[float]:
         """SentencePiece joins the pair that makes the best-scoring token: the earliest merge."""

@@ -1,7 +1,7 @@
 """Reads safetensors a few rows at a time.
 
 The library checks a file and lists its tensors. The values are read here, because its numpy reader
-has no bfloat16, and holds all that it has read in the process's memory.
+has no bfloat16, and takes memory for a whole tensor to give a few rows of it.
 """
 
 import math
@@ -16,8 +16,6 @@ from safetensors import SafetensorError, safe_open
 
 from slotwise.models.convert.source import INDEX, SINGLE, Source
 from slotwise.models.convert.tensors import bare_name
-
-__all__ = ["INDEX", "SINGLE", "StoredTensor", "read_tensors", "read_weights", "weight_files"]
 
 CHUNK_VALUES = 1 << 20
 

@@ -1,0 +1,161 @@
+"""Each family against transformers, and against llama.cpp's converter. They need torch.
+
+For llama.cpp's converter, set LLAMA_CPP_SOURCE to a checkout of llama.cpp.
+"""
+
+import os
+import random
+import subprocess
+import sys
+
+import gguf
+import numpy as np
+import pytest
+
+import slotwise
+from tests.models.converted import logits, relative_error, tokenizer_of
+from tests.models.files import write_files
+from tests.models.reference import reference_logits
+from tests.models.tiny_families import EMBEDDERS, GENERATORS, RERANKERS, with_tokenizer
+from tests.models.tiny_tokenizers import STEPS
+
+torch = pytest.importorskip("torch")
+transformers = pytest.importorskip("transformers")
+sentence_transformers = pytest.importorskip("sentence_transformers")
+
+TOKENS = np.random.default_rng(1).integers(0, 256, 48).tolist()
+TEXTS = ["abc 1234 cab ab", "a", "12 bc " * 30]
+REPOS = {
+    f"{family} {purpose}": repo
+    for purpose, repos in (("text", GENERATORS), ("embed", EMBEDDERS), ("rerank", RERANKERS))
+    for family, repo in repos.items()
+}
+
+
+def files_in(folder):
+    return {str(f.relative_to(folder)): f.read_bytes() for f in folder.rglob("*") if f.is_file()}
+
+
+def logits_of(model):
+    with torch.no_grad():
+        return model(torch.tensor([TOKENS])).logits[0].numpy()
+
+
+@pytest.mark.parametrize("family", GENERATORS)
+def test_a_generator_that_transformers_saved(convert, tmp_path, family):
+    repo = GENERATORS[family]
+    folder = write_files(tmp_path / "saved", repo.files())
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    expected = logits_of(model)
+    assert relative_error(reference_logits(repo.config, repo.weights, TOKENS), expected) < 1e-4
+    model.save_pretrained(folder)
+    assert relative_error(logits(convert(files_in(folder), quant="F16"), TOKENS), expected) < 0.005
+
+
+def test_a_gemma_that_sees_images(convert, tmp_path):
+    repo = GENERATORS["gemma3_text"]
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
+    vision = sizes | {"num_hidden_layers": 1, "image_size": 8, "patch_size": 4}
+    config = transformers.Gemma3Config(
+        text_config=repo.config | {"initializer_range": 0.1},
+        vision_config=vision,
+        mm_tokens_per_image=4,
+    )
+    torch.manual_seed(0)
+    model = transformers.Gemma3ForConditionalGeneration(config).eval()
+    model.save_pretrained(tmp_path / "saved")
+    path = convert(repo.small_files() | files_in(tmp_path / "saved"), quant="F16")
+    assert relative_error(logits(path, TOKENS), logits_of(model)) < 0.005
+
+
+@pytest.mark.parametrize("resaved", [False, True])
+@pytest.mark.parametrize("family", EMBEDDERS)
+def test_an_embedder(convert, tmp_path, family, resaved):
+    prompts = {"prompts": {"query": "cab 4 "}, "default_prompt_name": "query"}
+    repo = EMBEDDERS[family].changed({"config_sentence_transformers": prompts})
+    folder = write_files(tmp_path / "saved", repo.files())
+    reference = sentence_transformers.SentenceTransformer(str(folder)).float()
+    if resaved:
+        reference.save(str(folder := tmp_path / "resaved"), create_model_card=False)
+    with slotwise.open(str(convert(files_in(folder))), threads=1) as model:
+        found = model.embed(TEXTS, truncate=True)
+    assert (found * reference.encode(TEXTS)).sum(-1).min() > 0.999
+
+
+@pytest.mark.parametrize("resaved", [False, True])
+@pytest.mark.parametrize("family", RERANKERS)
+def test_a_reranker(convert, tmp_path, family, resaved):
+    folder = write_files(tmp_path / "saved", RERANKERS[family].files())
+    reference = sentence_transformers.CrossEncoder(str(folder), activation_fn=torch.nn.Identity())
+    expected = reference.float().predict([("ab 12", text) for text in TEXTS[:2]])
+    if resaved:
+        reference.save(str(folder := tmp_path / "resaved"), create_model_card=False)
+    with slotwise.open(str(convert(files_in(folder), quant="F16")), threads=1) as model:
+        ranked = sorted(model.rerank("ab 12", TEXTS[:2]), key=lambda document: document.index)
+    assert [document.score for document in ranked] == pytest.approx(expected, abs=0.01)
+
+
+@pytest.mark.parametrize("kind", STEPS)
+def test_a_tokenizer(convert, tmp_path, kind):
+    repo = with_tokenizer(kind)
+    tokenizer = tokenizer_of(convert(repo.files()))
+    file = tmp_path / "source/tokenizer.json"
+    reference = transformers.PreTrainedTokenizerFast(tokenizer_file=str(file))
+    added = [token["content"] for token in repo.tokenizer["added_tokens"][-3:]]
+    pieces = [*"abcAC1234,#é中한 \t", "  ", "e\u0301", "हि", "'ll", *added]
+    pieces += ["\n"] * (kind != "unigram")  # Its tiny table of replacements has only the tab.
+    rng = random.Random(0)
+    for _ in range(500):
+        text = "".join(rng.choices([p for p in pieces if "▁" not in p], k=rng.randrange(1, 12)))
+        assert tokenizer.encode(text) == reference.encode(text, add_special_tokens=False), text
+
+
+# It knows a tokenizer by a hash of the real one's output, so it is told what a tiny one is.
+RUN_CONVERTER = """
+import sys
+sys.path.insert(0, sys.argv[1])
+import convert_hf_to_gguf
+from conversion.base import TextModel
+TextModel.get_vocab_base_pre = lambda *_: "default"
+for folder in sys.argv[2:]:
+    sys.argv[1:] = [folder, "--outtype", "q8_0", "--outfile", f"{folder}.gguf"]
+    convert_hf_to_gguf.main()
+"""
+
+
+@pytest.fixture(scope="module")
+def upstream(tmp_path_factory):
+    if not (source := os.environ.get("LLAMA_CPP_SOURCE")):
+        pytest.skip("LLAMA_CPP_SOURCE is not set")
+    root = tmp_path_factory.mktemp("upstream")
+    folders = [write_files(root / name, repo.files()) for name, repo in REPOS.items()]
+    subprocess.run([sys.executable, "-B", "-c", RUN_CONVERTER, source, *folders], check=True)
+    return root
+
+
+@pytest.mark.parametrize("name", REPOS)
+def test_llama_cpp_writes_the_same_model(convert, upstream, name):
+    ours = gguf.GGUFReader(convert(REPOS[name].files()))
+    theirs = gguf.GGUFReader(upstream / f"{name}.gguf")
+    found, expected = (
+        {t.name: gguf.quants.dequantize(t.data, t.tensor_type) for t in reader.tensors}
+        for reader in (ours, theirs)
+    )
+    # llama.cpp leaves BERT's pooler out of the head, and with it the right score.
+    pooler = {"cls.weight", "cls.bias"} if name == "bert rerank" else set()
+    assert found.keys() - pooler == expected.keys()
+    for tensor, values in expected.items():
+        if tensor == "position_embd.weight":  # Ours ends at max_seq_length.
+            values = values[: len(found[tensor])]
+        assert relative_error(found[tensor].ravel(), values.ravel()) < 0.01, tensor
+
+    architecture = theirs.fields["general.architecture"].contents()
+    differences = {
+        key: (ours.fields[key].contents(), field.contents())
+        for key, field in theirs.fields.items()
+        if key in ours.fields and ours.fields[key].contents() != field.contents()
+        if key.startswith((architecture, "general.architecture")) or key.endswith("_token_id")
+    }
+    if "embed" in name:
+        assert differences.pop(f"{architecture}.context_length")[0] == 40
+    assert not differences
