@@ -1,5 +1,6 @@
 """Each family against numpy. test_families_upstream.py checks the same repos with torch."""
 
+import gguf
 import numpy as np
 import pytest
 
@@ -7,7 +8,10 @@ from slotwise.models.convert import weights as weights_module
 from slotwise.models.convert.families import FAMILIES
 from slotwise.models.convert.source import Source
 from slotwise.models.convert.write import Conversion
+from slotwise.models.download import download
 from slotwise.models.header import check_model
+from slotwise.models.names import parse_hub_name
+from slotwise.models.progress import no_progress
 from slotwise_protocol.errors import ErrorCode, SlotwiseError
 from tests.models.converted import logits, pooled, relative_error, tokenizer_of
 from tests.models.files import write_files
@@ -16,6 +20,7 @@ from tests.models.tiny_families import (
     EMBEDDERS,
     GENERATORS,
     HEADS,
+    OVERRIDES,
     RERANKERS,
     modules,
     pooled_by,
@@ -188,6 +193,12 @@ def test_each_tokenizer_splits_in_its_own_way(convert, kind, text, pieces):
     assert tokenizer_of(convert(repo.files())).encode(text) == [ids[piece] for piece in pieces]
 
 
+@pytest.mark.parametrize("name", OVERRIDES)
+def test_the_tokenizer_config_has_the_last_word(convert, name):
+    repo, text, ids = OVERRIDES[name]
+    assert tokenizer_of(convert(repo.files())).encode(text) == ids
+
+
 @pytest.mark.parametrize("kind", ["gemma", "metaspace-first", "metaspace-always"])
 def test_spaces_come_back_as_spaces(convert, kind):
     tokenizer = tokenizer_of(convert(with_tokenizer(kind).files()))
@@ -243,6 +254,18 @@ def test_refusals_need_no_weights(tmp_path, cause):
     with pytest.raises(SlotwiseError, match=cause) as caught:
         Conversion.of(Source(write_files(tmp_path, REFUSALS[cause].small_files()), "org/tiny"))
     assert caught.value.code == ErrorCode.BAD_MODEL
+
+
+def test_an_embedder_is_fetched_with_its_pooling_and_a_refused_one_without_weights(hub):
+    hub.publish("org/cls", EMBEDDERS["xlm-roberta"].files())
+    path = download(parse_hub_name("org/cls"), no_progress)
+    assert check_model(path).metadata["bert.pooling_type"] == gguf.PoolingType.CLS
+
+    hub.downloads.clear()
+    hub.publish("org/max", BERT.changed(pooled_by("max_tokens")).files())
+    with pytest.raises(SlotwiseError, match="pools by max_tokens"):
+        download(parse_hub_name("org/max"), no_progress)
+    assert "model.safetensors" not in hub.downloads
 
 
 def test_a_missing_tokenizer_is_refused_with_a_way_to_make_one(convert):

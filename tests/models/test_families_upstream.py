@@ -16,7 +16,7 @@ import slotwise
 from tests.models.converted import logits, relative_error, tokenizer_of
 from tests.models.files import write_files
 from tests.models.reference import reference_logits
-from tests.models.tiny_families import EMBEDDERS, GENERATORS, RERANKERS, with_tokenizer
+from tests.models.tiny_families import EMBEDDERS, GENERATORS, OVERRIDES, RERANKERS, with_tokenizer
 from tests.models.tiny_tokenizers import STEPS
 
 torch = pytest.importorskip("torch")
@@ -110,6 +110,14 @@ def test_a_tokenizer(convert, tmp_path, kind):
         assert tokenizer.encode(text) == reference.encode(text, add_special_tokens=False), text
 
 
+@pytest.mark.parametrize("name", OVERRIDES)
+def test_a_tokenizer_that_its_config_changes(convert, tmp_path, name):
+    repo, text, ids = OVERRIDES[name]
+    convert(repo.files())
+    reference = transformers.AutoTokenizer.from_pretrained(tmp_path / "source")
+    assert reference.encode(text, add_special_tokens=False) == ids
+
+
 # It knows a tokenizer by a hash of the real one's output, so it is told what a tiny one is.
 RUN_CONVERTER = """
 import sys
@@ -145,9 +153,11 @@ def test_llama_cpp_writes_the_same_model(convert, upstream, name):
     pooler = {"cls.weight", "cls.bias"} if name == "bert rerank" else set()
     assert found.keys() - pooler == expected.keys()
     for tensor, values in expected.items():
-        if tensor == "position_embd.weight":  # Ours ends at max_seq_length.
-            values = values[: len(found[tensor])]
-        assert relative_error(found[tensor].ravel(), values.ravel()) < 0.01, tensor
+        kept = found[tensor]
+        # Our positions end at max_seq_length, and llama.cpp drops Gemma's unused embeddings.
+        if tensor in ("position_embd.weight", "token_embd.weight"):
+            kept, values = kept[: len(values)], values[: len(kept)]
+        assert relative_error(kept.ravel(), values.ravel()) < 0.01, tensor
 
     architecture = theirs.fields["general.architecture"].contents()
     differences = {

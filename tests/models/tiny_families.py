@@ -223,3 +223,18 @@ def with_tokenizer(kind):
     """A repo of a family that has this kind of tokenizer."""
     encoders = {"uncased": _BERT, "cased": _BERT, "unigram": _ROBERTA}
     return replace(encoders.get(kind, GENERATORS["llama"]), tokenizer=tokenizer_json(kind))
+
+
+def _configured(repo, **settings):
+    return repo.changed({"tokenizer_config": repo.documents["tokenizer_config"] | settings})
+
+
+# Repos whose tokenizer_config.json disagrees with their tokenizer.json, a text and its ids.
+OVERRIDES = {
+    "case": (_configured(_BERT, do_lower_case=False), "A", [9]),
+    "added token": (
+        _configured(GENERATORS["qwen3"], added_tokens_decoder={"269": {"content": "<call>"}}),
+        "<call>",
+        [269],
+    ),
+}

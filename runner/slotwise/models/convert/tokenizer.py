@@ -177,7 +177,26 @@ class TokenizerJson(msgspec.Struct):
         return (self.post_processor or _PostProcessor()).frame(pair) or [None]
 
 
-def read_tokenizer(source: Source) -> tuple[TokenizerJson, Splitter]:
+class _Overrides(msgspec.Struct):
+    """What transformers takes from tokenizer_config.json, even if tokenizer.json differs."""
+
+    added_tokens_decoder: dict[TokenId, dict[str, Any]] | None = None
+    do_lower_case: bool | None = None
+    tokenizer_class: str | None = None
+
+    def apply(self, source: Source, tokenizer: TokenizerJson) -> None:
+        known = {token.id for token in tokenizer.added_tokens}
+        for token_id, fields in (self.added_tokens_decoder or {}).items():
+            if token_id not in known and token_id >= len(tokenizer.model.vocab):
+                added = source.parse("tokenizer_config.json", fields | {"id": token_id}, AddedToken)
+                tokenizer.added_tokens.append(added)
+        is_bert = (self.tokenizer_class or "Bert").startswith("Bert")
+        normalizer = tokenizer.normalizer or {}
+        if is_bert and self.do_lower_case is not None and "lowercase" in normalizer:
+            normalizer["lowercase"] = self.do_lower_case
+
+
+def read_tokenizer(source: Source, overrides: bool) -> tuple[TokenizerJson, Splitter]:
     if not source.has("tokenizer.json"):
         raise source.unsupported(
             "it has no tokenizer.json",
@@ -186,6 +205,8 @@ def read_tokenizer(source: Source) -> tuple[TokenizerJson, Splitter]:
             "model or its base, and give that folder. Or look for a repo whose name ends in -GGUF",
         )
     tokenizer = source.read("tokenizer.json", TokenizerJson)
+    if overrides:
+        source.read("tokenizer_config.json", _Overrides, optional=True).apply(source, tokenizer)
     splitter = next((each for each in _SPLITTERS if _fits(each, tokenizer)), None)
     if not splitter:
         found = ", ".join(str(step.get("type")) for step in tokenizer.steps) or "no steps"

@@ -97,7 +97,8 @@ class Vocab:
 def read_vocab(model: ModelSpec, lowercases: bool = False) -> Vocab:
     """`lowercases` says that the model expects its text in lower case."""
     source = model.source
-    tokenizer, splitter = read_tokenizer(source)
+    # A Llama must convert to the same bytes in every release, as stored jobs name it by them.
+    tokenizer, splitter = read_tokenizer(source, overrides=model.family.name != "Llama")
     if lowercases and not splitter.settings.get("normalizer.lowercase"):
         cause = "it lowers the case of its inputs, and its tokenizer does not"
         raise source.unsupported(cause, USE_ANOTHER_EMBEDDER)
