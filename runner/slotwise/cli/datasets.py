@@ -5,8 +5,13 @@ from typing import Annotated
 
 import typer
 
-from slotwise.cli.flags import flag
-from slotwise.cli.job import Input
+from slotwise.cli.flags import LoadingFlags, ModelName, bad_flag, flag, with_groups
+from slotwise.cli.job import HostFlags, Input, JobFlags
+
+Column = Annotated[str, flag("--column", "NAME", "The column to embed: text, or a chat.")]
+Truncate = Annotated[
+    bool, flag("--truncate", None, "Cut a text that is over the window, instead of failing it.")
+]
 
 
 def select(
@@ -26,3 +31,52 @@ def select(
     from slotwise.jobs.source import as_source
 
     select(as_source(source), query, output, overwrite)
+
+
+@with_groups
+def embed(
+    *,
+    context: typer.Context,
+    model: ModelName,
+    source: Input,
+    column: Column,
+    truncate: Truncate = False,
+    job: JobFlags,
+    where: HostFlags,
+    loading: LoadingFlags,
+) -> None:
+    """Add an embedding to every row of a file. The same command resumes a stopped job."""
+    from slotwise.jobs.embed_task import EmbedTask
+    from slotwise.jobs.source import as_source
+
+    job.require_output()
+    task, host = EmbedTask(column, truncate, loading.ctx), where.host(context, model, loading)
+    job.run(as_source(source), task, task.answerer, host, open_output=task.open_output)
+
+
+@with_groups
+def dedupe(
+    *,
+    context: typer.Context,
+    model: ModelName,
+    source: Input,
+    column: Column,
+    threshold: Annotated[
+        float, flag("--threshold", "X", "The cosine similarity from which rows are duplicates.")
+    ] = 0.95,
+    mark: Annotated[bool, flag("--mark", None, "Keep every row, and add duplicate_of.")] = False,
+    truncate: Truncate = False,
+    job: JobFlags,
+    where: HostFlags,
+    loading: LoadingFlags,
+) -> None:
+    """Drop each row that says nearly the same as an earlier one."""
+    from slotwise.jobs.dedupe import DedupeTask
+    from slotwise.jobs.source import as_source
+
+    job.require_output()
+    if not 0 < threshold <= 1:
+        raise bad_flag("--threshold", "it must be above 0, and at most 1")
+    task = DedupeTask(column, truncate, loading.ctx, threshold, mark)
+    host = where.host(context, model, loading)
+    job.run(as_source(source), task, task.answerer, host, open_output=task.open_output)

@@ -45,6 +45,11 @@ class Output:
         """All that a run may replace, but for the journal."""
         return [self.lines_path]
 
+    @property
+    def waiting_path(self) -> Path | None:
+        """Where finished rows can be read until the job is complete, if not in the output."""
+        return None if self.lines_path == self.path else self.lines_path
+
     def check_room(self, rows: int) -> None:
         """Refuses more rows than the format holds."""
 
@@ -193,9 +198,6 @@ class ConvertedOutput(Output):
                 f"cannot write {self.path}: {error}. The rows are safe in {self.lines_path}, "
                 "which `slotwise select` can convert"
             ) from None
-
-
-ParquetOutput = ConvertedOutput
 
 
 @contextmanager

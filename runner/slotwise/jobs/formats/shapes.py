@@ -5,6 +5,7 @@ What has no common type is MIXED. As text, that keeps strings as they are, and t
 """
 
 import math
+from array import array
 from collections.abc import Mapping
 from typing import Any
 
@@ -19,6 +20,8 @@ TEXT = "VARCHAR"
 MIXED = "JSON"
 _MAX_FIELDS = 200  # beyond this, the keys are data
 _MAX_DEPTH = 20
+_VECTOR_BYTES = 256
+_VECTORS = (None, ["FLOAT"], ["DOUBLE"])
 _EXACT = "an integer that a double holds too"
 _NUMBERS = {frozenset({_EXACT, other}): other for other in ("BIGINT", "DOUBLE")}
 
@@ -41,8 +44,12 @@ class Shapes:
         self.longest_bytes = max(self.longest_bytes, len(line))
         for name, raw in decode_columns(line).items():
             shape = self._columns.get(name)
-            if name not in self._declared and not (shape == ["DOUBLE"] and _is_vector(raw)):
-                shape = self._widened(shape, _values(raw), 0)
+            if name in self._declared:
+                pass
+            elif len(raw) > _VECTOR_BYTES and shape in _VECTORS and (kind := _item_kind(raw)):
+                shape = shape if shape == ["DOUBLE"] else [kind]
+            elif (value := _values(raw)) is not None:
+                shape = self._widened(["DOUBLE"] if shape == ["FLOAT"] else shape, value, 0)
             self._columns[name] = shape
 
     def settled(self, mixed: str) -> dict[str, Shape]:
@@ -82,12 +89,17 @@ class Shapes:
         return _NUMBERS.get(frozenset({shape, kind}), MIXED) if isinstance(shape, str) else MIXED
 
 
-def _is_vector(raw: msgspec.Raw) -> bool:
-    """Spares an embedding the walk over its items."""
+def _item_kind(raw: msgspec.Raw) -> str | None:
+    """For a list of fractions: spares it the walk over its items, and keeps a float32 a float32."""
     try:
-        return math.hypot(*_floats(raw)) < 2**53
+        items = _floats(raw)
     except msgspec.DecodeError:
-        return False
+        return None
+    if b"." not in bytes(raw) or math.hypot(*items) >= 2**53:
+        return None
+    # Short numbers such as 0.5 fit a float32 by chance, and the next file's may not.
+    is_single = len(raw) > 16 * len(items) and array("f", items).tolist() == items
+    return "FLOAT" if is_single else "DOUBLE"
 
 
 def _settled(shape: Shape, mixed: str) -> Shape:

@@ -1,0 +1,150 @@
+"""The kind of job that drops near-duplicates.
+
+Its journal holds each row with its vector. The output is made from that once all rows are in,
+so another threshold embeds nothing again.
+"""
+
+from array import array
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, closing
+from hashlib import blake2b, sha256
+from itertools import islice
+from pathlib import Path
+
+import msgspec
+import numpy as np
+
+from slotwise.jobs.chaining import own_columns
+from slotwise.jobs.duplicates import BLOCK_ROWS, DuplicateFinder
+from slotwise.jobs.embed_task import EmbedTask, RowEmbedding
+from slotwise.jobs.journal import Journal
+from slotwise.jobs.output import ConvertedOutput, Output, open_output
+from slotwise.jobs.progress import counted, repeating
+from slotwise.jobs.rows import Row, job_error, json_line
+
+
+class _Record(msgspec.Struct):
+    """A line of the journal."""
+
+    row: msgspec.Raw
+    vector: bytes  # little-endian float32; empty if the row has failed
+    text_key: int
+    truncated_tokens: int
+    error: str
+
+
+_decode_record = msgspec.json.Decoder(_Record).decode
+
+
+class DedupeTask(EmbedTask):
+    kind = "dedupe"
+
+    def __init__(
+        self,
+        column: str,
+        truncate: bool = False,
+        window: int | None = None,
+        threshold: float = 0.95,
+        mark: bool = False,
+    ) -> None:
+        if not 0 < threshold <= 1:
+            raise job_error("--threshold is a cosine similarity, above 0 and at most 1")
+        super().__init__(column, truncate, window)
+        self._threshold, self._mark = threshold, mark
+
+    def open_output(self, source: Path | None, target: Path) -> AbstractContextManager[Output]:
+        return open_output(source, target, self._new_output)
+
+    def verdicts(self) -> Iterator[tuple[int, int | None, str]]:
+        """After the job: each row's position, that of the row it duplicates, and its error."""
+        journal = Journal.find(self._output.journal_path)
+        assert journal
+        with closing(journal):
+            for position, record, original in self._output.judged(journal):
+                yield position, original, record.error
+
+    def _new_output(self, path: Path) -> Output:
+        self._output = _DedupedOutput(path, self._threshold, self._mark)
+        return self._output
+
+    def _line(self, row: Row, found: RowEmbedding) -> bytes:
+        source = msgspec.Raw(b"{}" if row.broken else row.source)
+        vector = b"" if found.vector is None else found.vector.tobytes()
+        key = int.from_bytes(blake2b(found.text.encode(), digest_size=8).digest(), signed=True)
+        return json_line(_Record(source, vector, key, found.truncated_tokens, found.error))
+
+
+class _DedupedOutput(ConvertedOutput):
+    """Its lines are no copy of the journal's. They are written anew for each draft."""
+
+    def __init__(self, path: Path, threshold: float, mark: bool) -> None:
+        super().__init__(path, {"duplicate_of": "BIGINT"} if mark else {})
+        self._threshold, self._mark = threshold, mark
+        self._originals = array("q")  # for each row, the position that it duplicates, or 0
+        self._failed = self._truncated = 0
+
+    @property
+    def waiting_path(self) -> None:
+        return None
+
+    def follows(self, journal: Journal) -> bool:
+        return self.is_published_by(journal)
+
+    def extend(self, journal: Journal) -> None:
+        pass
+
+    def summary(self, rows: str) -> str:
+        if not self._originals:
+            return f"{self.path} is up to date with {rows}"
+        found = len(self._originals) - self._originals.count(0)
+        said = f"{counted(found, 'near-duplicate')} {'marked' if self._mark else 'dropped'}"
+        if self._truncated:
+            said += f", {self._truncated:,} compared by their beginning only"
+        written = len(self._originals) - (0 if self._mark else found)
+        where = f"{written:,} of {rows} in {self.path}"
+        return f"{where}, with those that failed: {said}" if self._failed else f"{where}: {said}"
+
+    def judged(self, journal: Journal) -> Iterator[tuple[int, _Record, int | None]]:
+        """Each row's position and record, and the position that it duplicates."""
+        if not self._originals:
+            total = counted(journal.last_position())
+            with repeating(lambda: f"Comparing: {len(self._originals):,}/{total}"):
+                self._compare(journal)
+        records = map(_decode_record, journal.lines_after(0))
+        for at, (record, original) in enumerate(zip(records, self._originals, strict=True), 1):
+            yield at, record, original or None
+
+    def _origin(self, journal: Journal) -> str:
+        digest = sha256(repr((self._threshold, self._mark)).encode())
+        for line in journal.lines_after(0):
+            digest.update(line)
+        return digest.hexdigest()
+
+    def _write_draft(self, journal: Journal) -> None:
+        with self.lines_path.open("wb") as file:
+            for position, record, original in self.judged(journal):
+                fields: dict[str, object] = {"duplicate_of": original} if self._mark else {}
+                if self._failed:  # in every row, since readers take the columns from the first
+                    fields["dedupe_error"] = record.error
+                if fields and (self._mark or not original):
+                    row = Row(position, bytes(record.row))
+                    file.write(json_line(own_columns(row, fields) | fields))
+                elif not original:
+                    file.write(json_line(record.row))
+        super()._write_draft(journal)
+
+    def _compare(self, journal: Journal) -> None:
+        records = map(_decode_record, journal.lines_after(0))
+        with closing(DuplicateFinder(self._threshold, self.lines_path.parent)) as finder:
+            found = ((each.vector, each.text_key, each.truncated_tokens) for each in records)
+            while block := list(islice(found, BLOCK_ROWS)):
+                vectors, keys, truncated = zip(*block, strict=True)
+                places = np.flatnonzero(list(map(len, vectors)))  # a failed row is kept
+                originals = np.zeros(len(block), np.int64)
+                if len(places):
+                    matrix = np.frombuffer(b"".join(vectors), "<f4").reshape(len(places), -1)
+                    positions = len(self._originals) + 1 + places
+                    originals[places] = finder.add(positions, matrix, np.array(keys)[places])
+                self._originals.extend(originals.tolist())
+                self._failed += len(block) - len(places)
+                self._truncated += sum(map(bool, truncated))

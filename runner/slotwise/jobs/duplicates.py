@@ -1,0 +1,127 @@
+"""Finds, for each vector in turn, an earlier one that was kept and is near enough to it.
+
+Invariants:
+- A vector is a duplicate only if its exact similarity to a kept, earlier one reaches the threshold.
+  The index merely proposes candidates, so its misses keep a duplicate, and never drop a row.
+- No verdict depends on a later vector, so appending rows changes none.
+"""
+
+import math
+import os
+from array import array
+from collections.abc import Iterable
+from pathlib import Path
+from tempfile import TemporaryFile
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Vectors = NDArray[np.float32]
+Integers = NDArray[np.int64]
+
+BLOCK_ROWS = 1024  # for each call of `add`
+EXACT_ROWS = 20_000  # up to this many kept vectors, all pairs are compared
+# The index has cells of nearby vectors, each vector in 2 bits a dimension. A search reads the
+# nearest cells. Their number grows with the rows, so that a search costs about the same.
+_CELL_ROWS = 256
+_CELLS_READ = 48
+_CANDIDATES = 10
+_TRAINING_ROWS_A_CELL = 16
+_TRAINING_ROUNDS = 5
+
+
+class DuplicateFinder:
+    def __init__(self, threshold: float, folder: Path | None = None) -> None:
+        """The kept vectors wait in a nameless file in `folder`."""
+        self._threshold = threshold
+        self._file = TemporaryFile(dir=folder)  # noqa: SIM115
+        # Of each kept vector. A vector's number is its place in these, and in the file.
+        self._positions, self._keys = array("q"), array("q")
+        self._dimensions = 0
+        self._index: Any = None
+        self._trained_rows = 0
+
+    def add(self, positions: Integers, vectors: Vectors, keys: Integers) -> Integers:
+        """For each unit vector, the position of the nearest that it duplicates, or 0 if it is kept.
+
+        Equal `keys` mean equal texts. Their similarity is 1, though rounding makes vectors differ.
+        """
+        self._dimensions = vectors.shape[1]
+        best, numbers = self._nearest_kept(vectors, keys)
+        originals = np.zeros(len(vectors), np.int64)
+        near = np.flatnonzero(best >= self._threshold)
+        originals[near] = [self._positions[number] for number in numbers[near]]
+        within = np.tril(np.where(keys[:, None] == keys, 1, vectors @ vectors.T), -1)
+        for at in np.flatnonzero(within.max(1) >= self._threshold):
+            to_kept = np.where(originals[:at] == 0, within[at, :at], -1)
+            if to_kept.max() >= self._threshold and to_kept.max() > best[at]:
+                originals[at] = positions[to_kept.argmax()]
+        kept = originals == 0
+        self._keep(positions[kept], vectors[kept], keys[kept])
+        return originals
+
+    def close(self) -> None:
+        self._file.close()
+
+    def _nearest_kept(self, vectors: Vectors, keys: Integers) -> tuple[Vectors, Integers]:
+        """Each vector's highest similarity, and the number of the kept one that has it."""
+        best, numbers = np.full(len(vectors), -1, np.float32), np.zeros(len(vectors), np.int64)
+        kept_keys = np.frombuffer(self._keys, np.int64)
+
+        def consider(candidates: Integers, similarity: Vectors) -> None:
+            similarity[kept_keys[candidates] == keys[:, None]] = 1
+            chosen = np.arange(len(vectors)), similarity.argmax(1)
+            better = similarity[chosen] > best
+            best[better] = similarity[chosen][better]
+            numbers[better] = np.broadcast_to(candidates, similarity.shape)[chosen][better]
+
+        if self._index is None:
+            for start, stretch in self._stretches():
+                consider(np.arange(start, start + len(stretch)), vectors @ stretch.T)
+        else:
+            # A place that the index cannot fill has -1. Any kept vector does no harm there.
+            proposed = self._index.search(vectors, _CANDIDATES)[1].clip(min=0)
+            for candidates in proposed.T:
+                similarity = np.einsum("ij,ij->i", vectors, self._read(candidates.tolist()))
+                consider(candidates[:, None], similarity[:, None])
+        return best, numbers
+
+    def _keep(self, positions: Integers, vectors: Vectors, keys: Integers) -> None:
+        self._file.write(vectors.tobytes())
+        self._file.flush()
+        self._positions.extend(positions.tolist())
+        self._keys.extend(keys.tolist())
+        if len(self._positions) > max(EXACT_ROWS, 2 * self._trained_rows):
+            self._build_index()
+        elif self._index is not None:
+            self._index.add(vectors)
+
+    def _build_index(self) -> None:
+        """Again whenever the rows double: they need more cells, and their subjects may drift."""
+        import faiss
+
+        rows, size = len(self._positions), self._dimensions
+        cells = max(1, min(rows // _CELL_ROWS, 4 * math.isqrt(rows)))
+        codes = size if size % 2 else size // 2
+        # The rotation spreads the few large dimensions that some models have over all codes.
+        self._index = faiss.index_factory(size, f"RR{size},IVF{cells},PQ{codes}x4fs")
+        cell_index = faiss.downcast_index(self._index.index)
+        cell_index.nprobe = _CELLS_READ
+        for clustering in (cell_index.cp, cell_index.pq.cp):
+            clustering.niter, clustering.min_points_per_centroid = _TRAINING_ROUNDS, 1
+        sample = np.linspace(0, rows - 1, _TRAINING_ROWS_A_CELL * cells, dtype=int)
+        self._index.train(self._read(sample.tolist()))
+        for _, stretch in self._stretches():
+            self._index.add(stretch)
+        self._trained_rows = rows
+
+    def _stretches(self) -> Iterable[tuple[int, Vectors]]:
+        """All kept vectors, a few thousand at a time, each lot with its first number."""
+        for start in range(0, len(self._positions), 4 * BLOCK_ROWS):
+            yield start, self._read([start], 4 * BLOCK_ROWS)
+
+    def _read(self, numbers: Iterable[int], rows_each: int = 1) -> Vectors:
+        size, descriptor = 4 * self._dimensions, self._file.fileno()
+        data = b"".join([os.pread(descriptor, rows_each * size, at * size) for at in numbers])
+        return np.frombuffer(data, np.float32).reshape(-1, self._dimensions)

@@ -1,0 +1,146 @@
+"""The kind of job that embeds the text, or the chat, in one column of each row."""
+
+from collections.abc import Collection
+from contextlib import AbstractContextManager, suppress
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from slotwise.jobs.chaining import earlier_error, own_columns
+from slotwise.jobs.chats import decode_value, listed, read_turns
+from slotwise.jobs.formats import writer_for
+from slotwise.jobs.hosts import JobModel
+from slotwise.jobs.output import ConvertedOutput, Output, open_output
+from slotwise.jobs.rows import Row, RowError, job_error, json_line
+from slotwise.jobs.task import Answerer, Attempt, Result, RowCost
+from slotwise.jobs.template import listing
+from slotwise_protocol.errors import SlotwiseError
+from slotwise_protocol.request import Text
+
+Vectors = NDArray[np.float32]
+
+_TYPES = {"embedding": ["FLOAT"]}
+_TEXT_WEIGHT = 12  # a text is also held as lists of token ids
+# By a float32's exponent: the power of ten that leaves it just the digits that it needs.
+_SCALES = 10.0 ** np.ceil((152 - np.arange(256)) * np.log10(2))
+
+
+class RowEmbedding(NamedTuple):
+    text: str = ""
+    vector: Vectors | None = None  # of length 1
+    truncated_tokens: int = 0
+    error: str = ""
+
+
+class _Settings(msgspec.Struct):
+    column: str
+    truncate: bool
+
+
+class EmbedTask:
+    kind = "embed"
+    seed = None
+
+    def __init__(self, column: str, truncate: bool = False, window: int | None = None) -> None:
+        self._column, self._truncate, self._window = column, truncate, window
+        self.wanted_columns: Collection[str] = (column,)
+
+    def settings(self) -> str:
+        return msgspec.json.encode(_Settings(self._column, self._truncate)).decode()
+
+    def resume(self, settings: str) -> list[str]:
+        earlier = msgspec.json.decode(settings, type=_Settings)
+        changes = [f"--column was {earlier.column!r}"] if earlier.column != self._column else []
+        # It may be added, as no row that has a vector was over the window.
+        return changes + ["--truncate was given"] * (earlier.truncate and not self._truncate)
+
+    def cost(self, row: Row) -> RowCost:
+        return RowCost(size_bytes=len(row.source) + _TEXT_WEIGHT * len(self._text(row)))
+
+    def count_cut(self, lines: bytes) -> int:
+        return 0
+
+    def can_improve(self, lines: bytes) -> bool:
+        return False
+
+    def open_output(self, source: Path | None, target: Path) -> AbstractContextManager[Output]:
+        converted = partial(ConvertedOutput, types=_TYPES)
+        return open_output(source, target, converted if writer_for(target) else Output)
+
+    async def answerer(self, model: JobModel) -> Answerer:
+        if model.info.reranks:
+            raise job_error("this is a reranker, which makes no embeddings")
+        return partial(self._answer, model)
+
+    async def _answer(self, model: JobModel, attempt: Attempt) -> Result:
+        row, by_chance = attempt.row, False
+        try:
+            text = self._text(row)
+            reply = await model.embed(Text(text), truncate=self._truncate, window=self._window)
+        except RowError as error:
+            cause, message = error.cause, str(error)
+        except SlotwiseError as error:
+            if not error.code.fails_one_request:
+                raise
+            cause, message = error.code.value, error.message
+            by_chance = error.code.blame == "chance"
+        else:
+            vector = np.frombuffer(reply.vector, "<f4")
+            vector = vector / (np.sqrt(vector @ vector) or np.float32(1))
+            line = self._line(row, RowEmbedding(text, vector, reply.truncated_tokens))
+            return Result(line, reply.prompt_tokens)
+        failed = RowEmbedding(error=f"row {row.position}: {message}")
+        return Result(self._line(row, failed), 0, 0, cause, failed.error, by_chance)
+
+    def _line(self, row: Row, found: RowEmbedding) -> bytes:
+        fields = {
+            "embedding": None if found.vector is None else _in_few_digits(found.vector),
+            "truncated_tokens": found.truncated_tokens,
+            "error": found.error,
+        }
+        return json_line(own_columns(row, fields) | fields)
+
+    def _text(self, row: Row) -> str:
+        if row.broken:
+            raise RowError("broken_row", row.broken)
+        if error := earlier_error(row):
+            raise RowError("failed_earlier", error)
+        name = self._column
+        raw = row.columns_as(self.wanted_columns).get(name)
+        if raw is None or (written := bytes(raw)) == b"null":
+            raise RowError("missing_column", f"no value for `{name}` ({listing(row)})")
+        if written.startswith(b"{"):
+            cause = f"`{name}` must be text or a chat; `slotwise select` can take out a field"
+            raise RowError("bad_column", cause)
+        if written.startswith(b"["):
+            text = _chat_text(row, name)
+        elif written.startswith(b'"'):
+            text = decode_value(raw)
+            # A table's cell holds a chat as JSON. Other text may begin with a bracket too.
+            with suppress(RowError, msgspec.DecodeError, RecursionError):
+                text = _chat_text(row, name) if listed(text) else text
+        else:
+            text = written.decode()
+        if not text.strip():
+            raise RowError("bad_column", f"`{name}` is empty")
+        return text
+
+
+def _chat_text(row: Row, column: str) -> str:
+    """Leaves out roles and system messages. Most chats share those, and would all look alike."""
+    parts = []
+    for turn in read_turns(row, column):
+        if turn["role"] not in ("system", "developer"):
+            calls = (call["function"] for call in turn.get("tool_calls") or ())
+            parts += [turn["content"], *(f"{call['name']} {call['arguments']}" for call in calls)]
+    return "\n".join(filter(None, parts))
+
+
+def _in_few_digits(vector: Vectors) -> object:
+    """JSON would give each number a double's 17 digits. About 9 read back as the same float32."""
+    scales = _SCALES[(vector.view(np.uint32) >> 23).astype(np.uint8)]
+    return (np.rint(vector * scales) / scales).tolist()
