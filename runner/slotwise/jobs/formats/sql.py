@@ -7,7 +7,7 @@ from pathlib import Path
 import duckdb
 import msgspec
 
-from slotwise.jobs.formats.shapes import Shapes
+from slotwise.jobs.formats.shapes import Shape, Shapes
 
 Database = duckdb.DuckDBPyConnection
 
@@ -30,15 +30,24 @@ def connect() -> Database:
 def typed_rows(lines: Path, shapes: Shapes, mixed: str) -> str:
     """A query that reads a file of JSON lines, whose shapes these are."""
     types = shapes.settled(mixed)
-    columns = ", ".join(
-        f"json_transform(cells[{at}], {literal(msgspec.json.encode(shape).decode())}) "
-        f"AS {identifier(name)}"
-        for at, (name, shape) in enumerate(zip(_distinct(types), types.values(), strict=True), 1)
-    )
-    pointers = (literal("/" + name.replace("~", "~0").replace("/", "~1")) for name in types)
+    names = dict(zip(types, _distinct(types), strict=True))
+    # One parse gives all columns but those whose names duckdb cannot tell apart.
+    plain = {name: shape for name, shape in types.items() if names[name] == name}
+
+    def transform(json: str, shape: Shape) -> str:
+        return f"json_transform({json}, {literal(msgspec.json.encode(shape).decode())})"
+
+    def column(name: str) -> str:
+        if name in plain:
+            return f"cells[{literal(name)}]"
+        pointer = "/" + name.replace("~", "~0").replace("/", "~1")
+        return transform(f"json -> {literal(pointer)}", types[name])
+
     return f"""
-        SELECT {columns} FROM (
-            SELECT json_extract(json, [{", ".join(pointers)}]) AS cells FROM read_ndjson_objects(
+        SELECT {", ".join(f"{column(name)} AS {identifier(new)}" for name, new in names.items())}
+        FROM (
+            SELECT json, {transform("json", plain) if plain else "NULL"} AS cells
+            FROM read_ndjson_objects(
                 {pattern(lines)}, hive_partitioning = false,
                 maximum_object_size = {max(2 * shapes.longest_bytes, 4 << 20)}
             )
