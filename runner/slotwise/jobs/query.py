@@ -72,7 +72,7 @@ class Query:
     """Another thread may watch `state` while it runs."""
 
     def __init__(self, sql: str) -> None:
-        self._sql, self.state = sql, "Running the query"
+        self._sql, self.state = _without_semicolon(sql), "Running the query"
         try:
             with connect() as database:
                 kinds = [statement.type for statement in database.extract_statements(sql)]
@@ -119,6 +119,13 @@ class Query:
                 if write:
                     write(lines, draft, dict.fromkeys(result.columns))
         return rows
+
+
+def _without_semicolon(sql: str) -> str:
+    """The statement becomes a part of another."""
+    data = sql.encode()
+    ends = (at for at, _ in duckdb.tokenize(sql) if at and data[at : at + 1] == b";")
+    return data[: next(ends, None)].decode()
 
 
 def _failure(error: duckdb.Error) -> Exception:

@@ -9,6 +9,7 @@ from msgspec import Raw
 from slotwise.jobs.rows import Row, decode_columns
 
 _decode_text = msgspec.json.Decoder(str).decode
+_decode_exactly = msgspec.json.Decoder(float_hook=Raw).decode
 _decode_texts = msgspec.json.Decoder(dict[str, str]).decode
 
 
@@ -52,4 +53,5 @@ def _cell(raw: Raw | None) -> str | Raw | None:
         return None
     if start == ord('"'):
         return _decode_text(raw)
-    return bytes(raw).decode() if start in b"[{" else raw
+    # Written anew, so that a person reads é where the input had \u00e9.
+    return msgspec.json.encode(_decode_exactly(raw)).decode() if start in b"[{" else raw

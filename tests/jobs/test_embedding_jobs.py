@@ -1,0 +1,111 @@
+import json
+from contextlib import closing
+
+import duckdb
+import numpy as np
+import pytest
+
+from slotwise.client.host import LoopThread
+from slotwise.jobs.dedupe import DedupeTask
+from slotwise.jobs.embed_task import EmbedTask, _in_few_digits
+from slotwise.jobs.hosts import SharedHost
+from slotwise.jobs.launch import run_job
+from slotwise.jobs.source import as_source
+from slotwise.settings import Settings
+from slotwise_protocol.errors import SlotwiseError
+from tests.cli import command
+from tests.cli.command import read_rows, write_rows
+from tests.tiny_embedding_model import write_tiny_bert
+
+TEXT = "the quick brown fox jumps over the lazy dog"
+LONG = "a" * 60 + " " + "b" * 90
+
+
+@pytest.fixture(scope="module")
+def bert(tmp_path_factory):
+    return write_tiny_bert(tmp_path_factory.mktemp("model") / "bert.gguf")
+
+
+@pytest.fixture(scope="module")
+def loop(bert):
+    with closing(LoopThread(bert, Settings(threads=1))) as loop:
+        yield loop
+
+
+@pytest.fixture
+def run(loop, tmp_path):
+    def run(task, rows, output="out.jsonl", **more):
+        source = as_source(write_rows(tmp_path / "in.jsonl", rows))
+        host = SharedHost(loop.model.supervisor, loop.start)
+        arguments = source, tmp_path / output, task, task.answerer, host
+        return run_job(*arguments, open_output=task.open_output, **more)
+
+    return run
+
+
+def test_vectors_are_the_models_own_as_float32_lists(run, loop, tmp_path):
+    chat = [{"role": "system", "content": "be kind"}, {"role": "user", "content": TEXT}]
+    texts = [TEXT, chat, json.dumps(chat), "[no json", None, " ", {"a": 1}, LONG]
+    tally = run(EmbedTask("TEXT"), [{"id": "007", "text": text} for text in texts], "o.parquet")
+    assert tally.failures == {"missing_column": 1, "bad_column": 2, "context_length_exceeded": 1}
+    table = duckdb.read_parquet(str(tmp_path / "o.parquet")).select("id, embedding, error")
+    assert table.types[1] == "FLOAT[]"
+    ids, vectors, errors = zip(*table.fetchall(), strict=True)
+    expected = loop.call(lambda: loop.model.embed([TEXT] * 3 + ["[no json"]))
+    assert np.allclose(vectors[:4], expected, atol=1e-4)
+    assert (set(ids), set(vectors[4:]), errors[-1][:6]) == ({"007"}, {None}, "row 8:")
+
+
+def test_written_digits_give_back_every_bit():
+    bits = np.random.default_rng(0).integers(0, 0x3F80_0000, 50_000, np.uint32)
+    vector = np.concatenate(
+        [bits.view(np.float32), -(np.float32(2) ** -np.arange(150, dtype="f4"))]
+    )
+    assert (np.array(_in_few_digits(vector), np.float32) == vector).all()
+
+
+def test_a_long_text_is_cut_only_on_request_and_says_so(run, tmp_path):
+    rows = [{"text": TEXT}, {"text": LONG}]
+    run(EmbedTask("text"), rows)
+    assert not run(EmbedTask("text", truncate=True), rows, retries=1).failures
+    assert [row["truncated_tokens"] for row in read_rows(tmp_path / "out.jsonl")] == [0, 24]
+    with pytest.raises(SlotwiseError, match="--column was 'text'; --truncate"):
+        run(EmbedTask("id"), [row | {"id": 1} for row in rows])
+
+
+def test_dedupe_keeps_the_first_and_another_threshold_embeds_nothing(run, tmp_path, capsys):
+    texts = [TEXT, "zzz zzz", TEXT.replace("dog", "dot"), TEXT]
+    rows = [{"id": at, "text": text} for at, text in enumerate(texts, 1)]
+    run(DedupeTask("text"), rows)
+    output = tmp_path / "out.jsonl"
+    assert read_rows(output) == rows[:2]
+    assert "2 of 4 rows in" in capsys.readouterr().err
+    assert not run(task := DedupeTask("text"), rows).prompt_tokens
+    assert "up to date" in capsys.readouterr().err
+    assert list(task.verdicts()) == [(1, None, ""), (2, None, ""), (3, 1, ""), (4, 1, "")]
+    assert not run(DedupeTask("text", threshold=1, mark=True), rows).prompt_tokens
+    assert [row["duplicate_of"] for row in read_rows(output)] == [None, None, None, 1]
+    assert {path.name for path in tmp_path.glob("out*")} == {"out.jsonl", "out.jsonl.journal"}
+    write_rows(output, rows)
+    with pytest.raises(SlotwiseError, match="edited"):
+        run(DedupeTask("text"), rows)
+
+
+def test_dedupe_keeps_the_rows_that_it_cannot_compare(run, tmp_path):
+    rows = [{"text": TEXT}, {"text": LONG}, "broken", {"text": TEXT}, {"text": LONG}]
+    assert run(DedupeTask("text"), rows).failures.total() == 3
+    found = read_rows(tmp_path / "out.jsonl")
+    assert [row["dedupe_error"][:5] for row in found] == ["", "row 2", "row 3", "row 5"]
+    rows[2] = {"text": TEXT}
+    run(DedupeTask("text", truncate=True), rows, retries=1)
+    assert read_rows(tmp_path / "out.jsonl") == rows[:2]
+
+
+@pytest.mark.parametrize(("name", "column"), [("embed", "embedding"), ("dedupe", "duplicate_of")])
+def test_the_commands(bert, tmp_path, name, column):
+    (tmp_path / "in.csv").write_text(f"id;text\n007;{TEXT}\n008;{TEXT}\n009;\n")
+    flags = ["--column", "text", "-o", "out.parquet"] + ["--mark"] * (name == "dedupe")
+    done = command.slotwise(name, bert, "in.csv", *flags, cwd=tmp_path)
+    assert done.returncode == 3, done.stderr
+    rows = duckdb.read_parquet(str(tmp_path / "out.parquet")).select(f"id, {column}").fetchall()
+    assert (rows[1][0], bool(rows[1][1]), rows[2]) == ("008", True, ("009", None))

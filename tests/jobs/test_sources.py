@@ -1,0 +1,82 @@
+from pathlib import Path
+
+import duckdb
+import pytest
+
+from slotwise_protocol.errors import SlotwiseError
+from tests.cli.command import read_rows, slotwise, write_rows
+from tests.hub import _Handler, running_hub
+from tests.jobs.bench import Bench
+from tests.jobs.test_formats import values
+
+
+def test_shards_are_read_in_counting_order_whatever_their_format(tmp_path):
+    (tmp_path / "deep").mkdir()
+    write_rows(tmp_path / "deep/part-1.jsonl", [{"prompt": "a"}])
+    write_rows(tmp_path / "part-10.jsonl", [{"prompt": "c"}, "broken"])
+    (tmp_path / "part-2.csv").write_text("prompt\nb\n")
+    *rows, broken = values(tmp_path / "**/part-*")
+    assert [row["prompt"] for row in rows] == list("abc")
+    assert "part-10.jsonl, line 2" in broken
+    with pytest.raises(SlotwiseError, match=r"no file matches .*\*.tsv"):
+        values(tmp_path / "*.tsv")
+
+
+def test_a_name_with_brackets_is_a_file_first(tmp_path):
+    write_rows(tmp_path / "rows1.jsonl", [{"prompt": "other"}])
+    assert values(write_rows(tmp_path / "rows[1].jsonl", [{"prompt": "a"}])) == [{"prompt": "a"}]
+
+
+async def test_a_job_on_shards_resumes_and_never_reads_its_own_rows(tmp_path):
+    for name in "ab":
+        write_rows(tmp_path / f"{name}.jsonl", [{"prompt": name}])
+    bench = Bench(tmp_path, "*.jsonl", "out.csv")
+    await bench.run(limit=1)
+    waiting = tmp_path / "other.parquet.jsonl"
+    write_rows(waiting, [{"prompt": "unfinished"}]).with_suffix(".journal").touch()
+    write_rows(tmp_path / "c.jsonl", [{"prompt": "c"}])
+    await bench.run()
+    assert bench.asked == ["b", "c"]
+    write_rows(tmp_path / "0.jsonl", [{"prompt": "first"}])
+    await bench.refuses("row 1 of .* has changed")
+
+
+@pytest.mark.parametrize("pattern", ["*.jsonl", "**/*.jsonl", "**"])
+async def test_a_pattern_may_not_take_in_the_output(tmp_path, pattern):
+    write_rows(tmp_path / "a.jsonl", [{"prompt": "a"}])
+    with pytest.raises(SlotwiseError, match="would take in the output"):
+        await Bench(tmp_path, pattern).run()
+    assert list(tmp_path.iterdir()) == [tmp_path / "a.jsonl"]
+
+
+class DatasetHandler(_Handler):
+    def do_GET(self):
+        """Data sets have the routes of models, under another prefix."""
+        assert "/datasets/" in self.path
+        self.path = self.path.replace("/api/datasets", "/api/models").removeprefix("/datasets")
+        self.path = self.path.partition("/revision/")[0]
+        super().do_GET()
+
+    do_HEAD = do_GET
+
+
+def test_a_data_set_on_the_hub(tmp_path):
+    files = {"README.md": b"", "test.csv": b"n\n007\n"}
+    for number in (10, 2):
+        duckdb.sql(f"SELECT {number} AS n").write_parquet(str(shard := tmp_path / "shard"))
+        files[f"data/train-{number}.parquet"] = shard.read_bytes()
+    with running_hub(tmp_path) as hub:
+        hub.RequestHandlerClass = DatasetHandler
+        hub.publish("org/set", files)
+
+        def select(name, **more):
+            arguments = f"hf://datasets/{name}", "FROM input", "-o", tmp_path / "out.jsonl"
+            done = slotwise("select", *arguments, env=hub.environment | more)
+            return done.stderr if done.returncode else read_rows(Path(arguments[-1]))
+
+        assert select("org/set@main/**/*.parquet") == [{"n": 2}, {"n": 10}]
+        assert select("org/set/test.csv") == [{"n": "007"}]
+        assert select("org/set/test.csv", HF_HUB_OFFLINE="1") == [{"n": "007"}]
+        assert len(hub.downloads) == 3
+        assert "org/set has data/train-2.parquet" in select("org/set/*.parquet")
+        assert "org/set has no file data" in select("org/set/data")
