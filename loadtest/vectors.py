@@ -32,7 +32,8 @@ def clustered(rows: int, threshold: float, seed: int = 0) -> Iterator[Vectors]:
         away -= centers * (away * centers).sum(1, keepdims=True)
         away /= np.linalg.norm(away, axis=1, keepdims=True)
         cosine = np.reshape(similarity, (-1, 1)).astype(np.float32)
-        return centers * cosine + away * np.sqrt(1 - cosine**2)
+        moved: Vectors = centers * cosine + away * np.sqrt(1 - cosine**2)
+        return moved
 
     topics = around(np.tile(turn[-1].astype(np.float32), (_TOPICS, 1)), 0.55)
     count = max(1, rows // _ROWS_A_THEME)

@@ -28,7 +28,9 @@ def files(folder):
 
 def test_it_explodes_scores_and_reshapes(run):
     rows = [{"id": 1, "response": {"questions": ["a", "b"]}}, {"id": 2, "response": None}]
-    exploded = run(rows, "SELECT id, unnest(response.questions) AS q FROM input WHERE 'é;' > ''; -- done")
+    exploded = run(
+        rows, "SELECT id, unnest(response.questions) AS q FROM input WHERE 'é;' > ''; -- done"
+    )
     assert exploded == [{"id": 1, "q": "a"}, {"id": 1, "q": "b"}]
     rows = [{"q": "a", "r": r, "p": {"1": 1 - p, "2": p}} for r, p in (("x", 0.25), ("y", 0.5))]
     best = """

@@ -2,12 +2,19 @@ from pathlib import Path
 
 import duckdb
 import pytest
+from huggingface_hub import constants
 
+from slotwise.jobs.formats import read_rows
+from slotwise.jobs.select import select
+from slotwise.jobs.source import as_source
 from slotwise_protocol.errors import SlotwiseError
-from tests.cli.command import read_rows, slotwise, write_rows
-from tests.hub import _Handler, running_hub
+from tests.cli.command import write_rows
+from tests.hub import _Handler
 from tests.jobs.bench import Bench
 from tests.jobs.test_formats import values
+from tests.models import conftest
+
+hub = conftest.hub
 
 
 def test_shards_are_read_in_counting_order_whatever_their_format(tmp_path):
@@ -60,23 +67,29 @@ class DatasetHandler(_Handler):
     do_HEAD = do_GET
 
 
-def test_a_data_set_on_the_hub(tmp_path):
+def test_a_data_set_on_the_hub(tmp_path, hub, monkeypatch):
     files = {"README.md": b"", "test.csv": b"n\n007\n"}
     for number in (10, 2):
         duckdb.sql(f"SELECT {number} AS n").write_parquet(str(shard := tmp_path / "shard"))
         files[f"data/train-{number}.parquet"] = shard.read_bytes()
-    with running_hub(tmp_path) as hub:
-        hub.RequestHandlerClass = DatasetHandler
-        hub.publish("org/set", files)
-
-        def select(name, **more):
-            arguments = f"hf://datasets/{name}", "FROM input", "-o", tmp_path / "out.jsonl"
-            done = slotwise("select", *arguments, env=hub.environment | more)
-            return done.stderr if done.returncode else read_rows(Path(arguments[-1]))
-
-        assert select("org/set@main/**/*.parquet") == [{"n": 2}, {"n": 10}]
-        assert select("org/set/test.csv") == [{"n": "007"}]
-        assert select("org/set/test.csv", HF_HUB_OFFLINE="1") == [{"n": "007"}]
-        assert len(hub.downloads) == 3
-        assert "org/set has data/train-2.parquet" in select("org/set/*.parquet")
-        assert "org/set has no file data" in select("org/set/data")
+    hub.RequestHandlerClass = DatasetHandler
+    hub.publish("org/set", files)
+    root = Path("hf://datasets/org/set")
+    assert next(read_rows(root / "data/*")).source == b'{"n":2}'
+    assert hub.downloads == ["data/train-2.parquet"]  # the next waits for its turn
+    select(as_source(Path(f"{root}@main/**/*.parquet")), "FROM input", tmp_path / "out.jsonl")
+    assert values(tmp_path / "out.jsonl") == [{"n": 2}, {"n": 10}]
+    assert values(root / "test.csv") == [{"n": "007"}]
+    causes = {
+        "*.parquet": r"no file matches hf://datasets/org/set/\*.parquet; org/set has data/train-2",
+        "data": "org/set has no file data",
+    }
+    for name, cause in causes.items():
+        with pytest.raises(SlotwiseError, match=cause):
+            values(root / name)
+    with pytest.raises(SlotwiseError, match="no repo datasets/org/other"):
+        values(root.with_name("other") / "*.csv")
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert values(root / "test.csv") == [{"n": "007"}]
+    with pytest.raises(SlotwiseError, match="HF_HUB_OFFLINE"):  # the cache may lack shards
+        values(root / "data/*")

@@ -6,7 +6,8 @@ so another threshold embeds nothing again.
 
 from array import array
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, closing
+from contextlib import AbstractContextManager, closing, nullcontext
+from functools import partial
 from hashlib import blake2b, sha256
 from itertools import islice
 from pathlib import Path
@@ -46,26 +47,15 @@ class DedupeTask(EmbedTask):
         window: int | None = None,
         threshold: float = 0.95,
         mark: bool = False,
+        progress: bool = True,
     ) -> None:
         if not 0 < threshold <= 1:
             raise job_error("--threshold is a cosine similarity, above 0 and at most 1")
         super().__init__(column, truncate, window)
-        self._threshold, self._mark = threshold, mark
+        self._kind = partial(DedupedOutput, threshold=threshold, mark=mark, progress=progress)
 
     def open_output(self, source: Path | None, target: Path) -> AbstractContextManager[Output]:
-        return open_output(source, target, self._new_output)
-
-    def verdicts(self) -> Iterator[tuple[int, int | None, str]]:
-        """After the job: each row's position, that of the row it duplicates, and its error."""
-        journal = Journal.find(self._output.journal_path)
-        assert journal
-        with closing(journal):
-            for position, record, original in self._output.judged(journal):
-                yield position, original, record.error
-
-    def _new_output(self, path: Path) -> Output:
-        self._output = _DedupedOutput(path, self._threshold, self._mark)
-        return self._output
+        return open_output(source, target, self._kind)
 
     def _line(self, row: Row, found: RowEmbedding) -> bytes:
         source = msgspec.Raw(b"{}" if row.broken else row.source)
@@ -74,12 +64,12 @@ class DedupeTask(EmbedTask):
         return json_line(_Record(source, vector, key, found.truncated_tokens, found.error))
 
 
-class _DedupedOutput(ConvertedOutput):
+class DedupedOutput(ConvertedOutput):
     """Its lines are no copy of the journal's. They are written anew for each draft."""
 
-    def __init__(self, path: Path, threshold: float, mark: bool) -> None:
+    def __init__(self, path: Path, threshold: float, mark: bool, progress: bool) -> None:
         super().__init__(path, {"duplicate_of": "BIGINT"} if mark else {})
-        self._threshold, self._mark = threshold, mark
+        self._threshold, self._mark, self._progress = threshold, mark, progress
         self._originals = array("q")  # for each row, the position that it duplicates, or 0
         self._failed = self._truncated = 0
 
@@ -93,6 +83,15 @@ class _DedupedOutput(ConvertedOutput):
     def extend(self, journal: Journal) -> None:
         pass
 
+    def publish(self, journal: Journal) -> None:
+        self._journal = journal
+        super().publish(journal)
+
+    def verdicts(self) -> Iterator[tuple[int, int | None, str]]:
+        """Of a finished job, still open: each row's position, its `duplicate_of`, and its error."""
+        for position, record, original in self._judged(self._journal):
+            yield position, original, record.error
+
     def summary(self, rows: str) -> str:
         if not self._originals:
             return f"{self.path} is up to date with {rows}"
@@ -101,14 +100,15 @@ class _DedupedOutput(ConvertedOutput):
         if self._truncated:
             said += f", {self._truncated:,} compared by their beginning only"
         written = len(self._originals) - (0 if self._mark else found)
-        where = f"{written:,} of {rows} in {self.path}"
+        where = f"{written:,} of {counted(len(self._originals))} in {self.path}"
         return f"{where}, with those that failed: {said}" if self._failed else f"{where}: {said}"
 
-    def judged(self, journal: Journal) -> Iterator[tuple[int, _Record, int | None]]:
+    def _judged(self, journal: Journal) -> Iterator[tuple[int, _Record, int | None]]:
         """Each row's position and record, and the position that it duplicates."""
         if not self._originals:
             total = counted(journal.last_position())
-            with repeating(lambda: f"Comparing: {len(self._originals):,}/{total}"):
+            shown = repeating(lambda: f"Comparing: {len(self._originals):,}/{total}")
+            with shown if self._progress else nullcontext():
                 self._compare(journal)
         records = map(_decode_record, journal.lines_after(0))
         for at, (record, original) in enumerate(zip(records, self._originals, strict=True), 1):
@@ -122,7 +122,7 @@ class _DedupedOutput(ConvertedOutput):
 
     def _write_draft(self, journal: Journal) -> None:
         with self.lines_path.open("wb") as file:
-            for position, record, original in self.judged(journal):
+            for position, record, original in self._judged(journal):
                 fields: dict[str, object] = {"duplicate_of": original} if self._mark else {}
                 if self._failed:  # in every row, since readers take the columns from the first
                     fields["dedupe_error"] = record.error

@@ -106,7 +106,7 @@ class DuplicateFinder:
         codes = size if size % 2 else size // 2
         # The rotation spreads the few large dimensions that some models have over all codes.
         self._index = faiss.index_factory(size, f"RR{size},IVF{cells},PQ{codes}x4fs")
-        cell_index = faiss.downcast_index(self._index.index)
+        cell_index: Any = faiss.downcast_index(self._index.index)
         cell_index.nprobe = _CELLS_READ
         for clustering in (cell_index.cp, cell_index.pq.cp):
             clustering.niter, clustering.min_points_per_centroid = _TRAINING_ROUNDS, 1

@@ -9,8 +9,10 @@ import os
 import shutil
 import sys
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, nullcontext
+from functools import partial
 from hashlib import sha256
+from io import StringIO
 from pathlib import Path
 
 from slotwise.jobs.journal import Journal, State
@@ -24,20 +26,22 @@ from slotwise.jobs.task import Attempt, Result
 _KIND = "select"
 
 
-def select(source: Source, sql: str, target: Path, overwrite: bool = False) -> None:
+def select(
+    source: Source, sql: str, target: Path, overwrite: bool = False, progress: bool = True
+) -> None:
     """Replaces only what an earlier `select` wrote, unless `overwrite` is set."""
-    query = Query(sql)
+    query, say = Query(sql), partial(print, file=sys.stderr if progress else StringIO())
     with _claimed(source, target, overwrite) as (output, journal):
         present = journal and output.made_from(journal)
     with _scratch_folder(target) as folder:
-        with closing(ReadProgress(source.name)) as reading:
+        with closing(ReadProgress(source.name, progress)) as reading:
             staged = stage(reading.counting(source), query.columns, folder)
         origin = sha256(f"{staged.digest}\0{sql}".encode()).hexdigest()
         if origin == present and not overwrite:
-            print(f"Nothing to run: {target} was made from this input and query.", file=sys.stderr)
+            say(f"Nothing to run: {target} was made from this input and query.")
             return
         draft = folder / f"draft{target.suffix}"
-        with repeating(lambda: query.state):
+        with repeating(lambda: query.state) if progress else nullcontext():
             rows = query.run(staged, draft)
         with _claimed(source, target, overwrite) as (output, journal), ExitStack() as stack:
             if not journal:
@@ -45,7 +49,7 @@ def select(source: Source, sql: str, target: Path, overwrite: bool = False) -> N
                 stack.callback(journal.close)
                 journal.record([(Attempt(Row(1, b"{}")), Result(b""))])  # or else it is ignored
             output.replace(journal, draft, origin)
-    print(f"{counted(rows)} in {target}.", file=sys.stderr)
+    say(f"{counted(rows)} in {target}.")
 
 
 @contextmanager
