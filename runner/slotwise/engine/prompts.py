@@ -86,11 +86,12 @@ class PromptEncoder:
 
     def _too_long(self, window: int, count: str) -> SlotwiseError:
         widen = "a larger window for the request" if window < self._window else "a larger --ctx"
+        # LangChain and Anthropic's clients know this error by the words "prompt is too long".
         return SlotwiseError.overflow(
             "prompt",
             window,
             f"the prompt has {count} tokens and the answer needs at least one. "
-            f"Shorten the prompt, set truncate, or use {widen}.",
+            f"The prompt is too long: shorten it, set truncate, or use {widen}.",
         )
 
     def _truncate(
