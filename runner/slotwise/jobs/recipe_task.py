@@ -156,7 +156,8 @@ class RecipeAnswerer:
         """Refuses what would fail every row."""
         recipe, info = self._recipe, self._info
         if not info.pool:
-            raise job_error("this is an embedding model, which makes no text")
+            kind = "a reranker" if info.reranks else "an embedding model"
+            raise job_error(f"this is {kind}, which makes no text")
         chat_flags = {
             "--system": recipe.system,
             "--think/--no-think": recipe.think,
