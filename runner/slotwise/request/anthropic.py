@@ -9,7 +9,7 @@ from slotwise.request.defaults import ModelDefaults
 from slotwise.request.openai import ConversationFields, Effort, Json, error_status, openai_dialect
 from slotwise.request.options import json_schema, json_text
 from slotwise.request.prompts import MAX_TOOLS, ContentPart, FunctionSpec
-from slotwise_protocol.errors import ErrorCode, SlotwiseError, refusal
+from slotwise_protocol.errors import SlotwiseError, refusal
 from slotwise_protocol.request import Constraint, Count, Message, Options, Tool, ToolCall
 
 _ERROR_TYPES = {
@@ -192,10 +192,7 @@ class MessageFields(ConversationFields):
 
 
 def error_body(error: SlotwiseError) -> Json:
-    status, message = error_status(error), error.message
+    status = error_status(error)
     kind = _ERROR_TYPES.get(status, "invalid_request_error" if status < 500 else "api_error")
-    if error.code == ErrorCode.CONTEXT_LENGTH_EXCEEDED:
-        # Anthropic's clients know this error by these words.
-        message = f"prompt is too long. {message}"
-    detail = {"type": kind, "message": message, "param": error.field, "code": error.code}
+    detail = {"type": kind, "message": error.message, "param": error.field, "code": error.code}
     return {"type": "error", "error": detail}
