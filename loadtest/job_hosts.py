@@ -11,7 +11,7 @@ import socket
 import tempfile
 import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor, wait
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager, suppress
 from functools import partial
 from importlib import import_module
@@ -25,6 +25,7 @@ import msgspec
 import psutil
 
 from loadtest.driver import InstantRunner
+from loadtest.footprint import in_fresh_process
 from loadtest.job_layer import write_input
 from loadtest.race.random_model import Dimensions, write_model
 from slotwise.api.server import serve
@@ -117,14 +118,13 @@ def measure(way: str, count: int, folder: Path) -> str:
     write_input(source := folder / "in.jsonl", count)
     # No runner reads it, but a server checks that it is a model.
     write_model(model_path := folder / "model.gguf", _SMALLEST)
-    with ProcessPoolExecutor(1, get_context("spawn")) as process:
-        if way != "server":
-            return process.submit(time_frame, way, source, model_path).result()
-        with _server(model_path) as (port, server):
-            before_s = sum(server.cpu_times()[:2])
-            figures = process.submit(time_client, source, port).result()
-            cpu_s, mib = sum(server.cpu_times()[:2]) - before_s, server.memory_info().rss >> 20
-            return f"{figures}   the server: {count / cpu_s:,.0f} rows/CPU-s, {mib} MiB"
+    if way != "server":
+        return in_fresh_process(time_frame, way, source, model_path)
+    with _server(model_path) as (port, server):
+        before_s = sum(server.cpu_times()[:2])
+        figures = in_fresh_process(time_client, source, port)
+        cpu_s, mib = sum(server.cpu_times()[:2]) - before_s, server.memory_info().rss >> 20
+        return f"{figures}   the server: {count / cpu_s:,.0f} rows/CPU-s, {mib} MiB"
 
 
 def main() -> None:

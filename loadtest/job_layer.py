@@ -9,14 +9,10 @@ import argparse
 import csv
 import json
 import math
-import resource
-import sys
 import tempfile
 import time
 from collections.abc import Iterator
-from concurrent.futures import ProcessPoolExecutor
 from contextlib import closing
-from multiprocessing import get_context
 from pathlib import Path
 from random import Random
 from types import SimpleNamespace
@@ -25,6 +21,7 @@ from typing import Any, cast
 import anyio
 import anyio.lowlevel
 
+from loadtest.footprint import in_fresh_process, peak_mib
 from slotwise.jobs.job import Job
 from slotwise.jobs.recipe import Recipe
 from slotwise.jobs.recipe_task import RecipeAnswerer, RecipeTask
@@ -75,9 +72,7 @@ def measure(source: Path, target: Path) -> str:
     wall_s, cpu_s = time.monotonic() - wall_s, time.process_time() - cpu_s
     assert not job.tally.failures
     rows = job.tally.done
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    peak_mib = peak >> (20 if sys.platform == "darwin" else 10)
-    return f"{rows:>9,} {rows / wall_s:>9,.0f} {rows / cpu_s:>12,.0f} {peak_mib:>9,}"
+    return f"{rows:>9,} {rows / wall_s:>9,.0f} {rows / cpu_s:>12,.0f} {peak_mib():>9,}"
 
 
 def main() -> None:
@@ -91,8 +86,7 @@ def main() -> None:
         with tempfile.TemporaryDirectory() as folder:
             source, target = Path(folder, f"in.{flags.read}"), Path(folder, f"out.{flags.write}")
             write_input(source, count)
-            with ProcessPoolExecutor(1, get_context("spawn")) as process:
-                print(process.submit(measure, source, target).result(), flush=True)
+            print(in_fresh_process(measure, source, target), flush=True)
 
 
 if __name__ == "__main__":

@@ -73,11 +73,7 @@ class Job:
                 self._refuse_if(journal.state.kind != task.kind and "it is another kind of job")
                 self._refuse_if(*task.resume(journal.state.settings))
             elif not overwrite:
-                for path in output.files:
-                    if path.exists() and path.stat().st_size:
-                        raise job_error(
-                            f"{path} exists and is not this job's; --overwrite replaces it"
-                        )
+                output.check_unused()
             self._state = state = journal.state if journal else State(task.kind, "", "")
             self._round = state.round + (state.round_retries != retries)
             self._agenda = stack.enter_context(closing(Agenda()))

@@ -120,9 +120,10 @@ class JobReport(logging.Handler):
     def follow(self, work: Future[None], model: JobModel) -> None:
         """Shows progress until the work ends, and raises what it raised."""
         info, self._knows_model_time = model.info, model.stats is not None
-        self._say(f"Loaded: window {info.window:,}, pool {info.pool:,}, slots {info.slots}.")
-        if (output := self._job.output).lines_path != output.path:
-            self._say(f"Until the job is complete, its rows are in {output.lines_path}.")
+        pool = f", pool {info.pool:,}, slots {info.slots}" if info.pool else ""
+        self._say(f"Loaded: window {info.window:,}{pool}.")
+        if waiting := self._job.output.waiting_path:
+            self._say(f"Until the job is complete, its rows are in {waiting}.")
         console = Console(stderr=True)
         in_notebook = self._is_shown and console.is_jupyter
         drawn = self._is_shown and console.is_interactive and sys.stderr.isatty()

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import resource
 import socket
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager, suppress
@@ -101,6 +102,9 @@ class ServedModel:
         self.info, self.replicas = loaded.info, loaded.replicas
         # Each call takes a connection. With twice the slots, a freed slot finds one waiting.
         width = (2 * self.info.slots or _EMBEDDINGS_IN_FLIGHT) * max(1, self.replicas)
+        open_files, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+        if open_files != resource.RLIM_INFINITY:
+            width = min(width, open_files * 3 // 4)
         self._turns = asyncio.Semaphore(min(width, self._description.max_choices))
 
     async def generate(self, prompt: Prompt, options: Options) -> RequestOutput:
