@@ -30,6 +30,7 @@ LOAD_BYTES_PER_S = 10e6
 _START_S = 10.0
 _TICK_S = 0.25
 _STDERR_BYTES = 2000
+_WRITE_BYTES = 64 << 10
 _RECENT_BEATS = 4
 _EXTERNAL_SIGNALS = signal.SIGKILL, signal.SIGTERM, signal.SIGINT
 
@@ -134,7 +135,13 @@ class RunnerProcess:
         # uvloop raises RuntimeError for a write to a pipe that has closed.
         with suppress(anyio.BrokenResourceError, anyio.ClosedResourceError, OSError, RuntimeError):
             async for frame in self._unsent:
-                await process.stdin.send(frame)
+                # A request's inputs come together, and each write would wake the runner.
+                frames, size_bytes = [frame], len(frame)
+                with suppress(anyio.WouldBlock, anyio.EndOfStream):
+                    while size_bytes < _WRITE_BYTES:
+                        frames.append(self._unsent.receive_nowait())
+                        size_bytes += len(frames[-1])
+                await process.stdin.send(b"".join(frames))
 
     async def _read_events(self, process: Process) -> None:
         assert process.stdout
