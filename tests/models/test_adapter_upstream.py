@@ -40,14 +40,15 @@ def base_tuned_and_merged(tmp_path, repo, loader, targets, measure, kernels):
     model.merge_and_unload().save_pretrained(merged)
     for folder, lora in ((base, None), (base, tmp_path / "adapter"), (merged, None)):
         settings = {"lora": lora, "kernels": kernels, "threads": 1, "kv_tokens": 256}
-        # The base is Q8_0, for the kernels. The merged weights do not fit that exactly.
-        with slotwise.open(f"{folder}:F16" if folder is merged else folder, **settings) as loaded:
+        # slotwise's kernels need a quantized base. Q8_0 holds its weights exactly, until merged.
+        quant = "Q8_0" if folder is base and kernels == "auto" else "F16"
+        with slotwise.open(f"{folder}:{quant}", **settings) as loaded:
             yield np.asarray(measure(loaded))
 
 
 def assert_as_merged(base, tuned, merged):
     share = np.linalg.norm(tuned - merged) / np.linalg.norm(base - merged)
-    print(f"error {share:.3f} of the adapter's effect; at most {np.abs(tuned - merged).max():.4f}")
+    print(f"error: {share:.3f} of the adapter's effect")
     assert share < 0.15
 
 
