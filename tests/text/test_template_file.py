@@ -15,7 +15,7 @@ NAMED = [{"name": "tool_use", "template": "x"}, {"name": "default", "template": 
         ("t.jinja", TEMPLATE),
         ("t.txt", "\ufeff" + TEMPLATE.replace("\n", "\r\n")),
         ("chat_template.json", "\ufeff" + json.dumps({"chat_template": TEMPLATE})),
-        ("tokenizer_config.JSON", json.dumps({"bos_token": {}, "chat_template": NAMED}, indent=2)),
+        ("tokenizer_config", json.dumps({"bos_token": {}, "chat_template": NAMED}, indent=2)),
     ],
 )
 def test_every_way_to_save_it_reads_alike(tmp_path, name, text):

@@ -94,7 +94,7 @@ def _find_adapter(name: str, progress: Progress) -> Path:
             return path
         if path.is_dir():
             raise adapter.refusal(name, f"has no {adapter.PEFT_CONFIG}. Check the path")
-        # Such as runs/checkpont-500, which also has the form of a repo's name.
+        # Such as a mistyped runs/checkpoint-500, which also has the form of a repo's name.
         is_local = path.parent.is_dir()
     except (OSError, RuntimeError) as error:  # RuntimeError: an unknown ~user.
         raise adapter.refusal(name, f"cannot be opened ({error})") from None
@@ -106,8 +106,8 @@ def _find_adapter(name: str, progress: Progress) -> Path:
 def _converted_adapter(folder: Path, name: str, base: Header, progress: Progress) -> Path:
     """Bases that are laid out alike, such as two quants, share one file."""
     layout = base.architecture, base.head_size, sorted((t.name, t.shape) for t in base.tensors)
-    kind = f"lora-{hashlib.sha256(repr(layout).encode()).hexdigest()[:8]}"
-    target = cache.converted_path(folder, Path(name).resolve().name, kind)
+    kind = hashlib.sha256(repr(layout).encode()).hexdigest()[:8]
+    target = cache.converted_path(folder, "adapter", kind)
     task = ConvertAdapter(str(folder), name, str(base.paths[0]), str(target))
     return target if target.is_file() else run_in_child(task, progress)
 

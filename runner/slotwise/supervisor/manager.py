@@ -4,7 +4,6 @@ import logging
 import math
 import time
 from collections.abc import Callable
-from pathlib import Path
 
 import anyio
 from anyio.abc import TaskGroup
@@ -91,10 +90,8 @@ class ModelManager:
         now = time.monotonic()
         return {name: error for name, (until, error) in self._failures.items() if now < until}
 
-    def resident(self, model: Installed | Path) -> ResidentModel | None:
+    def resident(self, model: Installed) -> ResidentModel | None:
         staying = (r for r in self.residents if not r.leaving)
-        if isinstance(model, Path):
-            return next((r for r in staying if r.model.path == model), None)
         return next((r for r in staying if r.model.key == model.key), None)
 
     def use(self, model: Installed, keep_alive_s: float, pinned: bool = False) -> Supervisor:

@@ -1,6 +1,7 @@
 """Reads the file that replaces a model's chat template, and refuses one that cannot work."""
 
 import os
+import re
 from pathlib import Path
 
 import msgspec
@@ -13,6 +14,8 @@ from slotwise_protocol.request import Chat, Message
 # It reaches a runner as JSON in one argument of a command, and Linux allows those 128 KiB.
 MAX_TEMPLATE_BYTES = 120_000
 _MAX_FILE_BYTES = 16 << 20
+# Jinja's own braces are followed by {, % or #.
+_JSON_START = re.compile(r'\s*\{\s*["}]')
 
 
 class _NamedTemplate(msgspec.Struct):
@@ -38,9 +41,9 @@ def read_template(file: str | os.PathLike[str]) -> str:
         raise _refusal(path, f"cannot be read: {error.strerror}") from None
     except UnicodeError:
         raise _refusal(path, "is not UTF-8 text") from None
-    source = _in_config(path, text) if path.suffix.lower() == ".json" else text
+    source = _in_config(path, text) if _JSON_START.match(text) else text
     # Jinja reads every kind of line break alike, so they are all one template to a job too.
-    source = source.replace("\r\n", "\n")
+    source = re.sub(r"\r\n?", "\n", source)
     if len(msgspec.json.encode(source)) > MAX_TEMPLATE_BYTES:
         raise _refusal(path, f"is too large: the limit is {MAX_TEMPLATE_BYTES:,} bytes")
     _check(path, source)

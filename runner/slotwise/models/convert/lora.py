@@ -97,7 +97,6 @@ def convert_adapter(source: Source, base: Header, target: Path, progress: Progre
     recorded = recorded if parse_hub_name(recorded) else ""
     matrices = _matrices(source, base, recorded)
     adapter.check_shapes(source.name, recorded, {m.name: m.shape[::-1] for m in matrices}, base)
-    what = f"Converting {Path(source.name).name}"
     done_bytes, total_bytes = 0, sum(matrix.stored.size_bytes for matrix in matrices)
     with locked(target, progress), replacing(target) as partial:
         writer = gguf.GGUFWriter(partial, base.architecture)
@@ -115,7 +114,7 @@ def convert_adapter(source: Source, base: Header, target: Path, progress: Progre
         for matrix in matrices:
             writer.write_tensor_data(_values(source, config, matrix, base))
             done_bytes += matrix.stored.size_bytes
-            progress(what, done_bytes, total_bytes)
+            progress("Converting the adapter", done_bytes, total_bytes)
         writer.close()
 
 
