@@ -29,7 +29,7 @@ def function(name: str) -> Any:
         return _LIBLLAMA[f"ggml_{name}"]
     except AttributeError:
         # A portable build has a library for each kind of CPU, and libllama links to none of them.
-        return ctypes.CDLL(cpu_library())[f"ggml_{name}"]
+        return ctypes.CDLL(str(cpu_library()))[f"ggml_{name}"]
 
 
 def call(name: str, *arguments: object, to: Any) -> Any:
