@@ -80,9 +80,9 @@ def test_dedupe_keeps_the_first_and_another_threshold_embeds_nothing(run, tmp_pa
     output = tmp_path / "out.jsonl"
     assert read_rows(output) == rows[:2]
     assert "2 of 4 rows in" in capsys.readouterr().err
-    verdicts = run(DedupeTask("text"), rows, collect=lambda job: list(job.output.verdicts()))
+    kept = run(DedupeTask("text"), rows, collect=lambda job: [at for at, _ in job.output.lines()])
     assert "up to date" in capsys.readouterr().err
-    assert verdicts == [(1, None, ""), (2, None, ""), (3, 1, ""), (4, 1, "")]
+    assert kept == [1, 2]
     assert not run(DedupeTask("text", threshold=1, mark=True), rows).prompt_tokens
     assert [row["duplicate_of"] for row in read_rows(output)] == [None, None, None, 1]
     assert {path.name for path in tmp_path.glob("out*")} == {"out.jsonl", "out.jsonl.journal"}

@@ -1,3 +1,4 @@
+import signal
 from decimal import Decimal
 
 import duckdb
@@ -8,7 +9,7 @@ from slotwise.jobs import query
 from slotwise.jobs.select import select
 from slotwise.jobs.source import as_source
 from slotwise_protocol.errors import SlotwiseError
-from tests.cli.command import read_rows, write_rows
+from tests.cli.command import finish, read_rows, start, write_rows
 from tests.jobs.bench import Bench
 
 
@@ -155,3 +156,15 @@ def test_work_that_cannot_spill_gets_more_memory(run, monkeypatch):
     rows = [{"text": "x" * 1000}] * 2000
     found = run(rows, "SELECT list(text) AS texts FROM input")
     assert found == [{"texts": ["x" * 1000] * 2000}]
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_stops_a_query_and_leaves_nothing(tmp_path, number):
+    source = write_rows(tmp_path / "in.jsonl", [{"a": 1}])
+    endless = "SELECT sum(hash(range)) FROM range(1000000000000000)"
+    process = start("select", source, endless, "-o", tmp_path / "out.jsonl")
+    while b"Running the query" not in process.stderr.readline():
+        assert process.poll() is None
+    process.send_signal(number)
+    assert finish(process).returncode == 128 + number
+    assert list(tmp_path.iterdir()) == [source]

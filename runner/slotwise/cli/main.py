@@ -103,7 +103,8 @@ def _leave(code: int) -> NoReturn:
     """Exits without waiting for threads, such as a download's."""
     with suppress(OSError):
         sys.stdout.flush()
-    os._exit(code)
+    # After SIGTERM the alarm is set, also where duckdb has turned the exit into an interrupt.
+    os._exit(console.TERMINATED if signal.alarm(0) else code)
 
 
 def use_own_zsh_script() -> None:

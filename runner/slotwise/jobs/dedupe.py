@@ -21,7 +21,9 @@ from slotwise.jobs.embed_task import EmbedTask, RowEmbedding
 from slotwise.jobs.journal import Journal
 from slotwise.jobs.output import ConvertedOutput, Output, open_output
 from slotwise.jobs.progress import counted, repeating
-from slotwise.jobs.rows import Row, job_error, json_line
+from slotwise.jobs.rows import Line, Row, job_error, json_line
+
+DEDUPE_FIELDS = ("duplicate_of", "dedupe_error")
 
 
 class _Record(msgspec.Struct):
@@ -87,10 +89,17 @@ class DedupedOutput(ConvertedOutput):
         self._journal = journal
         super().publish(journal)
 
-    def verdicts(self) -> Iterator[tuple[int, int | None, str]]:
-        """Of a finished job, still open: each row's position, its `duplicate_of`, and its error."""
+    def lines(self) -> Iterator[Line]:
+        """Of a finished job, still open: the rows that are kept."""
         for position, record, original in self._judged(self._journal):
-            yield position, original, record.error
+            fields: dict[str, object] = {"duplicate_of": original} if self._mark else {}
+            if self._failed:  # in every row, since readers take the columns from the first
+                fields["dedupe_error"] = record.error
+            if fields and (self._mark or not original):
+                row = Row(position, bytes(record.row))
+                yield position, json_line(own_columns(row, fields) | fields)
+            elif not original:
+                yield position, json_line(record.row)
 
     def summary(self, rows: str) -> str:
         if not self._originals:
@@ -122,15 +131,7 @@ class DedupedOutput(ConvertedOutput):
 
     def _write_draft(self, journal: Journal) -> None:
         with self.lines_path.open("wb") as file:
-            for position, record, original in self._judged(journal):
-                fields: dict[str, object] = {"duplicate_of": original} if self._mark else {}
-                if self._failed:  # in every row, since readers take the columns from the first
-                    fields["dedupe_error"] = record.error
-                if fields and (self._mark or not original):
-                    row = Row(position, bytes(record.row))
-                    file.write(json_line(own_columns(row, fields) | fields))
-                elif not original:
-                    file.write(json_line(record.row))
+            file.writelines(line for _, line in self.lines())
         super()._write_draft(journal)
 
     def _compare(self, journal: Journal) -> None:

@@ -92,9 +92,6 @@ class Query:
             return self._run(staged, draft, "RESET memory_limit")
         except duckdb.Error as error:
             raise _failure(error) from None
-        except RuntimeError as error:
-            # How duckdb passes on what a signal's handler has raised.
-            raise error.__cause__ or error from None
 
     def _run(self, staged: StagedInput, draft: Path, memory: str) -> int:
         with connect() as database:

@@ -2,7 +2,9 @@
 
 import glob
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import duckdb
 import msgspec
@@ -11,20 +13,28 @@ from slotwise.jobs.formats.shapes import Shape, Shapes
 
 Database = duckdb.DuckDBPyConnection
 
+_CONFIG: dict[str, Any] = {
+    "autoinstall_known_extensions": False,
+    "autoload_known_extensions": False,
+    "python_enable_replacements": False,  # or else a table's name finds our variables
+    "temp_directory": "",
+    "threads": 1,
+}
 
-def connect() -> Database:
+
+@contextmanager
+def connect() -> Iterator[Database]:
     """One thread, so that every run gives the rows in the same order."""
-    database = duckdb.connect(
-        config={
-            "autoinstall_known_extensions": False,
-            "autoload_known_extensions": False,
-            "python_enable_replacements": False,  # or else a table's name finds our variables
-            "temp_directory": "",
-            "threads": 1,
-        }
-    )
-    # A timestamp must read the same on the machine that resumes the job.
-    return database.execute("SET TimeZone = 'UTC'; SET enable_progress_bar = false")
+    with duckdb.connect(config=_CONFIG) as database:
+        try:
+            # A timestamp must read the same on the machine that resumes the job.
+            yield database.execute("SET TimeZone = 'UTC'; SET enable_progress_bar = false")
+        except RuntimeError as error:
+            # duckdb raises this in place of whatever a signal's handler has raised.
+            if error.args == ("Query interrupted",):
+                database.interrupt()
+                raise KeyboardInterrupt from None
+            raise
 
 
 def typed_rows(lines: Path, shapes: Shapes, mixed: str) -> str:
