@@ -6,7 +6,8 @@ import platform
 from ctypes import c_char_p, c_size_t, c_void_p
 
 from slotwise.llama.build import build_warnings
-from slotwise.llama.native import REINSTALL, backend_function, ggml
+from slotwise.llama.log import BUFFER_DEVICES
+from slotwise.llama.native import REINSTALL, backend_function, call, ggml
 from slotwise.placement import host, nvidia
 from slotwise.placement.machine import Gpu, Machine, discover
 from slotwise.settings import RunnerSettings
@@ -64,13 +65,15 @@ def _add_rpc_servers() -> list[str]:
 def ggml_gpus() -> list[Gpu]:
     gpus = []
     for index in range(ggml("backend_dev_count").value or 0):
-        found = _Properties()
-        ggml("backend_dev_get_props", ggml("backend_dev_get", c_size_t(index)), ctypes.byref(found))
+        device, found = ggml("backend_dev_get", c_size_t(index)), _Properties()
+        ggml("backend_dev_get_props", device, ctypes.byref(found))
         if found.type in (_GPU, _INTEGRATED_GPU):
             name, description, bus_id = (
                 (text or b"").decode(errors="replace")
                 for text in (found.name, found.description, found.bus_id)
             )
+            buffers = ggml("backend_dev_buffer_type", device)
+            BUFFER_DEVICES[call("backend_buft_name", buffers, to=c_char_p).decode()] = name
             # Metal calls Apple silicon a GPU with memory of its own.
             apple = name.startswith("MTL") and platform.machine() == "arm64"
             unified = apple or found.type == _INTEGRATED_GPU

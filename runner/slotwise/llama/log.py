@@ -16,6 +16,10 @@ from slotwise_protocol.errors import ErrorCode, SlotwiseError
 _ERROR_LEVEL = 4
 _KEPT_LINES = 20_000
 
+# The log names a buffer by its type, which need not be its device's name: every RPC server has an
+# RPC0[address]. Filled as GPUs are found.
+BUFFER_DEVICES: dict[str, str] = {}
+
 _lines: deque[tuple[int, str]] = deque(maxlen=_KEPT_LINES)
 _device_failed = threading.Event()
 
@@ -70,7 +74,8 @@ class Log:
         for line in self.find(rf": +({types}) +(?:{kind}) buffer size = +([\d.]+) MiB"):
             on_host = re.match(r"CPU|AMX|BLAS|\w+_Host", line[1])
             # Metal has MTL0, MTL0_Mapped and MTL0_Private.
-            sizes[HOST if on_host else line[1].partition("_")[0]] += int(float(line[2]) * 2**20)
+            device = BUFFER_DEVICES.get(line[1]) or line[1].partition("_")[0]
+            sizes[HOST if on_host else device] += int(float(line[2]) * 2**20)
         return sizes
 
     def _errors(self) -> list[str]:

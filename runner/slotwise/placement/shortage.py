@@ -9,7 +9,10 @@ _WORDS = re.compile(
     r"|cannot allocate memory|alloc_failed|allocation failed|bad_alloc|MemoryError",
     re.IGNORECASE,
 )
-_GPU = re.compile(r"cuda|cublas|rocm|\bhip|metal|mtl|iogpu|vulkan|vk::|sycl", re.IGNORECASE)
+_GPU = re.compile(
+    r"cuda|cublas|rocm|\bhip|metal|mtl|iogpu|vulkan|vk::|sycl|opencl|\b(rpc|musa|cann)\d",
+    re.IGNORECASE,
+)
 
 
 def tells_of_shortage(line: str) -> bool:

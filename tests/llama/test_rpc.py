@@ -1,0 +1,106 @@
+"""The multi-device path on real ggml devices: two RPC servers on loopback.
+
+These need llama-cpp-python built with CMAKE_ARGS=-DGGML_RPC=ON, and are skipped without it.
+"""
+
+import json
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
+
+import pytest
+
+from slotwise.llama.native import backend_function
+from tests.rpc_server import rpc_server
+from tests.server import environment, serving
+from tests.waiting import block_until
+
+HAS_RPC = bool(backend_function("RPC", "rpc_add_server"))
+needs_rpc = pytest.mark.skipif(not HAS_RPC, reason="llama-cpp-python was built without RPC")
+SPLIT = "--tensor-split", "1,1", "--kv-tokens", 2048
+# The proof fills the pool, which is slow on a device that is really one CPU thread.
+SMALL = "--kv-tokens", 1024, "--slots", 8
+PROMPTS = [f"{'The tide came in. ' * count}Then" for count in (1, 3, 3, 7, 12)]
+
+
+@contextmanager
+def devices(folder, *sizes_mib):
+    with ExitStack() as stack:
+        servers = [stack.enter_context(rpc_server(folder, *sizes)) for sizes in sizes_mib]
+        yield servers, {"SLOTWISE_RPC": ",".join(server.address for server in servers)}
+
+
+def plan(model, folder, env, *flags):
+    command = [sys.executable, "-m", "slotwise", "plan", model, "--json", *map(str, flags)]
+    return subprocess.run(command, env=environment(folder, env), capture_output=True, text=True)
+
+
+def complete(server, prompt, **fields):
+    body = {"prompt": prompt, "temperature": 0, "ignore_eos": True} | fields
+    response = server.request("POST", "/v1/completions", body)
+    assert response.status == 200, response.data
+    return json.loads(response.data)
+
+
+def scores(server):
+    choices = complete(server, PROMPTS, max_tokens=8, echo=True, logprobs=0)["choices"]
+    return [score for choice in choices for score in choice["logprobs"]["token_logprobs"][1:]]
+
+
+@pytest.mark.skipif(HAS_RPC, reason="llama-cpp-python was built with RPC")
+def test_a_build_without_rpc_says_how_to_get_it(tiny_model, tmp_path):
+    done = plan(tiny_model(), tmp_path, {"SLOTWISE_RPC": "127.0.0.1:1"})
+    assert done.returncode and "-DGGML_RPC=ON" in done.stderr
+
+
+@needs_rpc
+@pytest.mark.parametrize("family", ["llama", "gemma3", "mamba", "qwen35"])
+def test_a_split_model_scores_as_the_cpu_does(tiny_model, tmp_path, family):
+    model = tiny_model(family)
+    with serving(model, "--kv-tokens", 2048) as server:
+        expected = scores(server)
+    with (
+        devices(tmp_path, [2048], [2048]) as (gpus, env),
+        serving(model, *SPLIT, env=env) as server,
+    ):
+        assert scores(server) == pytest.approx(expected, abs=2e-3)
+        assert all(gpu.used_bytes for gpu in gpus) and not server.metric("restarts")
+
+
+@needs_rpc
+def test_a_model_too_large_for_one_device_is_split_as_planned(smollm, tmp_path):
+    with devices(tmp_path, [700], [670]) as (gpus, env):
+        planned = json.loads(plan(smollm, tmp_path, env, *SMALL).stdout)["devices"]
+        assert [bool(device["layers"]) for device in planned] == [True, True, False]
+        with serving(smollm, *SMALL, env=env) as server:
+            assert "Paris" in complete(server, "The capital of France is")["choices"][0]["text"]
+            for gpu, device in zip(gpus, planned, strict=False):
+                parts = (device[f"{part}_bytes"] for part in ("weights", "pool", "compute"))
+                assert gpu.used_bytes == pytest.approx(sum(parts), rel=0.05)
+            (shown,) = json.loads(server.request("GET", "/api/ps").data)["models"]
+            assert shown["size_vram"] == pytest.approx(sum(g.used_bytes for g in gpus), rel=0.01)
+
+
+@needs_rpc
+def test_a_device_with_less_memory_than_it_claims_fails_before_ready(smollm, tmp_path):
+    with devices(tmp_path, [900, 140]) as (_, env), serving(smollm, *SMALL, env=env) as server:
+        assert "memory ran out, so slotwise cut" in server.log()
+        restarts = server.metric("restarts")
+        assert "Paris" in complete(server, "The capital of France is")["choices"][0]["text"]
+        assert server.metric("restarts") == restarts
+
+
+@needs_rpc
+def test_requests_outlive_a_device(smollm, tmp_path):
+    with (
+        devices(tmp_path, [700], [670]) as (gpus, env),
+        serving(smollm, *SMALL, env=env) as server,
+        ThreadPoolExecutor(len(PROMPTS)) as pool,
+    ):
+        answers = [pool.submit(complete, server, prompt, max_tokens=64) for prompt in PROMPTS]
+        block_until(lambda: server.metric("generated_tokens") > 10)
+        gpus[1].process.kill()
+        assert [a.result()["usage"]["completion_tokens"] for a in answers] == [64] * len(PROMPTS)
+        assert server.metric("restarts") == 1
+        assert f"{gpus[1].address} does not answer" in server.log()
