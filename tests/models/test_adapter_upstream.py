@@ -12,7 +12,7 @@ transformers = pytest.importorskip("transformers")
 peft = pytest.importorskip("peft")
 
 TOKENS = np.random.default_rng(1).integers(6, 256, 48).tolist()
-TEXTS = ["abc 1234 cab ab", "12 bc " * 9]
+TEXTS = ["abc 1234 cab ab", "12 bc " * 5]
 ATTENTION = ["q_proj", "k_proj", "v_proj", "o_proj"]
 TARGETS = {
     "llama": [*ATTENTION, "up_proj", "embed_tokens", "lm_head"],
