@@ -56,7 +56,9 @@ def test_flags_become_settings_and_options():
 
 def test_constraints(tmp_path):
     (schema := tmp_path / "schema.json").write_text('\ufeff{\n  "maximum": 1.10\n}\n')
-    assert GenerationFlags(schema=schema).options({}).constraint == JsonSchema('{"maximum":1.10}')
+    assert GenerationFlags(schema=str(schema)).options({}).constraint == JsonSchema(
+        '{"maximum":1.10}'
+    )
     assert GenerationFlags(regex="a+").options({}).constraint == Regex("a+")
     assert GenerationFlags(choice=["a", "b"]).options({}).constraint == OneOf(
         ("a", "b"), likeliest=True
@@ -68,7 +70,7 @@ def test_constraints(tmp_path):
         GenerationFlags(regex="a", choice=["a"]).options({})
     schema.write_text("{type: object}")
     with pytest.raises(typer.BadParameter, match=r"schema\.json: JSON is malformed"):
-        GenerationFlags(schema=schema).options({})
+        GenerationFlags(schema=str(schema)).options({})
 
 
 @pytest.mark.parametrize(
