@@ -235,7 +235,7 @@ def test_truncation_keeps_system_messages_from_dropped_turns(accept):
 def test_truncation_renders_a_long_chat_only_a_few_times(accept, monkeypatch):
     calls, render = [], ChatTemplate.render
     monkeypatch.setattr(
-        ChatTemplate, "render", lambda *args: calls.append(args[1]) or render(*args)
+        ChatTemplate, "render", lambda *args, **more: calls.append(args[1]) or render(*args, **more)
     )
     messages = dialogue(2000)
     assert accept(chat(*messages), truncate=True).prompt == rendered(*messages[-9:])
