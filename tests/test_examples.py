@@ -45,7 +45,8 @@ def test_rejection_sampling_keeps_only_right_answers(smollm, monkeypatch, capsys
     assert err == f"Kept {len(rows)} solutions to 1 of 2 problems.\n"
 
 
-def test_the_manual(tiny_model, monkeypatch):
+def test_the_manual(tiny_model, monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
     manual = (ROOT / "docs/python.md").read_text()
     code = "\n".join(re.findall(r"```python\n(.*?)```", manual, re.DOTALL))
     code = code.replace("HuggingFaceTB/SmolLM2-135M-Instruct", str(tiny_model()))
@@ -54,4 +55,5 @@ def test_the_manual(tiny_model, monkeypatch):
     names = {"__name__": __name__}
     exec(compile(code, "python.md", "exec"), names)
     assert names["verdict"] in ("yes", "no") and len(names["year"]) == 4
+    assert {row["topic"] for row in names["best"]} == {"rivers", "bees"}
     assert names["vectors"].shape == (2, 64)

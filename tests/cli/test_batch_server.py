@@ -43,6 +43,12 @@ def test_a_job_moves_between_a_server_and_a_local_run(server, tiny_model, tmp_pa
     assert "--- row 1: " in shown and "1 would fail (1 context_length_exceeded)" in shown
 
 
+def test_dedupe_runs_there_too(server, tmp_path):
+    source, output = write_rows(tmp_path / "in.jsonl", [{"a": "cats"}] * 2), tmp_path / "out.jsonl"
+    slotwise("dedupe", "m", source, "--column", "a", "-o", output, "--server", server.url, env=KEY)
+    assert read_rows(output) == [{"a": "cats"}]
+
+
 def test_batch_lines_keep_their_statuses(server, tmp_path):
     body = {"prompt": "hi", "max_tokens": 2, "logit_bias": {"65": 100}}
     asked = [("/v1/completions", body), ("/v1/nothing", body), ("/v1/completions", body | {"n": 5})]

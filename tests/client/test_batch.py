@@ -1,4 +1,4 @@
-"""`model.batch` and `slotwise.select`, on every form of rows."""
+"""`model.batch`, `model.dedupe` and `slotwise.select`, on every form of rows."""
 
 import asyncio
 import datetime
@@ -87,6 +87,25 @@ def test_a_dataset_keeps_its_features(blocking, tmp_path):
     assert found.features["input_usage"] == label
     assert [(row["text"], row["response"]) for row in found] == [(t, "AA") for t in "ccaa"]
     assert slotwise.select(found, "SELECT text FROM input LIMIT 1").to_list() == [{"text": "c"}]
+    assert slotwise.select(found, "SELECT text FROM input LIMIT 0").to_dict() == {"text": []}
+
+
+def test_dedupe_returns_the_callers_own_rows(blocking, tmp_path):
+    pd = pytest.importorskip("pandas")
+    when = pd.date_range("2024-01-01", periods=4)
+    frame = pd.DataFrame({"text": ["cats", "cats", None, "1234"], "when": when}, index=list("wxyz"))
+    how = {"column": "text", "threshold": 0.9999, "progress": False}
+    kept = blocking.dedupe(frame, output=tmp_path / "1.jsonl", **how)
+    pd.testing.assert_frame_equal(kept.drop(columns="dedupe_error"), frame.drop(index="x"))
+    assert (kept["dedupe_error"] != "").tolist() == [False, True, False]
+    marked = blocking.dedupe(frame, output=tmp_path / "1.jsonl", mark=True, **how)
+    assert marked["duplicate_of"].dropna().to_dict() == {"x": 1}
+    whole = frame.dropna()
+    kept = blocking.dedupe(whole, output=tmp_path / "2.jsonl", **how)
+    pd.testing.assert_frame_equal(kept, whole.drop(index="x"))
+    source = write_rows(tmp_path / "in.jsonl", [{"text": "cats"}] * 2)
+    assert blocking.dedupe(source, output=tmp_path / "3.csv", **how) == [{"text": "cats"}]
+    assert slotwise.select(frame, "SELECT 1 AS one FROM input LIMIT 0").to_dict() == {"one": {}}
 
 
 @dataclass

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Generic, Literal, Self, Unpack, overload
 from slotwise.client.answer import Answer, PromptError, T
 from slotwise.client.host import LoopThread, result
 from slotwise.client.inputs import PromptLike, check_many
-from slotwise.client.job_keywords import BatchKeywords
+from slotwise.client.job_keywords import BatchKeywords, DedupeKeywords
 from slotwise.client.keywords import EmbedKeywords, Keywords, PromptKeywords
 from slotwise.client.model import ModelStatus, PreparedRequest, Prompts, Schema, Stream
 from slotwise.client.vectors import InputKeywords
@@ -128,6 +128,12 @@ class BlockingModel(ModelStatus):
 
         host = SharedHost(self.supervisor, self._host.start)
         return jobs.batch(rows, keywords, self.defaults, host)
+
+    def dedupe(self, rows: Any, **keywords: Unpack[DedupeKeywords]) -> Any:
+        """Drops near-duplicates as `slotwise dedupe` does, and returns the rows that are kept."""
+        from slotwise.client import jobs
+
+        return jobs.dedupe(rows, keywords, SharedHost(self.supervisor, self._host.start))
 
     def embed(self, texts: str | Iterable[str], **keywords: Unpack[EmbedKeywords]) -> "Vectors":
         """A row for each text, or one vector for one text."""

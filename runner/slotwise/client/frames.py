@@ -8,7 +8,7 @@ import os
 import sys
 from abc import ABC, abstractmethod
 from array import array
-from collections.abc import Collection, Generator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from importlib import import_module
@@ -60,8 +60,8 @@ class CallerRows(ABC):
     def joined(self, lines: Iterable[Line], written: JobColumns) -> Any:
         """The rows that have a line, each with the columns that the job wrote in it."""
 
-    def remade(self, rows: Iterable[Row]) -> Any:
-        """Other rows, in the same form."""
+    def remade(self, rows: Iterable[Row], column_names: Callable[[], list[str]]) -> Any:
+        """Other rows, in the same form. `column_names` is for when there are none."""
         return [_decode(row.source) for row in rows]
 
 
@@ -131,6 +131,9 @@ class _TableRows(_MemoryRows):
     names: Sequence[Any]
 
     @abstractmethod
+    def __init__(self, table: Any) -> None: ...
+
+    @abstractmethod
     def _read(self, lines: Path) -> Any: ...
 
     @abstractmethod
@@ -152,11 +155,11 @@ class _TableRows(_MemoryRows):
         new = self._table(new_columns())
         return self._join(indexes, all_renamed, new)
 
-    def remade(self, rows: Iterable[Row]) -> Any:
-        return self._native(self._table(row.source + b"\n" for row in rows))
-
-    def _native(self, table: Any) -> Any:
-        return self._join([], {}, None) if table is None else table
+    def remade(self, rows: Iterable[Row], column_names: Callable[[], list[str]]) -> Any:
+        if (table := self._table(row.source + b"\n" for row in rows)) is not None:
+            return table
+        nulls = self._table([json_line(dict.fromkeys(column_names()))])
+        return type(self)(nulls)._join([], {}, None)
 
     def _table(self, lines: Iterable[bytes]) -> Any:
         with TemporaryDirectory() as folder:
@@ -215,10 +218,11 @@ class _DatasetRows(_TableRows):
         dataset = self._dataset.select(indexes, keep_in_memory=True).rename_columns(renamed)
         if new is None:
             return dataset
+        order = dict.fromkeys([*dataset.column_names, *new.column_names])
         dataset = dataset.remove_columns([n for n in new.column_names if n in dataset.column_names])
         for name in new.column_names:
             dataset = dataset.add_column(name, new.data.column(name))
-        return dataset
+        return dataset.select_columns(list(order))
 
 
 def _as_parquet(lines: Path) -> Path:
@@ -262,7 +266,7 @@ def _plain(value: Any) -> Any:
         return value.tolist()
     if isinstance(value, Mapping):
         return dict(value)
-    if isinstance(value, str):
+    if type(value).__str__ is not object.__str__:  # such as a path, or pandas's Period
         return str(value)
     raise TypeError(f"a value of type {type(value).__name__} cannot be given to a job")
 

@@ -26,3 +26,10 @@ class BatchKeywords(JobKeywords, OptionKeywords, total=False):
     schema: type | Mapping[str, Any] | None
     regex: str | None
     choices: Sequence[str] | None
+
+
+class DedupeKeywords(JobKeywords, total=False):
+    column: Required[str]
+    threshold: float
+    mark: bool
+    truncate: bool

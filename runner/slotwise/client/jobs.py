@@ -9,6 +9,7 @@ from concurrent.futures import Future
 from contextlib import closing
 from dataclasses import replace
 from functools import partial
+from itertools import takewhile
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Annotated, Any, TypeVar
@@ -63,6 +64,13 @@ class _RecipeFields(Struct):
     append_to: str | None = None
 
 
+class _DedupeFields(Struct):
+    column: str
+    threshold: float = 0.95
+    mark: bool = False
+    truncate: bool = False
+
+
 def batch(
     rows: object, keywords: Mapping[str, Any], defaults: ModelDefaults, host: SharedHost
 ) -> Any:
@@ -89,22 +97,50 @@ def batch(
     )
 
 
+def dedupe(rows: object, keywords: Mapping[str, Any], host: SharedHost) -> Any:
+    from slotwise.jobs.dedupe import DEDUPE_FIELDS, DedupedOutput, DedupeTask  # loads numpy
+
+    left = {name: value for name, value in keywords.items() if value is not None}
+    how, fields = _take(left, _JobFields), _take(left, _DedupeFields)
+    if left:
+        raise refusal(min(left), "there is no such keyword")
+    task, own = DedupeTask(**asdict(fields), progress=how.progress), caller_rows(rows)
+
+    def collect(job: Job) -> Any:
+        assert isinstance(job.output, DedupedOutput)
+        lines = takewhile(lambda line: line[0] <= job.tally.total, job.output.lines())
+        return own.joined(lines, JobColumns(DEDUPE_FIELDS))
+
+    more = how.for_run_job() | {"open_output": task.open_output, "collect": collect}
+    source = _stoppable(own.source, host)
+    return run_job(source, task=task, make_answerer=task.answerer, host=host, **more)
+
+
 def select(
     rows: object,
     query: str,
     *,
     output: str | os.PathLike[str] | None = None,
     overwrite: bool = False,
+    progress: bool = True,
 ) -> Any:
     """Runs DuckDB's SQL over the table `input`. The result has the form that `rows` has."""
-    from slotwise.jobs import select as sql
+    from slotwise.jobs import select as sql  # loads duckdb
+    from slotwise.jobs.formats.sql import connect
 
     own = caller_rows(rows)
     with TemporaryDirectory() as folder:
+
+        def column_names() -> list[str]:
+            """With no rows, only Parquet tells them."""
+            sql.select(own.source, query, empty := Path(folder, "rows.parquet"), progress=False)
+            with connect() as database:
+                return database.read_parquet(str(empty)).columns
+
         target = Path(folder, "rows.jsonl") if output is None else Path(output).expanduser()
-        sql.select(own.source, query, target, overwrite)
+        sql.select(own.source, query, target, overwrite, progress and output is not None)
         with closing(read_rows(target)) as selected:
-            return own.remade(selected)
+            return own.remade(selected, column_names)
 
 
 async def off_loop(supervisor: Supervisor, job: Callable[[SharedHost], T]) -> T:

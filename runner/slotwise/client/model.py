@@ -21,7 +21,7 @@ from msgspec.structs import replace
 from slotwise.client import schemas, vectors
 from slotwise.client.answer import Answer, Parser, PromptError, T, parsed
 from slotwise.client.inputs import PromptLike, PromptReader, check_many, checked
-from slotwise.client.job_keywords import BatchKeywords
+from slotwise.client.job_keywords import BatchKeywords, DedupeKeywords
 from slotwise.client.keywords import EmbedKeywords, Keywords, PromptKeywords
 from slotwise.client.options import given_options
 from slotwise.request.defaults import NO_DEFAULTS, ModelDefaults
@@ -133,6 +133,12 @@ class Model(ModelStatus):
         return await jobs.off_loop(
             self.supervisor, partial(jobs.batch, rows, keywords, self.defaults)
         )
+
+    async def dedupe(self, rows: Any, **keywords: Unpack[DedupeKeywords]) -> Any:
+        """Drops near-duplicates as `slotwise dedupe` does, and returns the rows that are kept."""
+        from slotwise.client import jobs
+
+        return await jobs.off_loop(self.supervisor, partial(jobs.dedupe, rows, keywords))
 
     async def embed(
         self, texts: str | Iterable[str], **keywords: Unpack[EmbedKeywords]
