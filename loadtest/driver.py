@@ -61,7 +61,7 @@ class InstantRunner:
     def send(self, command: Command) -> None:
         asyncio.get_running_loop().call_soon(self._answer, command)
 
-    def _answer(self, command: Command) -> None:
+    def _answer(self, command: object) -> None:
         assert isinstance(command, Submit)
         self._receive(Accepted(command.id, _PROMPT, 0, _READY.window, 0))
         self._receive(Started(command.id, 0))

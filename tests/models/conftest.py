@@ -1,7 +1,7 @@
 import pytest
 from huggingface_hub import constants
 
-from slotwise.models.convert.source import Source
+from slotwise.models.convert.source import SourceFolder
 from slotwise.models.convert.write import Conversion
 from slotwise.models.progress import no_progress
 from tests.hub import running_hub
@@ -31,7 +31,7 @@ def convert(tmp_path):
     """Converts a repo's files. They are left in `tmp_path / "source"`."""
 
     def run(files, progress=no_progress, quant="Q8_0"):
-        source = Source(write_files(tmp_path / "source", files), "org/tiny")
+        source = SourceFolder(write_files(tmp_path / "source", files), "org/tiny")
         target = tmp_path / f"out/tiny-{quant}.gguf"
         Conversion.of(source).write(target, progress, quant)
         return target

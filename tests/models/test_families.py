@@ -6,7 +6,7 @@ import pytest
 
 from slotwise.models.convert import weights as weights_module
 from slotwise.models.convert.families import FAMILIES
-from slotwise.models.convert.source import Source
+from slotwise.models.convert.source import SourceFolder
 from slotwise.models.convert.write import Conversion
 from slotwise.models.download import download
 from slotwise.models.header import check_model
@@ -252,7 +252,9 @@ REFUSALS = {
 @pytest.mark.parametrize("cause", REFUSALS)
 def test_refusals_need_no_weights(tmp_path, cause):
     with pytest.raises(SlotwiseError, match=cause) as caught:
-        Conversion.of(Source(write_files(tmp_path, REFUSALS[cause].small_files()), "org/tiny"))
+        Conversion.of(
+            SourceFolder(write_files(tmp_path, REFUSALS[cause].small_files()), "org/tiny")
+        )
     assert caught.value.code == ErrorCode.BAD_MODEL
 
 

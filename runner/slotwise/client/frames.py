@@ -266,7 +266,8 @@ def _plain(value: Any) -> Any:
         return value.tolist()
     if isinstance(value, Mapping):
         return dict(value)
-    if type(value).__str__ is not object.__str__:  # such as a path, or pandas's Period
+    # It has a text of its own, as a path or pandas's Period has.
+    if any("__str__" in vars(kind) for kind in type(value).__mro__[:-1]):
         return str(value)
     raise TypeError(f"a value of type {type(value).__name__} cannot be given to a job")
 

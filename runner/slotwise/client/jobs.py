@@ -111,7 +111,7 @@ def dedupe(rows: object, keywords: Mapping[str, Any], host: SharedHost) -> Any:
         lines = takewhile(lambda line: line[0] <= job.tally.total, job.output.lines())
         return own.joined(lines, JobColumns(DEDUPE_FIELDS))
 
-    more = how.for_run_job() | {"open_output": task.open_output, "collect": collect}
+    more: dict[str, Any] = how.for_run_job() | {"open_output": task.open_output, "collect": collect}
     source = _stoppable(own.source, host)
     return run_job(source, task=task, make_answerer=task.answerer, host=host, **more)
 

@@ -124,18 +124,20 @@ def _perform(task: ChildTask, progress: Progress) -> Path:
 
         return (download if isinstance(task, Download) else download_adapter)(task.name, progress)
 
-    from slotwise.models.convert.source import Source
+    from slotwise.models.convert.source import SourceFolder
 
     folder, target = Path(task.folder), Path(task.target)
     if isinstance(task, Convert):
         from slotwise.models.convert.write import Conversion
         from slotwise.models.quantize import write_quant
 
-        write_quant(Conversion.of(Source(folder, task.folder)), target, task.quant, progress)
+        write_quant(Conversion.of(SourceFolder(folder, task.folder)), target, task.quant, progress)
     else:
         from slotwise.models.convert.lora import convert_adapter
 
-        convert_adapter(Source(folder, task.name), read_header(Path(task.base)), target, progress)
+        convert_adapter(
+            SourceFolder(folder, task.name), read_header(Path(task.base)), target, progress
+        )
     return target
 
 

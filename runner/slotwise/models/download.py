@@ -116,14 +116,14 @@ def _download_and_convert(
     ):
         return old
 
-    from slotwise.models.convert.source import Source, small_files
+    from slotwise.models.convert.source import SourceFolder, small_files
     from slotwise.models.convert.weights import weight_files
     from slotwise.models.convert.write import Conversion
     from slotwise.models.quantize import write_quant
 
     _require(repo, ("config.json",))
     small = [repo.download(file) for file in small_files(repo.files)]
-    source = Source(small[0].parent, repo.name)
+    source = SourceFolder(small[0].parent, repo.name)
     conversion = Conversion.of(source)
     weights = tuple(weight_files(source))
     _require(repo, weights)

@@ -15,7 +15,7 @@ from gguf import GGUFWriter
 from msgspec import Meta
 from numpy.typing import NDArray
 
-from slotwise.models.convert.source import Source
+from slotwise.models.convert.source import SourceFolder
 
 Count = Annotated[int, Meta(ge=1, lt=2**31)]
 Positive = Annotated[float, Meta(gt=0, le=1e30)]
@@ -93,7 +93,7 @@ class Config(msgspec.Struct, frozen=True, kw_only=True):
 
 @dataclass(frozen=True)
 class ModelSpec:
-    source: Source
+    source: SourceFolder
     family: Family
     config: Config
     purpose: Purpose

@@ -9,7 +9,7 @@ from slotwise.models.convert.config import Family, ModelSpec, Purpose
 from slotwise.models.convert.decoder import DecoderConfig, ExpertsConfig, GemmaConfig
 from slotwise.models.convert.encoder import EncoderConfig, RobertaConfig
 from slotwise.models.convert.pooling import MODULES, USE_ANOTHER_EMBEDDER
-from slotwise.models.convert.source import Source
+from slotwise.models.convert.source import SourceFolder
 
 _QKV = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj")
 _ATTENTION = ("input_layernorm", *_QKV, "self_attn.o_proj", "post_attention_layernorm")
@@ -154,7 +154,7 @@ class _Kind(msgspec.Struct):
     is_causal: bool | None = None
 
 
-def read_model(source: Source) -> ModelSpec:
+def read_model(source: SourceFolder) -> ModelSpec:
     fields = source.read("config.json", dict[str, Any])
     kind = source.parse("config.json", fields, _Kind)
     family, purpose = _recognise(source, kind)
@@ -173,7 +173,7 @@ def read_model(source: Source) -> ModelSpec:
     return model
 
 
-def _recognise(source: Source, kind: _Kind) -> tuple[Family, Purpose]:
+def _recognise(source: SourceFolder, kind: _Kind) -> tuple[Family, Purpose]:
     family = FAMILIES.get(_MULTIMODAL.get(kind.model_type, kind.model_type))
     classes = family.classes if family else {}
     saved_as = (kind.architectures or [*classes, kind.model_type])[0]

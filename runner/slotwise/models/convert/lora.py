@@ -18,7 +18,7 @@ from slotwise.models import adapter
 from slotwise.models.adapter import EMBEDDING, MERGE_IT, PEFT_CONFIG, PEFT_WEIGHTS
 from slotwise.models.cache import CONVERTER_VERSION, locked, replacing
 from slotwise.models.convert.families import ARCHITECTURES
-from slotwise.models.convert.source import Source
+from slotwise.models.convert.source import SourceFolder
 from slotwise.models.convert.tensors import bare_name, gguf_name, gguf_rows
 from slotwise.models.convert.weights import StoredTensor, read_tensors
 from slotwise.models.header import Header
@@ -86,7 +86,7 @@ class _Matrix(NamedTuple):
         return self.stored.shape[::-1] if self.is_transposed else self.stored.shape
 
 
-def convert_adapter(source: Source, base: Header, target: Path, progress: Progress) -> None:
+def convert_adapter(source: SourceFolder, base: Header, target: Path, progress: Progress) -> None:
     config = _read_config(source)
     if base.architecture not in ARCHITECTURES:
         cause = f"is a PEFT folder, which slotwise cannot convert for a {base.architecture} model"
@@ -118,7 +118,7 @@ def convert_adapter(source: Source, base: Header, target: Path, progress: Progre
         writer.close()
 
 
-def _read_config(source: Source) -> _PeftConfig:
+def _read_config(source: SourceFolder) -> _PeftConfig:
     fields: dict[str, Any] = source.read(PEFT_CONFIG, dict[str, Any])
     config = source.parse(PEFT_CONFIG, fields, _PeftConfig)
     used = [words for field, words in _UNSUPPORTED.items() if fields.get(field)]
@@ -143,7 +143,7 @@ def _read_config(source: Source) -> _PeftConfig:
     return config
 
 
-def _matrices(source: Source, base: Header, recorded: str) -> list[_Matrix]:
+def _matrices(source: SourceFolder, base: Header, recorded: str) -> list[_Matrix]:
     weights = {tensor.name: tensor.shape for tensor in base.tensors}
     matrices = []
     for name, stored in sorted(read_tensors(source, PEFT_WEIGHTS).items()):
@@ -169,7 +169,7 @@ def _matrices(source: Source, base: Header, recorded: str) -> list[_Matrix]:
 
 
 def _values(
-    source: Source, config: _PeftConfig, matrix: _Matrix, base: Header
+    source: SourceFolder, config: _PeftConfig, matrix: _Matrix, base: Header
 ) -> NDArray[np.float32]:
     values = np.concatenate(list(matrix.stored.chunks(1)))
     if matrix.half == "b":

@@ -7,7 +7,7 @@ import msgspec
 from gguf import GGUFWriter, PoolingType
 
 from slotwise.models.convert.config import ModelSpec, Purpose
-from slotwise.models.convert.source import Source
+from slotwise.models.convert.source import SourceFolder
 
 MODULES = "modules.json"
 # A GGUF that others made of such a model usually lacks the same step, and says nothing.
@@ -112,7 +112,7 @@ def read_pooling(model: ModelSpec) -> Pooling:
     return Pooling(kind, window, inputs.do_lower_case, prompts, default_prompt)
 
 
-def _pooling_type(source: Source, file: str, has_default_prompt: bool) -> PoolingType:
+def _pooling_type(source: SourceFolder, file: str, has_default_prompt: bool) -> PoolingType:
     fields = source.read(file, dict[str, Any])
     config = source.parse(file, fields, _PoolingConfig)
     modes = config.pooling_mode or [

@@ -9,7 +9,7 @@ from gguf import GGUFWriter, RopeScalingType
 from numpy.typing import NDArray
 
 from slotwise.models.convert.config import Count, Positive
-from slotwise.models.convert.source import Source
+from slotwise.models.convert.source import SourceFolder
 
 
 class RopeConfig(msgspec.Struct, frozen=True):
@@ -50,7 +50,7 @@ class RopeConfig(msgspec.Struct, frozen=True):
 
 
 def read_rope(
-    source: Source, given: dict[str, Any], defaults: dict[str, Any], types: tuple[str, ...]
+    source: SourceFolder, given: dict[str, Any], defaults: dict[str, Any], types: tuple[str, ...]
 ) -> RopeConfig:
     """`types` are the kinds of scaling that libllama reproduces for this family."""
     fields = defaults | {"rope_type": given.get("type") or "default"}

@@ -39,7 +39,7 @@ def small_files(files: Collection[str]) -> list[str]:
 
 
 @dataclass(frozen=True)
-class Source:
+class SourceFolder:
     folder: Path
     name: str  # As the user knows it: a repo, or the folder.
 

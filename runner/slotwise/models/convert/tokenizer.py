@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal, NamedTuple
 
 import msgspec
 
-from slotwise.models.convert.source import Source
+from slotwise.models.convert.source import SourceFolder
 
 Step = dict[str, Any]
 TokenId = Annotated[int, msgspec.Meta(ge=0)]
@@ -184,7 +184,7 @@ class _Overrides(msgspec.Struct):
     do_lower_case: bool | None = None
     tokenizer_class: str | None = None
 
-    def apply(self, source: Source, tokenizer: TokenizerJson) -> None:
+    def apply(self, source: SourceFolder, tokenizer: TokenizerJson) -> None:
         known = {token.id for token in tokenizer.added_tokens}
         for token_id, fields in (self.added_tokens_decoder or {}).items():
             if token_id not in known and token_id >= len(tokenizer.model.vocab):
@@ -196,7 +196,7 @@ class _Overrides(msgspec.Struct):
             normalizer["lowercase"] = self.do_lower_case
 
 
-def read_tokenizer(source: Source, overrides: bool) -> tuple[TokenizerJson, Splitter]:
+def read_tokenizer(source: SourceFolder, overrides: bool) -> tuple[TokenizerJson, Splitter]:
     if not source.has("tokenizer.json"):
         raise source.unsupported(
             "it has no tokenizer.json",

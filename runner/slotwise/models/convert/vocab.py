@@ -11,7 +11,7 @@ from gguf import GGUFWriter, SpecialVocab, TokenType
 from slotwise.models.convert.config import ModelSpec, Purpose
 from slotwise.models.convert.encoder import EncoderConfig
 from slotwise.models.convert.pooling import USE_ANOTHER_EMBEDDER
-from slotwise.models.convert.source import Source
+from slotwise.models.convert.source import SourceFolder
 from slotwise.models.convert.tokenizer import Splitter, TokenizerJson, read_tokenizer
 
 ChatTemplate = str | list[dict[str, str]]
@@ -111,7 +111,7 @@ def read_vocab(model: ModelSpec, lowercases: bool = False) -> Vocab:
     return Vocab(tokenizer, splitter, tokens, types, special, _chat_template(source, settings))
 
 
-def _chat_template(source: Source, settings: _TokenizerConfig) -> ChatTemplate | None:
+def _chat_template(source: SourceFolder, settings: _TokenizerConfig) -> ChatTemplate | None:
     if source.has("chat_template.jinja"):
         return (source.folder / "chat_template.jinja").read_text("utf-8", errors="replace")
     if settings.chat_template or not source.read("config.json", dict).get("text_config"):
@@ -177,7 +177,7 @@ def _adds_bos_and_eos(tokenizer: TokenizerJson, settings: _TokenizerConfig) -> t
 
 
 def _token_table(
-    source: Source, tokenizer: TokenizerJson, splitter: Splitter, size: int
+    source: SourceFolder, tokenizer: TokenizerJson, splitter: Splitter, size: int
 ) -> tuple[list[str], list[TokenType]]:
     model, algorithm = tokenizer.model, splitter.algorithm
     if isinstance(model.vocab, list):

@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
-from slotwise.models.convert.source import INDEX, SINGLE, Source
+from slotwise.models.convert.source import INDEX, SINGLE, SourceFolder
 from slotwise.models.convert.tensors import bare_name
 
 CHUNK_VALUES = 1 << 20
@@ -54,7 +54,7 @@ class StoredTensor:
                 yield raw.astype(np.float32, copy=False).reshape(-1, *self.shape[1:])
 
 
-def weight_files(source: Source) -> list[str]:
+def weight_files(source: SourceFolder) -> list[str]:
     if source.has(SINGLE) or not source.has(INDEX):
         return [SINGLE]
     files = sorted(set(source.read(INDEX, _Index).weight_map.values()))
@@ -63,7 +63,7 @@ def weight_files(source: Source) -> list[str]:
     return files
 
 
-def read_weights(source: Source) -> dict[str, StoredTensor]:
+def read_weights(source: SourceFolder) -> dict[str, StoredTensor]:
     """The whole model, by bare names, with a tensor of its own for each matrix of each expert."""
     weights: dict[str, StoredTensor] = {}
     for file in weight_files(source):
@@ -88,7 +88,7 @@ def _each_expert(name: str, fused: StoredTensor) -> Iterator[tuple[str, StoredTe
             yield f"{prefix}.{expert}.{part}.weight", matrix.rows(start, start + step)
 
 
-def read_tensors(source: Source, file: str) -> dict[str, StoredTensor]:
+def read_tensors(source: SourceFolder, file: str) -> dict[str, StoredTensor]:
     if not source.has(file):
         raise source.damaged(file, "is missing")
     path = source.folder / file

@@ -15,7 +15,7 @@ from slotwise.models.cache import CONVERTED_QUANT, CONVERTER_VERSION, locked, re
 from slotwise.models.convert.config import ModelSpec, Purpose, TensorSpec
 from slotwise.models.convert.families import read_model
 from slotwise.models.convert.pooling import Pooling, read_pooling
-from slotwise.models.convert.source import Source
+from slotwise.models.convert.source import SourceFolder
 from slotwise.models.convert.tensors import bare_name, gguf_name, gguf_rows
 from slotwise.models.convert.vocab import Vocab, read_vocab
 from slotwise.models.convert.weights import StoredTensor, read_weights
@@ -43,7 +43,7 @@ class Conversion:
     pooling: Pooling | None
 
     @classmethod
-    def of(cls, source: Source) -> "Conversion":
+    def of(cls, source: SourceFolder) -> "Conversion":
         """Refuses whatever can be refused without the weights."""
         model = read_model(source)
         if model.purpose is Purpose.GENERATE:
