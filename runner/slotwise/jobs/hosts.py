@@ -25,8 +25,8 @@ class JobModel(Protocol):
     def replicas(self) -> int: ...
 
     @property
-    def stats(self) -> Stats | None:
-        """Since the job began. None where the runners' counts include the work of others."""
+    def stats(self) -> Stats:
+        """Since the job began. A count that is not known is 0."""
 
     async def generate(self, prompt: Prompt, options: Options) -> RequestOutput: ...
 
@@ -50,7 +50,7 @@ class LocalModel:
     """A model whose supervisor is in this process."""
 
     def __init__(self, supervisor: Supervisor) -> None:
-        self.supervisor, self._before = supervisor, supervisor.stats
+        self.supervisor = supervisor
 
     @property
     def info(self) -> Ready:
@@ -63,11 +63,7 @@ class LocalModel:
 
     @property
     def stats(self) -> Stats:
-        now, before = self.supervisor.stats, self._before
-        return Stats(
-            generated_tokens=now.generated_tokens - before.generated_tokens,
-            decode_s=now.decode_s - before.decode_s,
-        )
+        return self.supervisor.stats
 
     async def generate(self, prompt: Prompt, options: Options) -> RequestOutput:
         with self.supervisor.submit(prompt, options) as stream:
@@ -81,6 +77,17 @@ class LocalModel:
 
     async def detokenize(self, ids: list[int]) -> str:
         return await self.supervisor.detokenize(ids)
+
+
+class _SharedModel(LocalModel):
+    def __init__(self, supervisor: Supervisor) -> None:
+        super().__init__(supervisor)
+        self._tokens_before = supervisor.stats.generated_tokens
+
+    @property
+    def stats(self) -> Stats:
+        """Good enough to show progress. The model's time may be that of other callers."""
+        return Stats(generated_tokens=self.supervisor.stats.generated_tokens - self._tokens_before)
 
 
 @dataclass(frozen=True)
@@ -99,7 +106,7 @@ class SharedHost:
 
     @contextmanager
     def running(self) -> Iterator[tuple[JobModel, Start]]:
-        yield LocalModel(self.supervisor), self.start
+        yield _SharedModel(self.supervisor), self.start
 
 
 def check_not_model(output: Path, model_path: Path) -> None:

@@ -90,7 +90,7 @@ class JobReport(logging.Handler):
         self._job, self._tally, self._log = job, job.tally, log
         self._done_before = job.tally.done
         self._elapsed_s = self._runner_s = self._decode_s = 0.0
-        self._shown_errors, self._knows_model_time = 0, False
+        self._shown_errors = 0
 
     def __enter__(self) -> Self:
         if self._log:
@@ -119,7 +119,7 @@ class JobReport(logging.Handler):
 
     def follow(self, work: Future[None], model: JobModel) -> None:
         """Shows progress until the work ends, and raises what it raised."""
-        info, self._knows_model_time = model.info, model.stats is not None
+        info = model.info
         pool = f", pool {info.pool:,}, slots {info.slots}" if info.pool else ""
         self._say(f"Loaded: window {info.window:,}{pool}.")
         if waiting := self._job.output.waiting_path:
@@ -141,9 +141,8 @@ class JobReport(logging.Handler):
                 self._elapsed_s += passed_s
                 self._runner_s += passed_s * max(1, model.replicas)
                 self._show_errors()
-                stats = model.stats
-                self._decode_s = stats.decode_s if stats else 0
-                state = self._state(stats.generated_tokens if stats else 0, model.replicas)
+                self._decode_s = model.stats.decode_s
+                state = self._state(model.stats.generated_tokens, model.replicas)
                 bar.update(task, completed=self._tally.done, description=state, refresh=True)
                 if in_notebook:  # rich's bar would need ipywidgets
                     print(f"\r{state:<{_NOTEBOOK_WIDTH}}", end="", file=sys.stderr, flush=True)
@@ -174,7 +173,7 @@ class JobReport(logging.Handler):
             self._say(
                 f"{tally.prompt_tokens:,} prompt tokens and {tally.completion_tokens:,} generated "
                 f"in {self._elapsed_s:,.1f} s: {self._speed(tally.completion_tokens)}"
-                + (f"{share}." if self._knows_model_time else ".")
+                + (f"{share}." if self._decode_s else ".")
                 + (f" Seed {seed}." if seed is not None else "")
                 + (f" Retries: {tally.retries:,}." if tally.retries else "")
             )
@@ -191,7 +190,8 @@ class JobReport(logging.Handler):
             parts.append(f"{failed:,} failed")
         # The runner's count includes the rows in flight, but it lags by up to a second.
         tokens = max(generated_tokens, tally.completion_tokens)
-        parts.append(self._speed(tokens))
+        if tokens or tally.prompt_tokens:
+            parts.append(self._speed(tokens))
         if runners != 1:
             parts.append(f"{runners} runners")
         # An attempt that is retried has made tokens, and ended no row.

@@ -22,7 +22,7 @@ from slotwise.request.defaults import ModelDefaults
 from slotwise.request.openai import HttpError, Json, error_status
 from slotwise.supervisor.output import RequestOutput
 from slotwise_protocol.errors import ErrorCode, SlotwiseError, refusal
-from slotwise_protocol.messages import Embedded
+from slotwise_protocol.messages import Embedded, Stats
 from slotwise_protocol.request import Options, Prompt, Text, Tokens
 
 log = logging.getLogger(__name__)
@@ -89,7 +89,7 @@ class ServerHost:
 
 
 class ServedModel:
-    stats = None
+    stats = Stats()  # the server's own include the work of others
 
     def __init__(self, host: ServerHost, session: aiohttp.ClientSession) -> None:
         self._host, self._session, self._description = host, session, host.description
