@@ -115,8 +115,10 @@ def test_a_broken_row_stops_it(run, tmp_path):
     assert list(tmp_path.iterdir()) == [tmp_path / "in.jsonl"]
 
 
-def test_no_rows_are_a_result(run):
-    assert run([{"a": 1}], "FROM input WHERE a > 1") == []
+def test_no_rows_are_a_result(run, tmp_path):
+    for _ in range(2):
+        assert run([{"a": 1}], "FROM input WHERE a > 1") == []
+        (tmp_path / "out.jsonl").unlink()
     assert run([{"a": 1}], "FROM input WHERE a > 1", "out.csv").read_text() == '\ufeff"a"\n'
 
 

@@ -10,7 +10,7 @@ from tests.jobs.bench import Bench, said
 from tests.jobs.test_formats import values
 
 FORMULAS = ["=1+1", "+A1", "-2+3", "@SUM(A1)", "\t=1", " =1", "- a list\n- goes on"]
-OTHERS = ["'=1", "'tis", "-3", "007", "#N/A", 'é, "a";\tb', "\x1b[0m\0\uffff", "_x001B_", "_x0041_"]
+OTHERS = ["'=1", "'tis", "-3", "007", "#N/A", 'é, "a";\tb', "\x1b[0m\0\uffff", "_x001B_", "_x000D_"]
 
 
 async def echo(text, options):

@@ -37,7 +37,7 @@ def select(
         with closing(ReadProgress(source.name, progress)) as reading:
             staged = stage(reading.counting(source), query.columns, folder)
         origin = sha256(f"{staged.digest}\0{sql}".encode()).hexdigest()
-        if origin == present and not overwrite:
+        if origin == present and target.exists():
             say(f"Nothing to run: {target} was made from this input and query.")
             return
         draft = folder / f"draft{target.suffix}"

@@ -24,6 +24,7 @@ MAX_ROWS, _MAX_COLUMNS, _MAX_CELL_CHARS, _MAX_DIGITS = 1_048_575, 16_384, 32_767
 # What XML cannot hold is spelled as in _x001B_, and so is the _ of text that looks like that.
 _UNWRITABLE = re.compile(r"[\x00-\x08\x0b-\x1f\ufffe\uffff]|_(?=x[0-9a-fA-F]{4})")
 _SPELLED = re.compile(r"_x(00[01][0-9A-F]|FFF[EF]|005F)_")
+_SPELLED_CR = re.compile(r"(?<!_x005F)_x000[dD]_\n?")
 
 
 def read_xlsx(path: Path, wanted: Collection[str]) -> Iterator[Row]:
@@ -103,7 +104,7 @@ def _text(cell: Any) -> str:
         case date() | time() as value:
             return value.isoformat()
         case value:
-            return re.sub(r"_x000[dD]_\n?", "\n", str(value))  # Excel's spelling of CR
+            return _SPELLED_CR.sub("\n", str(value))
 
 
 def write_xlsx(lines: Path, target: Path, types: Mapping[str, Shape] = {}) -> None:
