@@ -16,6 +16,7 @@ import pytest
 
 import slotwise
 from slotwise import SlotwiseError
+from slotwise.request.schemas import schema_text
 from tests.cli import command
 from tests.cli.command import read_rows, write_rows
 from tests.waiting import block_until
@@ -117,7 +118,7 @@ def test_python_and_the_shell_resume_each_other(blocking, tiny_model, tmp_path):
     source = write_rows(tmp_path / "in.jsonl", [{"prompt": f"row {at}"} for at in range(6)])
     how = {"output": (output := tmp_path / "out.jsonl"), "schema": Verdict, "max_tokens": 200}
     first = blocking.batch(source, limit=2, **how)
-    schema = json.loads(slotwise.client.schemas.schema_text(Verdict))
+    schema = json.loads(schema_text(Verdict))
     flags = "--schema", json.dumps(schema, indent=2), "--max-tokens", 200, "--limit", 4
     done = command.slotwise("batch", tiny_model(), source, "-o", output, *flags)
     assert "Resuming: 2 of 4" in done.stderr

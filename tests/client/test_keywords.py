@@ -4,7 +4,7 @@ from typing import get_args, get_type_hints
 
 import pytest
 
-from slotwise.client.keywords import ChatKeywords, OptionKeywords, SettingsKeywords
+from slotwise.request.keywords import ChatKeywords, OptionKeywords, SettingsKeywords
 from slotwise.settings import Settings
 from slotwise_protocol.request import Chat, Options
 

@@ -8,7 +8,7 @@ import pytest
 from msgspec import Struct
 
 from slotwise import AnswerError, ErrorCode, PromptError, SlotwiseError
-from slotwise.client.schemas import schema_text
+from slotwise.request.schemas import schema_text
 
 Colour = Literal["red", "blue"]
 # Random weights would as soon write white space as go on.

@@ -5,8 +5,8 @@ import pytest
 
 from slotwise import SlotwiseError
 from slotwise.client.answer import Choice
-from slotwise.client.inputs import PromptReader
 from slotwise.request.defaults import NO_DEFAULTS
+from slotwise.request.inputs import PromptReader
 from slotwise_protocol.request import Chat, Message, Text, Tokens, Tool, ToolCall
 
 USER = Message("user", "hi")

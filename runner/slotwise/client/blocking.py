@@ -10,13 +10,13 @@ from typing import TYPE_CHECKING, Any, Generic, Literal, Self, Unpack, overload
 
 from slotwise.client.answer import Answer, PromptError, T
 from slotwise.client.host import LoopThread, result
-from slotwise.client.inputs import PromptLike, check_many
 from slotwise.client.job_keywords import BatchKeywords, DedupeKeywords
-from slotwise.client.keywords import EmbedKeywords, Keywords, PromptKeywords
 from slotwise.client.model import ModelStatus, PreparedRequest, Prompts, Schema, Stream
 from slotwise.client.vectors import InputKeywords
 from slotwise.jobs.hosts import SharedHost
 from slotwise.request.flight import Flight
+from slotwise.request.inputs import PromptLike, check_many
+from slotwise.request.keywords import EmbedKeywords, Keywords, PromptKeywords
 from slotwise.request.vectors import RankedDocument
 from slotwise_protocol.messages import Delta
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from os import PathLike
 from typing import Any, Required, TypedDict
 
-from slotwise.client.keywords import OptionKeywords
+from slotwise.request.keywords import OptionKeywords
 
 
 class JobKeywords(TypedDict, total=False):

@@ -21,7 +21,6 @@ from msgspec import Meta, Struct
 from msgspec.structs import asdict
 
 from slotwise.client.frames import JobColumns, caller_rows
-from slotwise.client.inputs import builtin
 from slotwise.client.options import given_options
 from slotwise.jobs.chaining import FIELDS
 from slotwise.jobs.formats import read_rows
@@ -34,6 +33,7 @@ from slotwise.jobs.recipe_task import RecipeTask
 from slotwise.jobs.rows import Row
 from slotwise.jobs.source import Source
 from slotwise.request.defaults import ModelDefaults
+from slotwise.request.inputs import builtin
 from slotwise.request.options import merge_options
 from slotwise.supervisor.supervisor import Supervisor
 from slotwise_protocol.errors import SlotwiseError, refusal

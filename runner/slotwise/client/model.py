@@ -18,14 +18,15 @@ from typing import TYPE_CHECKING, Any, Generic, Literal, Self, Unpack, overload
 import anyio
 from msgspec.structs import replace
 
-from slotwise.client import schemas, vectors
+from slotwise.client import vectors
 from slotwise.client.answer import Answer, Parser, PromptError, T, parsed
-from slotwise.client.inputs import PromptLike, PromptReader, check_many, checked
 from slotwise.client.job_keywords import BatchKeywords, DedupeKeywords
-from slotwise.client.keywords import EmbedKeywords, Keywords, PromptKeywords
 from slotwise.client.options import given_options
+from slotwise.request import schemas
 from slotwise.request.defaults import NO_DEFAULTS, ModelDefaults
 from slotwise.request.flight import Flight, In, Out
+from slotwise.request.inputs import PromptLike, PromptReader, check_many, checked
+from slotwise.request.keywords import EmbedKeywords, Keywords, PromptKeywords
 from slotwise.request.options import derived_seed, merge_options
 from slotwise.request.vectors import RankedDocument
 from slotwise.settings import Settings

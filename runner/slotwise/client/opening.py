@@ -9,13 +9,13 @@ import anyio
 
 from slotwise.client.blocking import BlockingModel
 from slotwise.client.host import LoopThread
-from slotwise.client.keywords import SettingsKeywords
 from slotwise.client.loading import read_settings
 from slotwise.client.model import Model, running
 from slotwise.models.installed import find
 from slotwise.models.progress import progress_lines
 from slotwise.models.resolve import resolve, resolve_model
 from slotwise.request.defaults import NO_DEFAULTS, ModelDefaults
+from slotwise.request.keywords import SettingsKeywords
 from slotwise.settings import Settings
 from slotwise_protocol.errors import SlotwiseError
 

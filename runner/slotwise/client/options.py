@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from slotwise.client import schemas
-from slotwise.client.inputs import builtin, checked
+from slotwise.request import schemas
+from slotwise.request.inputs import builtin, checked
 from slotwise.request.options import one_constraint
 from slotwise_protocol.request import JsonSchema, OneOf, Regex
 

@@ -5,9 +5,9 @@ from contextlib import aclosing
 from typing import TYPE_CHECKING, Any, TypedDict
 
 from slotwise.client.answer import PromptError
-from slotwise.client.inputs import builtin, check_many, checked
 from slotwise.request.defaults import ModelDefaults
 from slotwise.request.flight import Flight
+from slotwise.request.inputs import builtin, check_many, checked
 from slotwise.request.options import merge_options
 from slotwise.request.vectors import RankedDocument, embed_fields, ranking
 from slotwise.supervisor.supervisor import Supervisor

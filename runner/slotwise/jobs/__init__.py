@@ -1,5 +1,5 @@
 """Batch jobs: rows in, rows out.
 
-job, survey, agenda, journal and output know a kind of job only through task.py.
-There are two kinds: recipe_task (with recipe, prompts, template and chaining) and batch_lines.
+launch runs a job on a source of rows and a host of its model. It, job, survey, agenda, journal
+and output know a kind of job only through task.py.
 """

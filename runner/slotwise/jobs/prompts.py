@@ -8,12 +8,12 @@ from typing import Any, cast
 
 import msgspec
 
-from slotwise.client.inputs import PromptReader, checked
 from slotwise.jobs.chaining import earlier_error
 from slotwise.jobs.chats import Turn, as_turn, decode_value, listed, read_turns, without_nulls
 from slotwise.jobs.recipe import Recipe
 from slotwise.jobs.rows import Row, RowError, job_error
 from slotwise.jobs.template import Template, listing
+from slotwise.request.inputs import PromptReader, checked
 from slotwise.request.prompts import ToolEntry, build_prompt, read_tool_choice
 from slotwise_protocol.errors import SlotwiseError
 from slotwise_protocol.request import Chat, Message, Text

@@ -5,10 +5,10 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from slotwise.client.keywords import PromptKeywords, ToolLike
-from slotwise.client.schemas import description, schema_text
 from slotwise.request.defaults import NO_DEFAULTS, ModelDefaults
+from slotwise.request.keywords import PromptKeywords, ToolLike
 from slotwise.request.prompts import ChatMessage, FunctionSpec, build_prompt, read_chat
+from slotwise.request.schemas import description, schema_text
 from slotwise_protocol.errors import SlotwiseError, refusal
 from slotwise_protocol.request import Message, Prompt, Tokens, Tool
 
