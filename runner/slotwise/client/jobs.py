@@ -104,7 +104,7 @@ def dedupe(rows: object, keywords: Mapping[str, Any], host: SharedHost) -> Any:
     how, fields = _take(left, _JobFields), _take(left, _DedupeFields)
     if left:
         raise refusal(min(left), "there is no such keyword")
-    task, own = DedupeTask(**asdict(fields), progress=how.progress), caller_rows(rows)
+    task, own = DedupeTask(**asdict(fields)), caller_rows(rows)
 
     def collect(job: Job) -> Any:
         assert isinstance(job.output, DedupedOutput)

@@ -6,7 +6,7 @@ so another threshold embeds nothing again.
 
 from array import array
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, closing, nullcontext
+from contextlib import AbstractContextManager, closing
 from functools import partial
 from hashlib import blake2b, sha256
 from itertools import islice
@@ -20,7 +20,7 @@ from slotwise.jobs.duplicates import BLOCK_ROWS, DuplicateFinder
 from slotwise.jobs.embed_task import EmbedTask, RowEmbedding
 from slotwise.jobs.journal import Journal
 from slotwise.jobs.output import ConvertedOutput, Output, open_output
-from slotwise.jobs.progress import counted, repeating
+from slotwise.jobs.progress import counted
 from slotwise.jobs.rows import Line, Row, job_error, json_line
 
 DEDUPE_FIELDS = ("duplicate_of", "dedupe_error")
@@ -49,12 +49,11 @@ class DedupeTask(EmbedTask):
         window: int | None = None,
         threshold: float = 0.95,
         mark: bool = False,
-        progress: bool = True,
     ) -> None:
         if not 0 < threshold <= 1:
             raise job_error("--threshold is a cosine similarity, above 0 and at most 1")
         super().__init__(column, truncate, window)
-        self._kind = partial(DedupedOutput, threshold=threshold, mark=mark, progress=progress)
+        self._kind = partial(DedupedOutput, threshold=threshold, mark=mark)
 
     def open_output(self, source: Path | None, target: Path) -> AbstractContextManager[Output]:
         return open_output(source, target, self._kind)
@@ -69,11 +68,11 @@ class DedupeTask(EmbedTask):
 class DedupedOutput(ConvertedOutput):
     """Its lines are no copy of the journal's. They are written anew for each draft."""
 
-    def __init__(self, path: Path, threshold: float, mark: bool, progress: bool) -> None:
+    def __init__(self, path: Path, threshold: float, mark: bool) -> None:
         super().__init__(path, {"duplicate_of": "BIGINT"} if mark else {})
-        self._threshold, self._mark, self._progress = threshold, mark, progress
+        self._threshold, self._mark = threshold, mark
         self._originals = array("q")  # for each row, the position that it duplicates, or 0
-        self._failed = self._truncated = 0
+        self._total = self._failed = self._truncated = 0
 
     @property
     def waiting_path(self) -> None:
@@ -86,7 +85,7 @@ class DedupedOutput(ConvertedOutput):
         pass
 
     def publish(self, journal: Journal) -> None:
-        self._journal = journal
+        self._journal, self._total = journal, journal.last_position()
         super().publish(journal)
 
     def lines(self) -> Iterator[Line]:
@@ -100,6 +99,11 @@ class DedupedOutput(ConvertedOutput):
                 yield position, json_line(own_columns(row, fields) | fields)
             elif not original:
                 yield position, json_line(record.row)
+
+    def state(self) -> str:
+        if (done := len(self._originals)) < self._total:
+            return f"Comparing: {done:,}/{counted(self._total)}"
+        return super().state()
 
     def summary(self, rows: str) -> str:
         if not self._originals:
@@ -115,10 +119,7 @@ class DedupedOutput(ConvertedOutput):
     def _judged(self, journal: Journal) -> Iterator[tuple[int, _Record, int | None]]:
         """Each row's position and record, and the position that it duplicates."""
         if not self._originals:
-            total = counted(journal.last_position())
-            shown = repeating(lambda: f"Comparing: {len(self._originals):,}/{total}")
-            with shown if self._progress else nullcontext():
-                self._compare(journal)
+            self._compare(journal)
         records = map(_decode_record, journal.lines_after(0))
         for at, (record, original) in enumerate(zip(records, self._originals, strict=True), 1):
             yield at, record, original or None

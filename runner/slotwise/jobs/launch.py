@@ -4,7 +4,7 @@ import asyncio
 import threading
 from collections.abc import Awaitable, Callable, Iterator
 from concurrent.futures import Future
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +13,7 @@ import anyio
 from slotwise.jobs.hosts import JobModel, ModelHost, Start
 from slotwise.jobs.job import Job, OpenOutput
 from slotwise.jobs.output import open_output
-from slotwise.jobs.progress import JobReport, ReadProgress
+from slotwise.jobs.progress import JobReport, ReadProgress, repeating
 from slotwise.jobs.rows import job_error
 from slotwise.jobs.source import Source
 from slotwise.jobs.task import Answerer, Task
@@ -71,7 +71,8 @@ def run_job(
 
                 with started(start, answer_rows) as work:
                     report.follow(work, model)
-        job.finish()
+        with repeating(job.output.state) if progress else nullcontext():
+            job.finish()
         report.summary()
         return collect(job)
 

@@ -104,6 +104,10 @@ class Output:
     def publish(self, journal: Journal) -> None:
         """Called once every row is in. Lines need nothing more."""
 
+    def state(self) -> str:
+        """How far `publish` has come, for another thread to show."""
+        return f"Writing {self.path}"
+
     def summary(self, rows: str) -> str:
         """Where the job's rows, such as "3 rows", have gone."""
         return f"{rows} in {self.path}"

@@ -171,8 +171,9 @@ class JobReport(logging.Handler):
             share = f", {self._decode_s / self._runner_s:.1%} of the time in the model"
             seed = self._job.task.seed
             self._say(
-                f"{tally.prompt_tokens:,} prompt tokens and {tally.completion_tokens:,} generated "
-                f"in {self._elapsed_s:,.1f} s: {self._speed(tally.completion_tokens)}"
+                f"{tally.prompt_tokens:,} prompt tokens"
+                + (f" and {tally.completion_tokens:,} generated" if tally.completion_tokens else "")
+                + f" in {self._elapsed_s:,.1f} s: {self._speed(tally.completion_tokens)}"
                 + (f"{share}." if self._decode_s else ".")
                 + (f" Seed {seed}." if seed is not None else "")
                 + (f" Retries: {tally.retries:,}." if tally.retries else "")
