@@ -6,6 +6,7 @@ import sys
 from typing import Literal
 
 import anthropic
+import msgspec
 import openai
 import pytest
 from anthropic.types import ErrorResponse, Message, RawMessageStreamEvent
@@ -265,6 +266,18 @@ def test_a_cut_call_and_a_loop_are_no_whole_message(server):
     assert cut["stop_reason"] == loop["stop_reason"] == "max_tokens" and loop["repetition"]
 
 
+def test_a_job_s_call_has_the_limits_of_other_requests(server):
+    def call(identity, **question):
+        body = {"model": "poet", "identity": identity, "question": question}
+        return msgspec.msgpack.decode(server.request("POST", "/slotwise/v1/job", body).data)
+
+    labels = {"type": "one_of", "choices": list(map(str, range(1000)))}
+    options = {"n": 101, "constraint": labels, "probabilities": True}
+    identity = call(None, type="describe")["value"]["identity"]
+    reply = call(identity, type="generate", prompt={"type": "text", "text": "?"}, options=options)
+    assert (reply["status"], reply["problem"]["field"]) == (400, "probabilities")
+
+
 @pytest.mark.parametrize("route", BODIES)
 def test_labels_come_with_their_probabilities(server, route):
     reply = post(server, route, guided_choice=["yes", "no"], probabilities=True, think=False)[1]
@@ -296,6 +309,8 @@ REFUSALS = {
         "max_output_tokens": {"max_output_tokens": 0},
         "include": {"include": ["message.output_text.logprobs"]},
         "n": {"n": 2},
+        "system": {"system": "Be brief."},
+        "messages": {"messages": ASK},
         "mirostat": {"mirostat": 2},
     },
     MESSAGES: {

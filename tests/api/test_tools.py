@@ -7,6 +7,8 @@ import ollama
 import openai
 import pytest
 
+from slotwise.api.responses import arguments_or_text
+from slotwise.jobs.rows import json_line
 from tests.api.reciting_model import write_reciting_model
 from tests.server import serving
 
@@ -147,3 +149,25 @@ def test_max_thinking_is_a_field_of_both_dialects(server, chat):
         fields["options"]["num_predict"] = 30
         reply = httpx.post(f"{server.url}/api/chat", json=ask | fields).json()
         assert reply["message"]["thinking"] == "Two"
+
+
+@pytest.mark.parametrize(
+    "field", ["reasoning_budget_tokens", "thinking_budget_tokens", "thinking_token_budget"]
+)
+def test_other_servers_names_limit_the_thinking(chat, field):
+    assert chat(extra_body={field: 1})[0].message.reasoning.strip() == "Two"
+    assert chat(extra_body={field: -1})[0].message.reasoning == "Two cities."
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_ollama_s_labels_come_with_their_probabilities(server, stream):
+    body = {"messages": ASK, "choice": ["yes", "no"], "think": False, "stream": stream}
+    for asked in {"probabilities": True}, {"options": {"probabilities": True}}:
+        last = server.request("POST", "/api/chat", body | asked).data.splitlines()[-1]
+        shares = json.loads(last)["probabilities"]
+        assert shares["yes"] + shares["no"] == pytest.approx(1)
+
+
+def test_arguments_keep_their_numbers_and_fit_on_one_line():
+    assert json_line(arguments_or_text("f", '{"a": [\n1e999,\n2]}')) == b'{"a":[1e999, 2]}\n'
+    assert [arguments_or_text("f", cut) for cut in ("", '{"a": 1')] == ["f(", 'f({"a": 1']

@@ -16,6 +16,7 @@ from slotwise.api.responses import LATE_ERROR
 from slotwise.api.service import SERVICE
 from slotwise.jobs import calls
 from slotwise.request.openai import error_status
+from slotwise.request.options import merge_options
 from slotwise.supervisor.supervisor import Supervisor
 from slotwise_protocol.errors import ErrorCode, SlotwiseError, refusal
 from slotwise_protocol.request import Options
@@ -97,4 +98,5 @@ def _choices(question: calls.JobQuestion) -> int:
 
 
 def _last(options: Options) -> Options:
-    return msgspec.structs.replace(options, priority=LAST_PRIORITY)
+    """Merging also checks the limits that span several options, which decoding cannot."""
+    return merge_options({"priority": LAST_PRIORITY}, msgspec.structs.asdict(options))

@@ -85,6 +85,15 @@ def _error_body(request: web.Request, error: SlotwiseError) -> Json:
     return anthropic.error_body(error) if speaks_anthropic(request) else openai.error_body(error)
 
 
+def arguments_or_text(name: str, arguments: str) -> dict[str, Raw] | str:
+    """Where arguments must be an object, a cut call becomes text, so that no tool runs on it."""
+    try:
+        # Numbers stay as they were written. A line break would cut a streamed reply's line.
+        return json.decode(json.format(arguments, indent=0), type=dict[str, Raw])
+    except (msgspec.DecodeError, RecursionError):
+        return f"{name}({arguments}"
+
+
 def token_scores(scores: Iterable[Score]) -> list[Raw]:
     """Each is encoded at once, as its JSON is a fifth of the size of its objects."""
     return [

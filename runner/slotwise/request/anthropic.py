@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from slotwise.request.defaults import ModelDefaults
 from slotwise.request.openai import ConversationFields, Effort, Json, error_status, openai_dialect
 from slotwise.request.options import json_schema, json_text
-from slotwise.request.prompts import MAX_TOOLS, ContentPart, FunctionSpec
+from slotwise.request.prompts import MAX_TOOLS, ContentPart, FunctionSpec, content_text
 from slotwise_protocol.errors import SlotwiseError, refusal
 from slotwise_protocol.request import Constraint, Count, Message, Options, Tool, ToolCall
 
@@ -47,16 +47,10 @@ class InputBlock(ContentPart):
     def result(self, field: str) -> Message:
         if isinstance(self.content, dict):
             raise refusal(f"{field}.content", "a string or a list of text blocks is required")
-        text = _text(self.content, f"{field}.content")
+        text = content_text(self.content, f"{field}.content")
         # Templates have no mark for a tool that failed.
         said = f"Error: {text}" if self.is_error else text
         return Message("tool", said, tool_call_id=self.tool_use_id)
-
-
-def _text(content: str | list[ContentPart] | None, field: str) -> str:
-    if isinstance(content, list):
-        return "\n".join(part.checked(f"{field}[{at}]") for at, part in enumerate(content))
-    return content or ""
 
 
 class InputMessage(Struct):
@@ -157,7 +151,8 @@ class MessageFields(ConversationFields):
                 raise SlotwiseError.unsupported(name)
         if not self.messages:
             raise refusal("messages", "at least one message is required")
-        messages = [Message("system", system)] if (system := _text(self.system, "system")) else []
+        system = content_text(self.system, "system")
+        messages = [Message("system", system)] if system else []
         for at, each in enumerate(self.messages):
             messages += each.messages(f"messages[{at}]")
         return messages

@@ -49,6 +49,13 @@ Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 _DEFAULTS = {"temperature": 1.0, "top_p": 1.0, "min_p": 0.0, "top_k": 40}
 _SPELLINGS: dict[str, tuple[str, ...]] = {
     "max_tokens": ("max_completion_tokens", "max_tokens", "n_predict"),
+    # After our own name come llama-server's two, and vLLM's.
+    "max_thinking": (
+        "max_thinking",
+        "reasoning_budget_tokens",
+        "thinking_budget_tokens",
+        "thinking_token_budget",
+    ),
     "repeat_penalty": ("repeat_penalty", "repetition_penalty"),
     "window": ("num_ctx",),
     "keep": ("n_keep",),
@@ -95,7 +102,7 @@ _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit
 
 def _from_openai(option: str, value: Any) -> Any:
     match option, value:
-        case ("max_tokens", -1 | -2) | ("seed", -1):
+        case ("max_tokens", -1 | -2) | ("seed" | "max_thinking", -1):
             return None
         case "top_k", -1:
             return 0

@@ -8,7 +8,13 @@ from msgspec.structs import replace
 from slotwise.request.defaults import ModelDefaults
 from slotwise.request.openai import ConversationFields, Effort, openai_dialect
 from slotwise.request.options import JSON_MODE, json_schema, json_text
-from slotwise.request.prompts import MAX_MESSAGES, MAX_TOOLS, ContentPart, FunctionSpec
+from slotwise.request.prompts import (
+    MAX_MESSAGES,
+    MAX_TOOLS,
+    ContentPart,
+    FunctionSpec,
+    content_text,
+)
 from slotwise_protocol.errors import SlotwiseError, refusal
 from slotwise_protocol.request import Constraint, Message, Options, Tool, ToolCall
 
@@ -71,11 +77,9 @@ class InputItem(Struct):
 
 
 def _text(content: object, field: str) -> str:
-    if isinstance(content, list):
-        return "\n".join(part.checked(f"{field}[{at}]") for at, part in enumerate(content))
-    if not isinstance(content, str):
+    if not isinstance(content, str | list):
         raise refusal(field, "a string or a list of text parts is required")
-    return content
+    return content_text(content, field)
 
 
 class FunctionTool(Struct):
@@ -141,6 +145,8 @@ class ResponseFields(ConversationFields):
     background: Any = None
     prompt: Any = None
     moderation: Any = None
+    system: Any = None
+    messages: Any = None
 
     def options(self, defaults: ModelDefaults, max_tokens: int | None = None) -> Options:
         self.refuse_choices_and_scores()
@@ -170,8 +176,11 @@ class ResponseFields(ConversationFields):
 
     def _messages(self) -> list[Message]:
         self._refuse_storage()
+        for name, place in ("system", "instructions"), ("messages", "input"):
+            if getattr(self, name):
+                raise refusal(name, f"the Responses API takes it as `{place}`")
         if not self.input:
-            raise refusal("input", "a string or a list of items is required")
+            raise refusal("input", "some text, or a list of at least one item, is required")
         messages = [Message("system", self.instructions)] if self.instructions else []
         if isinstance(self.input, str):
             return [*messages, Message("user", self.input)]

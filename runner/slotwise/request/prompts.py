@@ -124,6 +124,12 @@ class ContentPart(Struct):
         return self.text
 
 
+def content_text(content: str | Sequence[ContentPart] | None, field: str) -> str:
+    if content is None or isinstance(content, str):
+        return content or ""
+    return "\n".join(part.checked(f"{field}[{at}]") for at, part in enumerate(content))
+
+
 class ChatMessage(Struct):
     """OpenAI's message, with the names that vLLM and Ollama have for some of its fields."""
 
@@ -152,10 +158,7 @@ class ChatMessage(Struct):
         # Some clients leave out an answer or a tool's result that is empty.
         if self.content is None and role in ("user", "system"):
             raise refusal(f"{field}.content", f'a message with the role "{role}" has no "content"')
-        content = self.content or self.refusal or ""
-        if isinstance(content, list):
-            parts = (part.checked(f"{field}.content[{at}]") for at, part in enumerate(content))
-            content = "\n".join(parts)
+        content = content_text(self.content or self.refusal, f"{field}.content")
         entries = enumerate(self.tool_calls or ())
         calls = [entry.call(f"{field}.tool_calls[{at}]") for at, entry in entries]
         name_given = self.name or self.tool_name

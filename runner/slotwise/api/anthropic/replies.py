@@ -3,10 +3,9 @@
 import secrets
 from collections.abc import Iterator
 
-import msgspec
-
 from slotwise.api.blocks import Block, BlockReply
 from slotwise.api.generation import remarks
+from slotwise.api.responses import arguments_or_text
 from slotwise.models.installed import Installed
 from slotwise.request.anthropic import MessageFields
 from slotwise.request.openai import Json
@@ -21,7 +20,6 @@ _DELTAS = {
     "text": ("text_delta", "text"),
     "call": ("input_json_delta", "partial_json"),
 }
-_read_arguments = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 
 
 class MessageReply(BlockReply):
@@ -71,13 +69,8 @@ class MessageReply(BlockReply):
 def _content(block: Block, signature: str = _SIGNATURE) -> Json:
     if block.kind == "thinking":
         return {"type": "thinking", "thinking": block.text, "signature": signature}
-    if block.kind == "text":
-        return {"type": "text", "text": block.text}
-    try:
-        return _tool_use(block, _read_arguments(block.text))
-    except (msgspec.DecodeError, RecursionError):
-        # Its input must be an object, and a tool should not be run on part of one.
-        return {"type": "text", "text": f"{block.name}({block.text}"}
+    said = block.text if block.kind == "text" else arguments_or_text(block.name, block.text)
+    return {"type": "text", "text": said} if isinstance(said, str) else _tool_use(block, said)
 
 
 def _tool_use(block: Block, arguments: Json) -> Json:

@@ -4,9 +4,7 @@ from collections.abc import AsyncGenerator, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
 
-import msgspec
-
-from slotwise.api.responses import token_scores
+from slotwise.api.responses import arguments_or_text, token_scores
 from slotwise.jobs.rows import json_line
 from slotwise.request.openai import Json
 from slotwise.supervisor.output import RequestOutput
@@ -65,6 +63,8 @@ class OllamaReply:
         body: Json = {"done": True, "done_reason": _DONE_REASONS[choice.finish_reason]}
         if choice.finish_reason == "repetition":
             body["stop_reason"] = "repetition"
+        if choice.probabilities:
+            body["probabilities"] = choice.probabilities
         if self.with_context:
             body["context"] = [*stream.prompt, *choice.tokens]
         return body | {
@@ -81,14 +81,12 @@ class OllamaReply:
 
 
 def _sorted_out(calls: Sequence[ToolCall]) -> tuple[list[Json], str]:
-    """Arguments must be an object here, so a call that is cut off or malformed becomes text."""
+    """The calls that are whole, and the text of the others."""
     whole: list[Json] = []
     broken = ""
     for call in calls:
-        try:
-            arguments = msgspec.json.decode(call.arguments, type=dict)
-        except (msgspec.DecodeError, RecursionError):
-            broken += f"{call.name}({call.arguments}"
+        if isinstance(arguments := arguments_or_text(call.name, call.arguments), str):
+            broken += arguments
         else:
             function = {"index": len(whole), "name": call.name, "arguments": arguments}
             whole.append({"id": call.id, "function": function})
