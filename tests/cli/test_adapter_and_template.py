@@ -1,4 +1,4 @@
-"""--lora and --chat-template, on a server and in a job."""
+"""--lora and --chat-template, on a server, in a job and in a stored batch."""
 
 import json
 import os
@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from slotwise.models.header import read_header
+from tests.api.test_batches import bodies, client_of, line, submit
 from tests.cli.command import read_rows, slotwise, write_rows
 from tests.models.adapters import write_gguf_adapter
 from tests.ollama_store import add_model
@@ -71,6 +72,30 @@ def test_a_job_keeps_to_its_adapter_and_template(tiny_model, tmp_path, adapter, 
         assert (done.returncode, "is another one" in done.stderr) == (1, True)
     assert slotwise(*job, *lora, *chat).returncode == 0
     assert len(read_rows(output)) == 2
+
+
+def test_a_stored_batch_keeps_to_its_adapter_and_template(tiny_model, tmp_path, adapter, template):
+    def server_with(*flags, **options):
+        small = "--kv-tokens", 256, "--kernels", "ggml", "--data-dir", tmp_path / "data"
+        return serving(tiny_model(), *small, *flags, **options)
+
+    def scores(reply):
+        return reply["choices"][0]["logprobs"]["token_logprobs"][1:4]
+
+    body = {"prompt": "abcd", "max_tokens": 1, "echo": True, "logprobs": 0}
+    lora, chat = ("--lora", adapter(0)), ("--chat-template", template)
+    # This server stores the batch, and never runs it.
+    idle = "from slotwise.api.batches.dispatcher import Dispatcher as D, anyio\n"
+    idle += "D._consider = lambda *_: anyio.sleep(0)"
+    with server_with(*lora, *chat, prelude=idle) as server:
+        batch = submit(client_of(server), [line("row", **body)])
+        tuned = scores(json.loads(server.request("POST", "/v1/completions", body).data))
+    for flags in (lora, ("--lora", adapter(1), *chat)):
+        with server_with(*flags, ready=False) as server:
+            waiting = client_of(server).batches.retrieve(batch.id)
+            assert "is not the model that the batch was" in waiting.errors.data[0].message
+    with server_with("--lora", adapter(0).rename(tmp_path / "moved.gguf"), *chat) as server:
+        assert scores(*bodies(client_of(server), batch)) == pytest.approx(tuned, abs=1e-3)
 
 
 def test_a_wrong_command_line_is_refused_before_any_model_is_fetched(template):

@@ -142,7 +142,7 @@ def weights_with(changes):
 REFUSALS = {
     "Phi3ForCausalLM.*Qwen3": config_with(model_type="phi3", architectures=["Phi3ForCausalLM"]),
     "LlamaForTokenClassification": config_with(architectures=["LlamaForTokenClassification"]),
-    "already quantised, with awq": config_with(quantization_config={"quant_method": "awq"}),
+    "already quantized, with awq": config_with(quantization_config={"quant_method": "awq"}),
     'hidden_act is "gelu"': config_with(hidden_act="gelu"),
     "hidden_size": config_with(hidden_size=-1),
     "head counts": config_with(num_key_value_heads=3),
@@ -171,7 +171,7 @@ REFUSALS = {
 
 @pytest.mark.parametrize("cause", REFUSALS)
 def test_refusals_name_the_cause_and_the_way_out(convert, tmp_path, cause):
-    with pytest.raises(SlotwiseError, match=f"{cause}.*(-GGUF|Download it again)") as caught:
+    with pytest.raises(SlotwiseError, match=f"{cause}.*(-GGUF|Download it|transformers)") as caught:
         convert(llama_repo() | REFUSALS[cause])
     assert caught.value.code == ErrorCode.BAD_MODEL
     assert {path.suffix for path in tmp_path.glob("out/*")} <= {".lock"}

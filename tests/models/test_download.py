@@ -61,7 +61,7 @@ def test_an_unreachable_hub_is_named(hub, monkeypatch):
         (llama_repo(tokenizer=tokenizer_json() | {"pre_tokenizer": None}), "", "its tokenizer"),
         (llama_repo(CONFIG | {"rope_scaling": {"type": "longrope"}}), "", "longrope"),
         (llama_repo(), ":IQ2_XS", "cannot make IQ2_XS"),
-        ({"config.json": b"{}", "pytorch_model.bin": b"1"}, "", "neither a GGUF"),
+        ({"config.json": b"{}", "pytorch_model.bin": b"1"}, "", "save_pretrained"),
         ({"mmproj-F16.gguf": b"1"}, "", "neither a GGUF"),
         ({"adapter_config.json": b"{}", "adapter_model.safetensors": b"1"}, "", "--lora org/m"),
         (dict(list(SPLIT.items())[:2]), "", "lacks Q8_0/m-Q8_0-00003-of-00003.gguf"),

@@ -3,6 +3,7 @@
 import gguf
 import numpy as np
 import pytest
+from huggingface_hub import constants, hf_hub_download
 
 from slotwise.models.convert import weights as weights_module
 from slotwise.models.convert.families import FAMILIES
@@ -12,6 +13,7 @@ from slotwise.models.download import download
 from slotwise.models.header import check_model
 from slotwise.models.names import parse_hub_name
 from slotwise.models.progress import no_progress
+from slotwise.models.resolve import resolve
 from slotwise_protocol.errors import ErrorCode, SlotwiseError
 from tests.models.converted import logits, pooled, relative_error, tokenizer_of
 from tests.models.files import write_files
@@ -181,6 +183,7 @@ def test_prompts_are_kept(convert, default, text):
         ("uncased", "Abc,é z[MASK]", ["ab", "##c", ",", "e", "[UNK]", "[MASK]"]),
         ("uncased", "한 हि", ["\u1112", "##\u1161", "##\u11ab", "\u0939", "##\u093f"]),
         ("uncased", f"a {'a' * 101}", ["a", "[UNK]"]),
+        ("uncased", "a\fb\x85 a\v", ["ab", "a"]),
         ("cased", "Abc é", ["A", "##bc", "é"]),
         ("unigram", "abc \t123 z <mask>", ["▁a", "bc", "▁", "1", "23", "▁", "<unk>", "<mask>"]),
     ],
@@ -199,6 +202,32 @@ def test_the_tokenizer_config_has_the_last_word(convert, name):
     assert tokenizer_of(convert(repo.files())).encode(text) == ids
 
 
+def test_an_embedder_may_lower_the_case_before_a_cased_tokenizer(convert):
+    """bge-small-zh-v1.5 does. Accents stay."""
+    repo = with_tokenizer("cased").changed({"sentence_bert_config": {"do_lower_case": True}})
+    vocab = repo.tokenizer["model"]["vocab"]
+    expected = [vocab[piece] for piece in ("ab", "##c", "é")]
+    assert tokenizer_of(convert(repo.files())).encode("ABc É") == expected
+
+
+@pytest.mark.parametrize("trained_apart", [False, True])
+@pytest.mark.parametrize("family", ["qwen2", "gemma3_text"])
+def test_a_tied_output_is_kept_if_it_differs_from_the_embeddings(convert, family, trained_apart):
+    repo = GENERATORS[family]
+    output = repo.weights["model.embed_tokens.weight"][:: -1 if trained_apart else 1]
+    weights = repo.weights | {"lm_head.weight": output}
+    path = convert(repo.files(weights), quant="F16")
+    expected = reference_logits(repo.config | {"tie_word_embeddings": False}, weights, TOKENS)
+    assert relative_error(logits(path, TOKENS), expected) < 0.005
+    assert any(each.name == "output.weight" for each in check_model(path).tensors) is trained_apart
+
+
+def test_a_config_may_begin_with_a_byte_order_mark(convert):
+    files = GEMMA.files()
+    path = convert(files | {"config.json": b"\xef\xbb\xbf" + files["config.json"]})
+    assert check_model(path).architecture == "gemma3"
+
+
 @pytest.mark.parametrize("kind", ["gemma", "metaspace-first", "metaspace-always"])
 def test_spaces_come_back_as_spaces(convert, kind):
     tokenizer = tokenizer_of(convert(with_tokenizer(kind).files()))
@@ -211,10 +240,16 @@ def pooling(**settings):
 
 QWEN3 = GENERATORS["qwen3"]
 REFUSALS = {
-    "is MPNetModel.*converts Llama.*-GGUF": BERT.changed(
+    "is MPNetModel.*converts Llama.*-GGUF.*Otherwise.*MiniLM": BERT.changed(
         model_type="mpnet", architectures=["MPNetModel"]
     ),
-    "converts BERT as BertModel": BERT.changed(architectures=["BertForTokenClassification"]),
+    "converts BERT as BertModel.*with transformers": BERT.changed(
+        architectures=["BertForTokenClassification"]
+    ),
+    "T5ForConditionalGeneration.*with transformers": QWEN3.changed(
+        model_type="t5", architectures=["T5ForConditionalGeneration"], is_encoder_decoder=True
+    ),
+    "by the next token.*-GGUF": QWEN3.changed({"modules": modules("Transformer", "LogitScore")}),
     "with fp8.*made from": QWEN3.changed(quantization_config={"quant_method": "fp8"}),
     "neither an output layer": QWEN3.changed(architectures=["Qwen3Model"]),
     "attention_bias is true": QWEN3.changed(attention_bias=True),
@@ -240,7 +275,7 @@ REFUSALS = {
     "chat template": EMBEDDERS["qwen3"].changed(
         {"sentence_bert_config": {"modality_config": {"text": {}, "message": {}}}}
     ),
-    "lowers the case": with_tokenizer("cased").changed(
+    "lowers the case": with_tokenizer("unigram").changed(
         {"sentence_bert_config": {"do_lower_case": True}}
     ),
     "unusual tokens": RERANKERS["bert"].changed(
@@ -268,6 +303,23 @@ def test_an_embedder_is_fetched_with_its_pooling_and_a_refused_one_without_weigh
     with pytest.raises(SlotwiseError, match="pools by max_tokens"):
         download(parse_hub_name("org/max"), no_progress)
     assert "model.safetensors" not in hub.downloads
+
+
+def test_pooling_is_not_guessed_from_part_of_a_repo(hub, monkeypatch):
+    hub.publish("org/cls", EMBEDDERS["xlm-roberta"].files())
+    for file in ("config.json", "tokenizer.json", "tokenizer_config.json", "model.safetensors"):
+        hf_hub_download("org/cls", file)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    with pytest.raises(SlotwiseError, match=r"no modules\.json.*HF_HUB_OFFLINE"):
+        download(parse_hub_name("org/cls"), no_progress)
+
+
+def test_pickled_weights_are_refused_with_a_way_to_convert_them(hub, tmp_path):
+    files = BERT.small_files() | {"pytorch_model.bin": b"PK"}
+    hub.publish("org/old", files)
+    for name in ("org/old", str(write_files(tmp_path / "old", files))):
+        with pytest.raises(SlotwiseError, match=r"\.bin format.*save_pretrained"):
+            resolve(name)
 
 
 def test_a_missing_tokenizer_is_refused_with_a_way_to_make_one(convert):

@@ -45,12 +45,14 @@ def test_a_repo_is_quantized_and_nothing_large_is_left(hub, tmp_path):
     model.close()
 
 
-def test_a_folder_takes_a_quant_too(tmp_path):
+def test_a_folder_takes_a_quant_too(tmp_path, monkeypatch):
     folder = write_files(tmp_path / "tuned", llama_repo())
     path = resolve(f"{folder}:f16")
     assert path.name == "tuned-F16.gguf"
     assert {tensor.type for tensor in check_model(path).tensors} == {"F16", "F32"}
     assert resolve(f"{path.parent}:F16") == path
+    monkeypatch.chdir(tmp_path.parent)
+    assert resolve(f"{tmp_path.name}/tuned:F16") == path  # It has the form of a repo's name.
     with pytest.raises(SlotwiseError, match=r"cannot make IQ1_S.*Q4_K_M"):
         resolve(f"{folder}:IQ1_S")
 

@@ -10,6 +10,8 @@ from slotwise.llama.weights import metadata
 # WordPiece gives up on a word of over 100 characters, such as an encoded image.
 _LONG_WORD = re.compile(r"(?<![A-Za-z0-9])[A-Za-z0-9]{101,}")
 _UNSPELLABLE = "\N{LINEAR B SYLLABLE B008 A}"
+# BERT drops these control characters, where libllama sees white space.
+_PAGE_BREAKS = re.compile(r"[\v\f\x85]")
 _NOT_ASCII = re.compile(r"[^\x00-\x7f]+")
 
 
@@ -37,7 +39,7 @@ class Normalizer:
         if self._strips_accents and not text.isascii():
             text = _NOT_ASCII.sub(_without_accents, text)
         if self._is_word_piece:
-            text = _LONG_WORD.sub(_UNSPELLABLE, text)
+            text = _LONG_WORD.sub(_UNSPELLABLE, _PAGE_BREAKS.sub("", text))
         if self._space_scheme == "always" or (self._space_scheme == "first" and first):
             text = " " + text.removeprefix(" ")
         return text

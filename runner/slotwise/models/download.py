@@ -13,6 +13,7 @@ from slotwise.models.names import (
     Variant,
     choose_variant,
     quant_to_convert,
+    refuse_pickled,
     variants_in,
 )
 from slotwise.models.progress import Progress
@@ -88,6 +89,7 @@ def _check_convertible(repo: HubRepo) -> None:
     if adapter.is_peft(repo.files):
         raise adapter.not_a_model(repo.name, repo.download(PEFT_CONFIG))
     if not repo.files & {"model.safetensors", "model.safetensors.index.json"}:
+        refuse_pickled(repo.name, repo.files)
         raise SlotwiseError(
             ErrorCode.MODEL_NOT_FOUND,
             f"{repo.name} has neither a GGUF model nor safetensors. Look for a repo whose name "
@@ -116,6 +118,8 @@ def _download_and_convert(
     ):
         return old
 
+    from slotwise.models.convert.config import Purpose
+    from slotwise.models.convert.pooling import MODULES
     from slotwise.models.convert.source import SourceFolder, small_files
     from slotwise.models.convert.weights import weight_files
     from slotwise.models.convert.write import Conversion
@@ -125,6 +129,16 @@ def _download_and_convert(
     small = [repo.download(file) for file in small_files(repo.files)]
     source = SourceFolder(small[0].parent, repo.name)
     conversion = Conversion.of(source)
+    # transformers downloads an embedder without this file, and a guess could give wrong vectors.
+    if (
+        repo.is_cached_copy
+        and conversion.model.purpose is Purpose.EMBED
+        and MODULES not in repo.files
+    ):
+        raise source.unsupported(
+            f"it has no {MODULES} to say how it pools",
+            f"Pull it once with the network, or give {source.folder} to pool by the mean",
+        )
     weights = tuple(weight_files(source))
     _require(repo, weights)
     for file in weights:

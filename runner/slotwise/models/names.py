@@ -121,6 +121,17 @@ def quant_to_convert(source: str, tag: str) -> str:
     return quant
 
 
+def refuse_pickled(source: str, files: Collection[str]) -> None:
+    """For a repo or a folder that has neither a GGUF nor safetensors."""
+    if any(file.startswith("pytorch_model") for file in files):
+        raise SlotwiseError(
+            ErrorCode.BAD_MODEL,
+            f"{source} has its weights only in PyTorch's .bin format, which slotwise cannot read. "
+            "Look for a repo whose name ends in -GGUF. Or load it with transformers, or an "
+            "embedder with sentence-transformers, and give the folder that save_pretrained writes.",
+        )
+
+
 def _defaults(variants: list[Variant]) -> list[Variant]:
     for quant in PREFERRED:
         if matches := _named(quant.lower(), variants):

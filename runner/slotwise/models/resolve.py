@@ -10,11 +10,13 @@ from slotwise.models.child import Convert, ConvertAdapter, Download, DownloadAda
 from slotwise.models.header import Header, check_model, read_header
 from slotwise.models.installed import Installed, find, find_in_ollama, installed_at
 from slotwise.models.names import (
+    CONVERTED_QUANTS,
     LATEST,
     HubName,
     choose_variant,
     parse_hub_name,
     quant_to_convert,
+    refuse_pickled,
     variants_in,
 )
 from slotwise.models.progress import Progress, no_progress
@@ -136,10 +138,11 @@ def _local(name: str, progress: Progress) -> Path | None:
         if path.is_file():
             return path
         tag = LATEST
+        folder, _, suffix = path.name.rpartition(":")
         # Not for a name such as llama3:8b, which is Ollama's even beside a folder llama3.
-        if not path.exists() and ":" in path.name and _must_be_path(name, hub_name):
-            folder, _, tag = path.name.rpartition(":")
-            path = path.parent / folder
+        names_quant = suffix.upper() in CONVERTED_QUANTS or _must_be_path(name, hub_name)
+        if folder and names_quant and not path.exists():
+            path, tag = path.parent / folder, suffix
         if path.is_dir() and (model := _in_folder(path, tag.lower(), progress)):
             return model
         cause = "holds no GGUF or safetensors model" if path.is_dir() else "is not a file"
@@ -166,6 +169,7 @@ def _in_folder(folder: Path, tag: str, progress: Progress) -> Path | None:
     if adapter.is_peft(files):
         raise adapter.not_a_model(str(folder), folder / adapter.PEFT_CONFIG)
     if not any(file.endswith(".safetensors") for file in files):
+        refuse_pickled(str(folder), files)
         return None
     quant = quant_to_convert(str(folder), tag)
     target = cache.converted_path(folder, folder.resolve().name, quant)

@@ -8,8 +8,12 @@ import msgspec
 from slotwise.models.convert.config import Family, ModelSpec, Purpose
 from slotwise.models.convert.decoder import DecoderConfig, ExpertsConfig, GemmaConfig
 from slotwise.models.convert.encoder import EncoderConfig, RobertaConfig
-from slotwise.models.convert.pooling import MODULES, USE_ANOTHER_EMBEDDER
-from slotwise.models.convert.source import SourceFolder
+from slotwise.models.convert.pooling import (
+    MODULES,
+    USE_A_GGUF_OR_ANOTHER_ENCODER,
+    USE_ANOTHER_ENCODER,
+)
+from slotwise.models.convert.source import USE_A_GGUF, SourceFolder
 
 _QKV = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj")
 _ATTENTION = ("input_layernorm", *_QKV, "self_attn.o_proj", "post_attention_layernorm")
@@ -143,6 +147,9 @@ FAMILIES = {
 ARCHITECTURES = frozenset(family.architecture for family in FAMILIES.values())
 # Models that also see images, and the family of the text model inside each.
 _MULTIMODAL = {"gemma3": "gemma3_text"}
+# How the names of transformers' classes end.
+_WRITES_TEXT = ("ForCausalLM", "ForConditionalGeneration", "LMHeadModel")
+_OTHER_TASKS = ("ForTokenClassification", "ForQuestionAnswering", "ForImageClassification")
 
 
 class _Kind(msgspec.Struct):
@@ -152,6 +159,7 @@ class _Kind(msgspec.Struct):
     quantization_config: dict[str, Any] | None = None
     auto_map: dict[str, Any] | None = None
     is_causal: bool | None = None
+    is_encoder_decoder: bool | None = None
 
 
 def read_model(source: SourceFolder) -> ModelSpec:
@@ -184,12 +192,13 @@ def _recognise(source: SourceFolder, kind: _Kind) -> tuple[Family, Purpose]:
         known = f"{family.name} as {', '.join(classes)}" if family else None
         raise source.unsupported(
             f"its architecture is {saved_as}, and slotwise converts "
-            + (known or f"{', '.join(names)} and {last}")
+            + (known or f"{', '.join(names)} and {last}"),
+            _advice(kind, saved_as),
         )
     if kind.quantization_config:
         method = kind.quantization_config.get("quant_method", "an unnamed method")
         raise source.unsupported(
-            f"its weights are already quantised, with {method}",
+            f"its weights are already quantized, with {method}",
             "Use the repo that it was made from, or one whose name ends in -GGUF",
         )
     if issubclass(family.config, DecoderConfig):
@@ -202,8 +211,15 @@ def _recognise(source: SourceFolder, kind: _Kind) -> tuple[Family, Purpose]:
                 "to embed",
             )
         if kind.is_causal is False:
-            raise source.unsupported("its attention is not causal", USE_ANOTHER_EMBEDDER)
+            raise source.unsupported("its attention is not causal", USE_ANOTHER_ENCODER)
     # Embedders that bring code often change the attention, which no weight would give away.
     if purpose is not Purpose.GENERATE and "AutoModel" in (kind.auto_map or {}):
         raise source.unsupported("it runs Python code of its own")
     return family, purpose
+
+
+def _advice(kind: _Kind, saved_as: str) -> str:
+    """A GGUF is advised only where slotwise would run one."""
+    if kind.is_encoder_decoder or saved_as.endswith(_OTHER_TASKS):
+        return "slotwise cannot run a GGUF of it either. Run it with transformers"
+    return USE_A_GGUF if saved_as.endswith(_WRITES_TEXT) else USE_A_GGUF_OR_ANOTHER_ENCODER

@@ -7,14 +7,16 @@ import msgspec
 from gguf import GGUFWriter, PoolingType
 
 from slotwise.models.convert.config import ModelSpec, Purpose
-from slotwise.models.convert.source import SourceFolder
+from slotwise.models.convert.source import USE_A_GGUF, SourceFolder
 
 MODULES = "modules.json"
-# A GGUF that others made of such a model usually lacks the same step, and says nothing.
-USE_ANOTHER_EMBEDDER = (
-    "Run it with sentence-transformers, or use a model such as "
-    "sentence-transformers/all-MiniLM-L6-v2"
+_OTHER_ENCODERS = (
+    "a model such as sentence-transformers/all-MiniLM-L6-v2 to embed, or "
+    "cross-encoder/ms-marco-MiniLM-L6-v2 to rerank"
 )
+# A GGUF that others made of such a model usually lacks the same step, and says nothing.
+USE_ANOTHER_ENCODER = f"Run it with sentence-transformers, or use {_OTHER_ENCODERS}"
+USE_A_GGUF_OR_ANOTHER_ENCODER = f"{USE_A_GGUF}. Otherwise, use {_OTHER_ENCODERS}"
 # By their names in old and in new versions of sentence-transformers.
 _MODES = {
     "mean_tokens": PoolingType.MEAN,
@@ -88,15 +90,18 @@ def read_pooling(model: ModelSpec) -> Pooling:
     reranks = model.purpose is Purpose.RERANK
     # Normalize needs nothing of the file: slotwise scales vectors to a length of one.
     expected = ["Transformer"] if reranks else ["Transformer", "Pooling"]
+    if "LogitScore" in names:  # As in Qwen3-Reranker, whose GGUF files rerank.
+        cause = "it is a reranker that scores by the next token"
+        raise source.unsupported(cause, USE_A_GGUF_OR_ANOTHER_ENCODER)
     if modules and names not in (expected, [*expected, "Normalize"]):
         raise source.unsupported(
             f"its modules are {', '.join(names)}, and slotwise runs only Transformer, Pooling and "
             "Normalize",
-            USE_ANOTHER_EMBEDDER,
+            USE_ANOTHER_ENCODER,
         )
     if "message" in (inputs.modality_config or {}) or inputs.processing_kwargs:
         cause = "it prepares its inputs with a chat template or with processing_kwargs"
-        raise source.unsupported(cause, USE_ANOTHER_EMBEDDER)
+        raise source.unsupported(cause, USE_ANOTHER_ENCODER)
     if config.truncate_dim and config.truncate_dim < model.config.hidden_size:
         raise source.unsupported(
             f"it cuts its vectors to {config.truncate_dim} values",
@@ -122,7 +127,7 @@ def _pooling_type(source: SourceFolder, file: str, has_default_prompt: bool) -> 
     ]
     mode = modes if isinstance(modes, str) else " and ".join(modes) or "mean"
     if mode not in _MODES:
-        raise source.unsupported(f"it pools by {mode}", USE_ANOTHER_EMBEDDER)
+        raise source.unsupported(f"it pools by {mode}", USE_ANOTHER_ENCODER)
     if has_default_prompt and not config.include_prompt and _MODES[mode] != PoolingType.LAST:
-        raise source.unsupported("it leaves its prompt out of the pooling", USE_ANOTHER_EMBEDDER)
+        raise source.unsupported("it leaves its prompt out of the pooling", USE_ANOTHER_ENCODER)
     return _MODES[mode]

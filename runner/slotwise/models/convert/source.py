@@ -1,5 +1,6 @@
 """The folder being converted: its small files, and how to refuse it."""
 
+from codecs import BOM_UTF8
 from collections.abc import Collection
 from dataclasses import dataclass
 from fnmatch import fnmatch
@@ -52,7 +53,8 @@ class SourceFolder:
                 return schema()
             raise self.unsupported(f"it has no {file}")
         try:
-            return msgspec.json.decode((self.folder / file).read_bytes(), type=schema)
+            data = (self.folder / file).read_bytes().removeprefix(BOM_UTF8)
+            return msgspec.json.decode(data, type=schema)
         except ValueError as error:
             raise self.unsupported(f"its {file} is not understood ({error})") from None
 

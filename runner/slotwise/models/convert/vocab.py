@@ -10,7 +10,7 @@ from gguf import GGUFWriter, SpecialVocab, TokenType
 
 from slotwise.models.convert.config import ModelSpec, Purpose
 from slotwise.models.convert.encoder import EncoderConfig
-from slotwise.models.convert.pooling import USE_ANOTHER_EMBEDDER
+from slotwise.models.convert.pooling import USE_ANOTHER_ENCODER
 from slotwise.models.convert.source import SourceFolder
 from slotwise.models.convert.tokenizer import Splitter, TokenizerJson, read_tokenizer
 
@@ -99,9 +99,11 @@ def read_vocab(model: ModelSpec, lowercases: bool = False) -> Vocab:
     source = model.source
     # A Llama must convert to the same bytes in every release, as stored jobs name it by them.
     tokenizer, splitter = read_tokenizer(source, overrides=model.family.name != "Llama")
-    if lowercases and not splitter.settings.get("normalizer.lowercase"):
-        cause = "it lowers the case of its inputs, and its tokenizer does not"
-        raise source.unsupported(cause, USE_ANOTHER_EMBEDDER)
+    if lowercases:
+        if splitter.algorithm != "bert":
+            cause = "it lowers the case of its inputs, and its tokenizer cannot"
+            raise source.unsupported(cause, USE_ANOTHER_ENCODER)
+        splitter = splitter._replace(settings=splitter.settings | {"normalizer.lowercase": True})
     tokens, types = _token_table(source, tokenizer, splitter, model.config.vocab_size)
     settings = source.read("tokenizer_config.json", _TokenizerConfig, optional=True)
     if model.purpose is not Purpose.GENERATE:
@@ -167,7 +169,7 @@ def _input_tokens(
         is_known = is_known and (added["sep"] or pair == [first, None, last, None, last])
     if not is_known or any(is_added and role not in ids for role, is_added in added.items()):
         cause = "its tokenizer puts unusual tokens around a text"
-        raise source.unsupported(cause, USE_ANOTHER_EMBEDDER)
+        raise source.unsupported(cause, USE_ANOTHER_ENCODER)
     return SpecialTokens(ids, added)
 
 

@@ -42,6 +42,11 @@ class StoredTensor:
         offset = self.offset + self.size_bytes // self.shape[0] * start
         return replace(self, offset=offset, shape=(stop - start, *self.shape[1:]))
 
+    def has_values_of(self, other: "StoredTensor") -> bool:
+        if self == other or self.shape != other.shape:
+            return self == other
+        return all(map(np.array_equal, self.chunks(1), other.chunks(1)))
+
     def chunks(self, row_multiple: int) -> Iterator[NDArray[np.float32]]:
         rows, row_values = self.shape[0], math.prod(self.shape[1:])
         step = max(1, CHUNK_VALUES // (row_values * row_multiple)) * row_multiple

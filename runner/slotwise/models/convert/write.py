@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import gguf
+import msgspec
 import numpy as np
 from gguf import GGMLQuantizationType as Quant
 
@@ -78,10 +79,15 @@ class Conversion:
     def _match_tensors(self, quant: Quant) -> list[_OutputTensor]:
         model = self.model
         weights = read_weights(model.source)
-        if model.config.tie_word_embeddings and "lm_head.weight" in weights:
-            weights.setdefault("embed_tokens.weight", weights["lm_head.weight"])
+        config = model.config
+        if config.tie_word_embeddings and (output := weights.get("lm_head.weight")):
+            embeddings = weights.setdefault("embed_tokens.weight", output)
+            # A fine-tune may train the two apart and leave this setting on. transformers then
+            # uses both.
+            if not embeddings.has_values_of(output):
+                config = msgspec.structs.replace(config, tie_word_embeddings=False)
         tensors = []
-        for spec in model.config.tensors(model):
+        for spec in config.tensors(model):
             parts = [self._take(weights, name, spec) for name in spec.experts or [spec.name]]
             shape = (len(parts), *spec.shape) if spec.experts else parts[0].shape
             name = gguf_name(model.family.architecture, spec.name)
