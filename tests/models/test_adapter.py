@@ -143,6 +143,7 @@ NORM = {"base_model.model.model.norm.weight": WEIGHTS["model.norm.weight"]}
         (peft_folder({UP: (A, B[:64])}), r"for org/base, and does not fit base: .*\(64, 96\)"),
         (peft_folder({UP.replace("1", "2"): (A, B)}), "org/base.*has no blk.2.ffn_up"),
         (peft_folder({"model.layers.0.mystery": (A, B)}), "org/base.*has no model.layers.0.myst"),
+        (peft_folder({UP: (A, B)}, target_modules=["up_proj"]), "org/base.*the model has 2"),
         ({"adapter_config.json": b"{}", "adapter_model.bin": b""}, "no adapter_model.safetensors"),
         ({"config.json": b"{}"}, "has no adapter_config.json"),
         ({}, "is not a file or a folder"),
@@ -152,6 +153,20 @@ def test_a_peft_folder_that_would_give_other_scores_is_refused(base, tmp_path, f
     with pytest.raises(SlotwiseError, match=f"The adapter \\S+tuned .*{cause}") as caught:
         with_adapter(base, write_files(tmp_path / "tuned", files))
     assert caught.value.code == ErrorCode.BAD_MODEL
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        {"target_modules": ["up_proj"], "layers_to_transform": 1},
+        {"target_modules": ["up_proj"], "exclude_modules": ["0.mlp.up_proj"]},
+        {"target_modules": ["1.mlp.up_proj"]},
+        {"target_modules": r".*[^0]\.mlp\.up_proj"},
+    ],
+)
+def test_an_adapter_may_leave_layers_out_on_purpose(base, tmp_path, config):
+    folder = write_files(tmp_path / "tuned", peft_folder({UP: (A, B)}, **config))
+    assert len(read_header(Path(with_adapter(base, folder)[1].lora)).tensors) == 2
 
 
 @pytest.mark.parametrize("module", ["lm_head", "model.embed_tokens"])
@@ -199,12 +214,13 @@ def test_names_tell_bases_of_one_shape_apart(recorded, inside, file, fits):
             check_base_name("a", adapter, model, None)
 
 
-def test_a_repos_name_can_refuse_an_adapter_and_a_folders_cannot(hub, tmp_path):
-    hub.publish("org/Tiny-1B", llama_repo())
-    files = peft_folder(base_model_name_or_path="org/Tiny-1B-Instruct")
+@pytest.mark.parametrize("repo", ["org/Tiny-1B", "org/tiny-small"])
+def test_a_repos_name_can_refuse_an_adapter_and_a_folders_cannot(hub, tmp_path, repo):
+    hub.publish(repo, llama_repo())
+    files = peft_folder(base_model_name_or_path=f"{repo}-Instruct")
     adapter = write_files(tmp_path / "a", files)
-    with pytest.raises(SlotwiseError, match=r"model is org/Tiny-1B\..*base_model_name_or_path"):
-        with_adapter("org/Tiny-1B", adapter)
+    with pytest.raises(SlotwiseError, match=rf"model is {repo}\..*base_model_name_or_path"):
+        with_adapter(repo, adapter)
     assert with_adapter(write_files(tmp_path / "tiny-1b", llama_repo()), adapter)[1].lora
 
 

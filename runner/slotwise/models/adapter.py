@@ -85,10 +85,14 @@ def check_base_name(name: str, adapter: Header, base: Header, repo: str | None) 
     recorded = str(adapter.metadata.get(BASE_NAME_KEY, ""))
     inside = str(base.metadata.get("general.name", ""))
     # Our converter names a model after its folder.
-    published = [repo or "", "" if "slotwise.converter_version" in base.metadata else inside]
+    is_converted = "slotwise.converter_version" in base.metadata
+    published = [repo or "", "" if is_converted else inside]
     known = [_words(each) for each in (*published, inside, unsplit_stem(base.paths[0].name))]
-    telling = next(filter(_names_a_size, published), None)
-    if telling and _names_a_size(recorded) and _words(recorded) not in known:
+    if repo and is_converted and "/" in recorded:
+        telling: str | None = repo  # Both are repos of safetensors, so the names are of one kind.
+    else:
+        telling = next(filter(_names_a_size, published), None) if _names_a_size(recorded) else None
+    if telling and _words(recorded) not in known:
         if "slotwise.converter_version" in adapter.metadata:
             way_out = f"remove base_model_name_or_path from its {PEFT_CONFIG}"
         else:

@@ -29,6 +29,7 @@ _TENSOR = re.compile(
     r"(?:base_model\.model\.)?(?P<module>.+)\."
     r"(?:lora_(?:embedding_)?(?P<half>[AB])(?:\.weight)?|base_layer\.(?:weight|bias))"
 )
+_LAYER = re.compile(r"(?:^|\.)(\d+)(?:\.|$)")
 # The half of a model that sees images, which its GGUF leaves out.
 _VISION = re.compile(r"(vision_tower|multi_modal_projector)\.")
 # Settings that make PEFT compute more than weights + scale * B @ A.
@@ -59,6 +60,16 @@ class _PeftConfig(msgspec.Struct):
     use_rslora: bool = False
     bias: str = "none"
     init_lora_weights: bool | str = True
+    target_modules: list[str] | str | None = None  # A string is a regular expression.
+    exclude_modules: list[str] | str | None = None
+    layers_to_transform: list[int] | int | None = None
+
+    @property
+    def adapts_every_layer(self) -> bool:
+        if self.exclude_modules or self.layers_to_transform is not None:
+            return False
+        names = self.target_modules
+        return isinstance(names, list) and not any(map(_LAYER.search, names))
 
     def scale(self, module: str, rank: int) -> float:
         patterns = (self.alpha_pattern or {}).items()
@@ -97,6 +108,7 @@ def convert_adapter(source: SourceFolder, base: Header, target: Path, progress: 
     recorded = recorded if parse_hub_name(recorded) else ""
     matrices = _matrices(source, base, recorded)
     adapter.check_shapes(source.name, recorded, {m.name: m.shape[::-1] for m in matrices}, base)
+    _check_depth(source.name, recorded, config, matrices, base)
     done_bytes, total_bytes = 0, sum(matrix.stored.size_bytes for matrix in matrices)
     with locked(target, progress), replacing(target) as partial:
         writer = gguf.GGUFWriter(partial, base.architecture)
@@ -166,6 +178,17 @@ def _matrices(source: SourceFolder, base: Header, recorded: str) -> list[_Matrix
             raise source.damaged(PEFT_WEIGHTS, f"gives {name} the shape {stored.shape}")
         matrices.append(_Matrix(module, weight, match["half"].lower(), stored))
     return matrices
+
+
+def _check_depth(
+    name: str, recorded: str, config: _PeftConfig, matrices: list[_Matrix], base: Header
+) -> None:
+    """Every matrix of an adapter fits a deeper model of the same width."""
+    adapted = {layer[1] for matrix in matrices if (layer := _LAYER.search(matrix.weight))}
+    layers = {layer[1] for tensor in base.tensors if (layer := _LAYER.search(tensor.name))}
+    if config.adapts_every_layer and adapted and adapted != layers:
+        cause = f"it has {len(adapted)} layers, and the model has {len(layers)}"
+        raise adapter.other_base(name, recorded, base, cause)
 
 
 def _values(
