@@ -10,7 +10,7 @@ from slotwise.jobs.batch_lines import LinesTask
 from slotwise.jobs.journal import Journal
 from slotwise.jobs.recipe import Recipe
 from slotwise.jobs.recipe_task import RecipeTask
-from slotwise.request.defaults import ModelDefaults
+from slotwise.request.defaults import OLLAMA, ModelDefaults, ollama_options
 from slotwise.request.options import merge_options
 from slotwise.request.prompts import build_prompt
 from slotwise_protocol.errors import ErrorCode, SlotwiseError
@@ -112,3 +112,9 @@ def test_text_is_not_sent_bare_to_a_model_whose_template_is_only_in_its_modelfil
     with pytest.raises(SlotwiseError) as refused:
         build_prompt("q", defaults, has_template=False)
     assert refused.value.code == ErrorCode.TEMPLATE_ERROR
+
+
+@pytest.mark.parametrize(("given", "limit"), [(3.0, 3), (-1, None)])
+def test_max_thinking_is_read_as_ollamas_other_integers_are(given, limit):
+    options = ollama_options(OLLAMA.struct(max_thinking=given))
+    assert options.get("max_thinking") == limit

@@ -11,7 +11,16 @@ from slotwise.request.options import Dialect
 from slotwise_protocol.errors import ErrorCode, SlotwiseError
 from slotwise_protocol.request import Message, Options
 
-_INTEGERS = ("window", "keep", "max_tokens", "top_k", "priority", "seed", "repeat_last_n")
+_INTEGERS = (
+    "window",
+    "keep",
+    "max_tokens",
+    "max_thinking",
+    "top_k",
+    "priority",
+    "seed",
+    "repeat_last_n",
+)
 _FILL_THE_WINDOW = -2
 
 
@@ -20,7 +29,7 @@ def _from_ollama(option: str, value: Any) -> Any:
     if option in _INTEGERS and isinstance(value, float) and math.isfinite(value):
         value = int(value)
     match option, value:
-        case ("window", 0) | ("max_tokens", 0 | -1 | -2) | ("seed", -1):
+        case ("window", 0) | ("max_tokens", 0 | -1 | -2) | ("seed" | "max_thinking", -1):
             return None
         case "top_k", -1:
             return 0
