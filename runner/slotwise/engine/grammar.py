@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from weakref import WeakValueDictionary, finalize
 
+import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
 from slotwise.engine.backend import Tokenizer
@@ -23,6 +24,7 @@ _LEAST_SOURCE_BYTES = 2 << 10
 _MAX_TOKENIZED_BYTES = 256
 # llguidance keeps a token that starts with this byte out of every grammar.
 _NO_TEXT = b"\xff"
+_OPENERS = b"[", b" [", b"{", b" {"
 
 
 class GrammarCompiler:
@@ -39,9 +41,11 @@ class GrammarCompiler:
         self._lock = threading.RLock()
         # Of all the grammars that a request or a cache holds.
         self.source_bytes = 0
+        vocabulary = _Vocabulary(self, tokenizer)
         self._vocabulary = LLTokenizer(
-            TokenizerWrapper(_Vocabulary(self, tokenizer)), eos_token=sorted(tokenizer.end_tokens)
+            TokenizerWrapper(vocabulary), eos_token=sorted(tokenizer.end_tokens)
         )
+        self.openers = _Openers(vocabulary.tokens)
 
     def grammar(self, source: str) -> "Grammar":
         """It is compiled once for as long as anyone holds it."""
@@ -89,6 +93,38 @@ class _Vocabulary:
     def __call__(self, text: str) -> list[int]:
         # The wrapper first tries bytes, and sends strings once that has failed.
         return self._encode(text.encode())
+
+
+class _Openers:
+    """Keeps a model from a lone bracket where only a line break would make it the usual token.
+
+    A model that indents its JSON writes ` [` and then a line break, which our JSON lacks. It has
+    hardly seen `"` there, as ` ["` is one token, so it would close the list empty. Without the lone
+    bracket it chooses between ` ["` and ` []`, and every text can still be written.
+    """
+
+    def __init__(self, spellings: Sequence[bytes]) -> None:
+        tokens = {spelling: token for token, spelling in enumerate(spellings)}
+        first_bytes = np.array([spelling[0] for spelling in spellings], np.uint8)
+        self._letter = tokens.get(b"z")
+        # For each bracket, a mask of the tokens whose first byte cannot share a token with it.
+        self._apart: dict[int, int] = {}
+        for opener in filter(tokens.__contains__, _OPENERS):
+            apart = np.array([opener + bytes([byte]) not in tokens for byte in range(256)])
+            bits = np.packbits(apart[first_bytes], bitorder="little")
+            self._apart[tokens[opener]] = int.from_bytes(bits.tobytes(), "little")
+
+    def needless(self, matcher: LLMatcher, mask: bytes) -> list[int]:
+        # In free text a bracket is always needed, and asking would double the work of each token.
+        if self._letter is None or _allows(mask, self._letter):
+            return []
+        found = []
+        for token, apart in self._apart.items():
+            if _allows(mask, token):
+                (trial := matcher.deep_copy()).consume_token(token)
+                if not int.from_bytes(trial.compute_bitmask(), "little") & apart:
+                    found.append(token)
+        return found
 
 
 @dataclass(slots=True)
@@ -194,7 +230,7 @@ class GrammarMatcher:
             while position.matcher.is_error() and self._mend(position):
                 mask = position.matcher.compute_bitmask()
             self._fault = self._fault or position.matcher.get_error()
-            masks.append(mask)
+            masks.append(_without(mask, self._grammars.openers.needless(position.matcher, mask)))
         if len(masks) == 1:
             return masks[0]
         union = 0
@@ -242,6 +278,10 @@ class Dictation:
         if token != self.tokens.pop(0):
             cause = "the model was restarted, and cannot go on with this answer. Send it again"
             raise SlotwiseError(ErrorCode.UNAVAILABLE, cause)
+
+
+def _allows(mask: bytes, token: int) -> bool:
+    return bool(mask[token // 8] >> token % 8 & 1)
 
 
 def _without(mask: bytes, tokens: Collection[int]) -> bytes:
