@@ -132,6 +132,7 @@ def _local(name: str, progress: Progress) -> Path | None:
     hub_name = parse_hub_name(name)
     if not name or (hub_name and hub_name.has_host):
         return None
+    must_be_path = _must_be_path(name, hub_name)
     try:
         # Not resolve(): shards are found by name, and the hub's cache links names to blobs.
         path = Path(name).expanduser().absolute()
@@ -140,15 +141,19 @@ def _local(name: str, progress: Progress) -> Path | None:
         tag = LATEST
         folder, _, suffix = path.name.rpartition(":")
         # Not for a name such as llama3:8b, which is Ollama's even beside a folder llama3.
-        names_quant = suffix.upper() in CONVERTED_QUANTS or _must_be_path(name, hub_name)
-        if folder and names_quant and not path.exists():
+        converts = suffix.upper() in CONVERTED_QUANTS and any(
+            (path.parent / folder).glob("model*.safetensors")
+        )
+        if folder and (converts or must_be_path) and not path.exists():
             path, tag = path.parent / folder, suffix
         if path.is_dir() and (model := _in_folder(path, tag.lower(), progress)):
             return model
+        if path.is_dir() and must_be_path:
+            refuse_pickled(name, [file.name for file in path.iterdir()])
         cause = "holds no GGUF or safetensors model" if path.is_dir() else "is not a file"
     except (OSError, RuntimeError) as error:  # RuntimeError: an unknown ~user.
         cause = f"cannot be opened ({error})"
-    if _must_be_path(name, hub_name):
+    if must_be_path:
         raise SlotwiseError(ErrorCode.MODEL_NOT_FOUND, f"{name} {cause}. Check the path.")
     return None
 
@@ -169,7 +174,6 @@ def _in_folder(folder: Path, tag: str, progress: Progress) -> Path | None:
     if adapter.is_peft(files):
         raise adapter.not_a_model(str(folder), folder / adapter.PEFT_CONFIG)
     if not any(file.endswith(".safetensors") for file in files):
-        refuse_pickled(str(folder), files)
         return None
     quant = quant_to_convert(str(folder), tag)
     target = cache.converted_path(folder, folder.resolve().name, quant)
