@@ -173,7 +173,7 @@ class ChatFormat:
             variables["reasoning_effort"] = nearest.get(effort, effort)
         messages, offered, asides = chat.messages, _offered_tools(chat), list[str]()
         if offered or any(each.tool_calls or each.role == "tool" for each in messages):
-            messages = turns.with_valid_ids(messages)
+            messages = turns.with_paired_results(messages)
             only_past_calls = self._has_unknown_format and not offered
             if self._native_format or (only_past_calls and self._shows("user call result")):
                 # All are shown even if one is forced, so that the turns of a chat share a prefix.

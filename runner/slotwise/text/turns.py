@@ -4,12 +4,14 @@ import json
 import re
 from collections.abc import Sequence
 from itertools import chain, groupby
+from math import inf
+from operator import itemgetter
 
 from msgspec.structs import replace
 
 from slotwise.text.call_formats import HERMES
 from slotwise.text.calls import CallFormat, call_id
-from slotwise_protocol.request import Message, Tool
+from slotwise_protocol.request import Message, Tool, ToolCall
 
 # Mistral's templates refuse any other call id.
 _ID = re.compile(r"[A-Za-z0-9]{9}")
@@ -52,30 +54,43 @@ def declared(tool: Tool) -> dict[str, object]:
     return {"type": "function", "function": function}
 
 
-def with_valid_ids(messages: Sequence[Message]) -> list[Message]:
-    """A result with no id answers the first open call to its tool."""
-    result = []
-    unanswered: list[tuple[str, str]] = []
-    for position, message in enumerate(messages):
-        if message.tool_calls:
-            calls = [
-                replace(call, id=_valid(call.id or f"{position} {index}"))
-                for index, call in enumerate(message.tool_calls)
-            ]
-            unanswered = [(call.id, call.name) for call in calls]
-            message = replace(message, tool_calls=calls)
-        elif message.role == "tool":
-            given = _valid(message.tool_call_id) if message.tool_call_id else None
-            fitting = (
-                (id_, name)
-                for id_, name in unanswered
-                if (id_ == given if given else message.name in (None, name))
-            )
-            id_, name = answered = next(fitting, (given or call_id(position), ""))
-            unanswered = [each for each in unanswered if each != answered]
-            message = replace(message, tool_call_id=id_, name=message.name or name or None)
-        result.append(message)
+def with_paired_results(messages: Sequence[Message]) -> list[Message]:
+    """Gives calls valid ids, and results the id, the name and the order of their calls.
+
+    Most templates show no ids, so only its place tells the model which call a result answers.
+    """
+    result: list[Message] = []
+    unanswered: dict[int, ToolCall] = {}
+    for are_results, run in groupby(enumerate(messages), lambda each: each[1].role == "tool"):
+        if are_results:
+            paired = [_paired(message, position, unanswered) for position, message in run]
+            result += [message for _, message in sorted(paired, key=itemgetter(0))]
+            continue
+        for position, message in run:
+            if message.tool_calls:
+                calls = [
+                    replace(call, id=_valid(call.id or f"{position} {index}"))
+                    for index, call in enumerate(message.tool_calls)
+                ]
+                unanswered = dict(enumerate(calls))
+                message = replace(message, tool_calls=calls)
+            result.append(message)
     return result
+
+
+def _paired(
+    result: Message, position: int, unanswered: dict[int, ToolCall]
+) -> tuple[float, Message]:
+    """Takes its call out of `unanswered`, and gives that call's index with the named result.
+
+    A result with no id answers the first open call to its tool.
+    """
+    given = _valid(result.tool_call_id) if result.tool_call_id else None
+    for index, call in unanswered.items():
+        if call.id == given if given else result.name in (None, call.name):
+            del unanswered[index]
+            return index, replace(result, tool_call_id=call.id, name=result.name or call.name)
+    return inf, replace(result, tool_call_id=given or call_id(position), name=result.name or None)
 
 
 def one_call_each(messages: Sequence[Message]) -> list[Message]:
