@@ -9,7 +9,7 @@ import pytest
 import slotwise
 from slotwise.llama.planning import plan_model
 from slotwise.models import child, resolve
-from slotwise.models.adapter import BASE_NAME_KEY, check_base_name
+from slotwise.models.adapter import BASE_NAME_KEY, check_base_name, check_shapes
 from slotwise.models.fingerprint import fingerprint
 from slotwise.models.header import Header, read_header
 from slotwise.models.resolve import resolve_model
@@ -25,6 +25,7 @@ from tests.models.adapters import (
 from tests.models.files import CONFIG, llama_repo, write_files
 from tests.models.reference import reference_logits
 from tests.ollama_store import add_model
+from tests.tiny_embedding_model import head_weights, write_tiny_bert
 
 TOKENS = np.random.default_rng(1).integers(6, 256, 48).tolist()
 UP = "model.layers.1.mlp.up_proj"
@@ -232,3 +233,10 @@ def test_the_advice_for_an_adapter_given_as_the_model_works(hub, tmp_path):
         with pytest.raises(SlotwiseError, match=f"as the model: org/base --lora {name}$"):
             resolve.resolve(name)
         assert with_adapter("org/base", name)[1].lora.endswith(".gguf")
+
+
+def test_an_adapter_on_a_rerankers_embeddings_is_refused(tmp_path):
+    shapes = {"token_embd.weight.lora_a": (4, 100), "token_embd.weight.lora_b": (4, 32)}
+    reranker = read_header(write_tiny_bert(tmp_path / "reranker.gguf", head=head_weights()))
+    with pytest.raises(SlotwiseError, match="changes a reranker's embeddings"):
+        check_shapes("tuned", "", shapes, reranker)

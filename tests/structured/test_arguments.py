@@ -72,6 +72,15 @@ def test_arguments_come_in_any_order_and_each_once(call, name, how):
             call(name, READ, *pairs, how=how)
 
 
+@pytest.mark.parametrize("strict", [False, True])
+def test_arguments_may_be_written_without_spaces(recite, strict):
+    arguments = {"path": "a", "offset": 5, "tags": ["b", "c"], "more": {"d": [1, 2], "e": None}}
+    more = {"tags": {"type": "array", "items": text()}, "more": {"type": "object"}}
+    tool = Tool("f", "", json.dumps(READ | {"properties": READ["properties"] | more}), strict)
+    compact = "[TOOL_CALLS]f[ARGS]" + json.dumps(arguments, separators=(",", ":"))
+    assert recite("mistral", compact, ask(tools=[tool], think=False))[2] == [("f", arguments)]
+
+
 @pytest.mark.parametrize("name", ["hermes", "xml"])
 def test_a_strict_tool_keeps_its_order(call, name):
     pairs = [("path", "a"), ("offset", 5), ("limit", 10)]

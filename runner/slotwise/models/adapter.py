@@ -68,6 +68,9 @@ def check_shapes(name: str, recorded: str, shapes: Shapes, base: Header) -> None
         if weight in (EMBEDDING, "output.weight") and _ties_embeddings(base):
             cause = "changes the embeddings or the output, which are one matrix in this model"
             raise refusal(name, f"{cause}. {MERGE_IT}")
+        # Such a model is given its tokens as embeddings, which an adapter never sees.
+        if weight == EMBEDDING and {"cls.output.weight", "token_types.weight"} <= weights.keys():
+            raise refusal(name, f"changes a reranker's embeddings. {MERGE_IT}")
         if weight not in weights:
             raise other_base(name, recorded, base, f"the model has no {weight}")
         fits = (b[1], a[0]) if weight == EMBEDDING else (a[0], *b[1:])

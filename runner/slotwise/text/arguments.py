@@ -29,7 +29,7 @@ _KEY = r'/"([^"\\\x00-\x1f\x7f]|\\["\\bfnrt])*"/'
 class Arguments:
     """Gathers the rules for one tool. `lenient` skips the keywords that cannot be enforced."""
 
-    comma = '", "'
+    comma = f"/{lark.CALL_COMMA}/"
 
     def __init__(self, root: Schema, prefix: str, ordered: bool, lenient: bool) -> None:
         self.root = root
@@ -172,11 +172,11 @@ class Arguments:
 
     def _key(self, key: str) -> str:
         # Use the same lexemes as %json does, since the lexer takes the longest that matches.
-        return f'{_quoted(key)} ": "'
+        return f"{_quoted(key)} /{lark.CALL_COLON}/"
 
     def _other_key(self, declared: Collection[str]) -> str:
         key = self.named(f"{_KEY} & ~({' | '.join(map(_quoted, declared))})", terminal=True)
-        return f'{key} ": "'
+        return f"{key} /{lark.CALL_COLON}/"
 
     def _as_json_rule(self, node: Schema) -> str:
         if node is not self.root and (targets := references(node)):
@@ -184,7 +184,7 @@ class Arguments:
                 raise Unenforceable("a part of it refers to another outside $defs")
             node = node | {key: self.root[key] for key in _DEFINITIONS if key in self.root}
         asserted = {key: node[key] for key in node if key not in ("title", "description")}
-        return self.named(lark.json_value(asserted, self.lenient))
+        return self.named(lark.json_value(asserted, self.lenient, in_call=True))
 
     def _add(self, name: str, body: str) -> str:
         self._count_size(len(body))

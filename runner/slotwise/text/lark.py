@@ -14,6 +14,8 @@ _LAYOUT = {
     "key_separator": ": ",
     "json_allowed_escapes": 'bfnrt"\\',
 }
+# Some models write calls without the spaces. Denied `","`, they might leave out optional arguments.
+CALL_COMMA, CALL_COLON = ", ?", ": ?"
 # Some models write all that is not ASCII so.
 _ANY_ESCAPES = {"json_allowed_escapes": 'bfnrtu"\\', "json_allow_general_unicode_escapes": True}
 
@@ -30,9 +32,11 @@ def regex(pattern: str, ascii_classes: str = "d") -> str:
     return f"/{regex_to_lark(pattern, ascii_classes)}/"
 
 
-def json_value(schema: Schema, lenient: bool = False) -> str:
+def json_value(schema: Schema, lenient: bool = False, in_call: bool = False) -> str:
     """`lenient` skips the keywords that cannot be enforced."""
     options = {**_LAYOUT, "lenient": lenient, "coerce_one_of": lenient}
+    if in_call:
+        options |= {"item_separator": CALL_COMMA, "key_separator": CALL_COLON}
     if lenient and schema.get("type") == "string" and "pattern" not in schema:
         options |= _ANY_ESCAPES
     return f"%json {json.dumps({**schema, 'x-guidance': options})}"
