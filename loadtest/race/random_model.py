@@ -107,6 +107,10 @@ def _add_vocabulary(writer: GGUFWriter, size: int) -> None:
     writer.add_bos_token_id(size - 2)
     writer.add_eos_token_id(size - 1)
     writer.add_add_bos_token(True)
+    # The load tests send chats.
+    writer.add_chat_template(
+        "{% for m in messages %}{{m.role}}: {{m.content}}\n{% endfor %}assistant:"
+    )
 
 
 if __name__ == "__main__":
