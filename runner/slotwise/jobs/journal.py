@@ -1,4 +1,4 @@
-"""The record of a job: what it is, and every finished row. docs/batch.md gives the format.
+"""The record of a job: what it is, and every finished row. docs/files.md gives the format.
 
 A row is finished once it is committed here. Only committed rows reach the output.
 A new result for a row waits in `replacements` until the output has given up the old one.
