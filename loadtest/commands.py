@@ -21,12 +21,14 @@ import anyio.lowlevel
 from loadtest import job_layer
 from loadtest.footprint import in_fresh_process, peak_mib
 from loadtest.job_layer import write_input
+from loadtest.vectors import DIMENSIONS, clustered
 from slotwise.jobs.hosts import JobModel
 from slotwise.jobs.job import Job
 from slotwise.jobs.launch import CHOICES_A_RUNNER
 from slotwise.jobs.source import as_source
 from slotwise_protocol.messages import Embedded
 
+_VECTORS = "vectors"  # beside the input, since making them is the model's work
 _BEST = "FROM input QUALIFY row_number() OVER (PARTITION BY document ORDER BY id) = 1"
 
 
@@ -41,15 +43,12 @@ def run_select(query: str, source: Path, target: Path, rows: int) -> None:
 
 
 def run_embedding(dedupe: bool, source: Path, target: Path, rows: int) -> None:
-    from loadtest.vectors import clustered
     from slotwise.jobs.dedupe import DedupeTask
     from slotwise.jobs.embed_task import EmbedTask
 
-    vectors = (vector for block in clustered(rows, 0.95) for vector in block)
-
     async def embed_at_once(*_: object, **__: object) -> Embedded:
         await anyio.lowlevel.checkpoint()
-        return Embedded(0, next(vectors).tobytes(), 250)
+        return Embedded(0, vectors.read(4 * DIMENSIONS), 250)
 
     model = SimpleNamespace(info=SimpleNamespace(reranks=False), embed=embed_at_once)
     task = DedupeTask("id") if dedupe else EmbedTask("document")  # no two rows share an id
@@ -57,7 +56,8 @@ def run_embedding(dedupe: bool, source: Path, target: Path, rows: int) -> None:
     async def run() -> None:
         await job.run(await task.answerer(cast(JobModel, model)), CHOICES_A_RUNNER)
 
-    with closing(Job(source, target, task, lambda: "instant", open_output=task.open_output)) as job:
+    job = Job(source, target, task, lambda: "instant", open_output=task.open_output)
+    with closing(job), source.with_name(_VECTORS).open("rb") as vectors:
         anyio.run(run, backend_options={"use_uvloop": True})
         job.finish()
     assert not job.tally.failures
@@ -93,6 +93,8 @@ def main() -> None:
     for rows in flags.rows:
         with tempfile.TemporaryDirectory() as folder:
             write_input(source := Path(folder, "in.jsonl"), rows)
+            with source.with_name(_VECTORS).open("wb") as file:
+                file.writelines(block.tobytes() for block in clustered(rows, 0.95))
             for name in flags.only:
                 print(in_fresh_process(measure, name, source, rows), flush=True)
 

@@ -107,7 +107,8 @@ class Agenda:
     def _path(self, blocks: bytes, position: int) -> bytes:
         """The earlier row that shares the most with this one is next to it in sorted order."""
         depth, path = 0, b""
-        for other, its_path in self._database.execute(_NEIGHBOURS, (blocks,)).fetchall():
+        neighbours = self._database.execute(_NEIGHBOURS, (blocks,)).fetchall() if blocks else ()
+        for other, its_path in neighbours:
             depth, path = max((depth, path), (_shared_blocks(blocks, other), its_path))
         while path and (above := _DEEPEST - _BRANCH.unpack(path[-_BRANCH.size :])[0]) >= depth - 1:
             # One block more may be one letter more, which is no reason to reorder.
