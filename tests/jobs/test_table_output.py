@@ -3,7 +3,7 @@ import csv
 import openpyxl
 import pytest
 
-from slotwise.jobs.formats import read_rows, xlsx
+from slotwise.jobs.formats import read_rows, writer_for, xlsx
 from slotwise.jobs.rows import Row
 from slotwise_protocol.errors import SlotwiseError
 from tests.jobs.bench import Bench, said
@@ -96,3 +96,10 @@ async def test_a_table_resumes_and_chains(tmp_path):
     assert (second.asked, second.tally.failures) == (["=a", "c"], {"failed_earlier": 1})
     bench.output.write_bytes(bench.output.read_bytes() + b"edit")
     await bench.refuses("edited")
+
+
+def test_a_row_of_one_null_is_no_blank_line(tmp_path):
+    (lines := tmp_path / "lines").write_text('{"a":null}\n{"a":1}\n')
+    writer_for(target := tmp_path / "out.csv")(lines, target, {})
+    with target.open(encoding="utf-8-sig", newline="") as file:
+        assert list(csv.DictReader(file)) == [{"a": ""}, {"a": "1"}]

@@ -49,7 +49,8 @@ def write_delimited(
     # Without the byte-order mark, Excel takes UTF-8 for the machine's old code page.
     with target.open("w", encoding="utf-8-sig", newline="") as file:
         for cells in cell_rows(lines, types):
-            file.write(delimiter.join(map(_written, cells)) + "\r\n")
+            # A row of one null would be a blank line, which readers skip.
+            file.write((delimiter.join(map(_written, cells)) or '""') + "\r\n")
 
 
 def _written(cell: str | Raw | None) -> str:
