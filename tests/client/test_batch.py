@@ -126,7 +126,7 @@ def test_python_and_the_shell_resume_each_other(blocking, tiny_model, tmp_path):
     rows = blocking.batch(str(source), **how)
     assert rows == read_rows(output) and rows[:2] == first and rows[:4] == second
     assert {row["response"]["word"] for row in rows} <= {"sí", "no"} and len(rows) == 6
-    with pytest.raises(SlotwiseError, match=r"--temperature was 0\.8 and is now 0\.1"):
+    with pytest.raises(SlotwiseError, match=r"`temperature` was 0\.8 and is now 0\.1"):
         blocking.batch(source, temperature=0.1, **how)
 
 
@@ -199,13 +199,46 @@ async def test_two_jobs_share_a_model(model, tmp_path):
         (MANY, {"promt": "a"}, "promt"),
         (MANY, {"logprobs": 1}, "logprobs: "),
         (MANY, {"choices": ["a"], "regex": "a"}, "one constraint"),
-        (MANY, {"regex": "("}, "--regex: "),
+        (MANY, {"regex": "("}, "`regex`: "),
     ],
 )
 async def test_a_mistake_is_named_and_writes_nothing(model, tmp_path, rows, keywords, message):
     with pytest.raises(SlotwiseError, match=message):
         await model.batch(rows, **ASK | {"output": tmp_path / "out.jsonl"} | keywords)
     assert not list(tmp_path.iterdir())
+
+
+def test_a_chat_grows_in_a_column_of_another_letter_case(blocking, tmp_path):
+    chat = [{"role": "user", "content": "hi"}, {"role": "assistant", "content": "ho"}]
+    rows = [{"text": "more", "Messages": chat}]
+    (row,) = blocking.batch(rows, append_to="messages", output=tmp_path / "out.jsonl", **ASK)
+    assert [turn["content"] for turn in row["Messages"]] == ["hi", "ho", "more", "AA"]
+
+
+def test_messages_name_keywords_and_no_flags(blocking, tmp_path, capsys):
+    rows, ask = [{"text": "one"}, {}], ASK | {"output": tmp_path / "out.jsonl", "progress": True}
+    assert blocking.batch(rows, **ask)[1]["error"].startswith("row 2: `prompt`: ")
+    said = capsys.readouterr().err
+    assert "a larger `max_tokens` (or `ctx` and `retries=1`)" in said and " --" not in said
+    with pytest.raises(SlotwiseError, match=r"`choices` was unset.*`overwrite=True`.*`output`"):
+        blocking.batch(rows, choices=["A"], **ask)
+    with pytest.raises(SlotwiseError, match=r"^`think`: "):  # raised on the model's event loop
+        blocking.batch(rows, think=True, overwrite=True, **ask)
+    with pytest.raises(SlotwiseError, match=r"^choices\[0\]: "):
+        blocking.batch(rows, choices=[1, 2], **ask)
+
+
+@pytest.mark.parametrize("value", [object(), b"\xff", [{"bytes": b"PNG", "path": None}]])
+def test_select_refuses_a_value_that_it_could_not_give_back(value, tmp_path):
+    with pytest.raises(SlotwiseError, match=r"row 1, column 'image'.*Drop"):
+        slotwise.select([{"image": value}], "FROM input", output=tmp_path / "out.jsonl")
+    assert not list(tmp_path.iterdir())
+
+
+def test_integers_beside_a_null_keep_their_digits_in_pandas():
+    pd = pytest.importorskip("pandas")
+    frame = pd.DataFrame({"id": pd.array([2**60 + 1, None], dtype="Int64"), "x": [1.0, None]})
+    pd.testing.assert_frame_equal(slotwise.select(frame, "FROM input"), frame)
 
 
 def test_a_notebook_gets_one_line_that_is_drawn_again(blocking, tmp_path, capsys, monkeypatch):

@@ -2,6 +2,8 @@ import re
 from concurrent.futures import Future
 from types import SimpleNamespace
 
+import pytest
+
 from slotwise.jobs import progress
 from slotwise.jobs.rows import Row
 from slotwise.jobs.source import Source
@@ -24,12 +26,14 @@ def test_tokens_may_be_counted_before_any_row_has_ended(tmp_path, monkeypatch, c
     assert state.startswith("0/1 rows") and "left" not in state
 
 
-def test_embeddings_have_a_speed_and_cut_answers_are_counted(tmp_path, monkeypatch, capsys):
+@pytest.mark.parametrize("generated", [0, 1])
+def test_embeddings_and_labels_have_a_speed(tmp_path, monkeypatch, capsys, generated):
     work = Future()
     monkeypatch.setattr(progress, "wait", lambda *_: work.set_result(None))
     info = SimpleNamespace(window=64, pool=64, slots=1)
     with Bench(tmp_path).given([{"prompt": "hi"}]).open() as job:
         job.tally.prompt_tokens, job.tally.cut = 10**9, 23
+        job.tally.completion_tokens = generated
         report = progress.JobReport(job, None)
         report.follow(work, SimpleNamespace(info=info, replicas=1, stats=Stats()))
         report.summary()

@@ -19,11 +19,12 @@ from typing import Any
 import msgspec
 
 from slotwise.jobs.formats.json_rows import json_row
-from slotwise.jobs.rows import Line, Row, decode_columns, json_line
+from slotwise.jobs.rows import Line, Row, as_named_in, decode_columns, json_line
 from slotwise.jobs.source import Source, as_source
 from slotwise_protocol.errors import refusal
 
 _KINDS = "a path, a list of dicts, a pandas or polars frame, or a datasets.Dataset"
+_NAME = "the input"
 _CHUNK_ROWS = 512
 _decode = msgspec.json.Decoder(float_hook=float).decode  # the hook lets 1e400 through
 
@@ -48,13 +49,20 @@ def _split(
         if old := next((old for old in in_the_way if name.endswith(f"_{old}")), None):
             renamed[old] = name
     is_new = {name for name in written.names if name not in own or name in renamed}
-    return renamed, [name for name in found if name in is_new or name == written.in_place]
+    if chat := written.in_place:
+        is_new.add(as_named_in(own, chat))
+    return renamed, [name for name in found if name in is_new]
 
 
 class CallerRows(ABC):
     @property
     @abstractmethod
     def source(self) -> Source: ...
+
+    @property
+    def whole_source(self) -> Source:
+        """For `remade`, whose rows have only what the job saw: it refuses what JSON would lose."""
+        return self.source
 
     @abstractmethod
     def joined(self, lines: Iterable[Line], written: JobColumns) -> Any:
@@ -100,7 +108,15 @@ class _MemoryRows(CallerRows):
             for position, values in enumerate(self._dicts(), 1):
                 yield _row(position, values, used)
 
-        return Source("the input", read)
+        return Source(_NAME, read)
+
+    @property
+    def whole_source(self) -> Source:
+        def read(wanted: Collection[str]) -> Generator[Row, None, None]:
+            for position, values in enumerate(self._dicts(), 1):
+                yield _whole_row(position, values)
+
+        return Source(_NAME, read)
 
 
 @dataclass
@@ -189,7 +205,15 @@ class _FrameRows(_TableRows):
             return narwhals.read_parquet(str(_as_parquet(lines)), backend=backend).to_native()
         # pandas keeps lists and dicts as they are, and may have no means to read Parquet.
         with lines.open("rb") as file:
-            return backend.to_native_namespace().DataFrame(map(_decode, file))
+            rows = list(map(_decode, file))
+        pandas = backend.to_native_namespace()
+        frame = pandas.DataFrame(rows)
+        # pandas makes floats of integers that have a null among them, which rounds a long id.
+        for name in frame.select_dtypes("float"):
+            values = [row.get(name) for row in rows]
+            if not any(isinstance(value, float) for value in values):
+                frame[name] = pandas.array(values)
+        return frame
 
     def _join(self, indexes: Sequence[int], renamed: dict[str, str], new: Any) -> Any:
         import narwhals
@@ -243,6 +267,28 @@ def _row(position: int, values: Mapping[Any, Any], used: Collection[str]) -> Row
             # Not its repr, which may hold an address, and would keep the job from resuming.
             cells[name] = msgspec.Raw(_encode(f"<{type(value).__name__}>"))
     return Row(position, _encode(cells))
+
+
+def _whole_row(position: int, values: Mapping[Any, Any]) -> Row:
+    cells = {}
+    for name, value in values.items():
+        try:
+            if _has_binary(value):
+                raise TypeError("binary data cannot be given to a job")
+            cells[str(name)] = _cell(value)
+        except (TypeError, ValueError, RecursionError) as error:
+            cause = f"row {position}, column {name!r}: {error}. Drop that column first"
+            raise refusal("rows", cause) from None
+    return Row(position, _encode(cells))
+
+
+def _has_binary(value: object) -> bool:
+    """Such as the image in a data set's `{"bytes": ..., "path": ...}`."""
+    if isinstance(value, dict):
+        return any(map(_has_binary, value.values()))
+    if isinstance(value, list | tuple) and value and not isinstance(value[0], float):
+        return any(map(_has_binary, value))
+    return isinstance(value, bytes | bytearray)
 
 
 def _cell(value: object) -> msgspec.Raw:

@@ -32,6 +32,7 @@ from slotwise.jobs.recipe import Recipe
 from slotwise.jobs.recipe_task import RecipeTask
 from slotwise.jobs.rows import Row
 from slotwise.jobs.source import Source
+from slotwise.jobs.spelling import python_spelling
 from slotwise.request.defaults import ModelDefaults
 from slotwise.request.inputs import builtin
 from slotwise.request.options import merge_options
@@ -71,6 +72,7 @@ class _DedupeFields(Struct):
     truncate: bool = False
 
 
+@python_spelling()
 def batch(
     rows: object, keywords: Mapping[str, Any], defaults: ModelDefaults, host: SharedHost
 ) -> Any:
@@ -83,7 +85,7 @@ def batch(
     recipe = Recipe(**asdict(fields), options=options, defaults=defaults)
     by_recipe = RecipeTask(recipe, [*given, "window"] if host.supervisor.settings.ctx else given)
     own = caller_rows(rows)
-    task, source = choose_task(by_recipe, _stoppable(own.source, host), options.seed)
+    task, source = choose_task(by_recipe, _stoppable(own.source, host), options.seed, how.progress)
     if task is not by_recipe:
         raise refusal("rows", "these are OpenAI batch lines, which `slotwise batch` runs")
     names = (*FIELDS, "probabilities", recipe.output_column, *filter(None, [recipe.append_to]))
@@ -97,6 +99,7 @@ def batch(
     )
 
 
+@python_spelling()
 def dedupe(rows: object, keywords: Mapping[str, Any], host: SharedHost) -> Any:
     from slotwise.jobs.dedupe import DEDUPE_FIELDS, DedupedOutput, DedupeTask  # loads numpy
 
@@ -116,6 +119,7 @@ def dedupe(rows: object, keywords: Mapping[str, Any], host: SharedHost) -> Any:
     return run_job(source, task=task, make_answerer=task.answerer, host=host, **more)
 
 
+@python_spelling()
 def select(
     rows: object,
     query: str,
@@ -129,16 +133,17 @@ def select(
     from slotwise.jobs.formats.sql import connect
 
     own = caller_rows(rows)
+    source = own.whole_source
     with TemporaryDirectory() as folder:
 
         def column_names() -> list[str]:
             """With no rows, only Parquet tells them."""
-            sql.select(own.source, query, empty := Path(folder, "rows.parquet"), progress=False)
+            sql.select(source, query, empty := Path(folder, "rows.parquet"), progress=False)
             with connect() as database:
                 return database.read_parquet(str(empty)).columns
 
         target = Path(folder, "rows.jsonl") if output is None else Path(output).expanduser()
-        sql.select(own.source, query, target, overwrite, progress and output is not None)
+        sql.select(source, query, target, overwrite, progress and output is not None)
         with closing(read_rows(target)) as selected:
             return own.remade(selected, column_names)
 

@@ -22,6 +22,7 @@ from slotwise.jobs.journal import Journal
 from slotwise.jobs.output import ConvertedOutput, Output, open_output
 from slotwise.jobs.progress import counted
 from slotwise.jobs.rows import Line, Row, job_error, json_line
+from slotwise.jobs.spelling import spelled
 
 DEDUPE_FIELDS = ("duplicate_of", "dedupe_error")
 
@@ -51,7 +52,9 @@ class DedupeTask(EmbedTask):
         mark: bool = False,
     ) -> None:
         if not 0 < threshold <= 1:
-            raise job_error("--threshold is a cosine similarity, above 0 and at most 1")
+            raise job_error(
+                f"{spelled('--threshold')} is a cosine similarity, above 0 and at most 1"
+            )
         super().__init__(column, truncate, window)
         self._kind = partial(DedupedOutput, threshold=threshold, mark=mark)
 

@@ -16,6 +16,7 @@ from slotwise.jobs.formats import writer_for
 from slotwise.jobs.hosts import JobModel
 from slotwise.jobs.output import ConvertedOutput, Output, open_output
 from slotwise.jobs.rows import Row, RowError, job_error, json_line
+from slotwise.jobs.spelling import spelled
 from slotwise.jobs.task import Answerer, Attempt, Result, RowCost
 from slotwise.jobs.template import listing
 from slotwise_protocol.errors import SlotwiseError
@@ -54,9 +55,13 @@ class EmbedTask:
 
     def resume(self, settings: str) -> list[str]:
         earlier = msgspec.json.decode(settings, type=_Settings)
-        changes = [f"--column was {earlier.column!r}"] if earlier.column != self._column else []
+        changes = []
+        if earlier.column != self._column:
+            changes.append(f"{spelled('--column')} was {earlier.column!r}")
         # It may be added, as no row that has a vector was over the window.
-        return changes + ["--truncate was given"] * (earlier.truncate and not self._truncate)
+        if earlier.truncate and not self._truncate:
+            changes.append(f"{spelled('--truncate', True)} was given")
+        return changes
 
     def cost(self, row: Row) -> RowCost:
         return RowCost(size_bytes=len(row.source) + _TEXT_WEIGHT * len(self._text(row)))
@@ -111,8 +116,10 @@ class EmbedTask:
             raise RowError("failed_earlier", error)
         name = self._column
         raw = row.columns_as(self.wanted_columns).get(name)
-        if raw is None or (written := bytes(raw)) == b"null":
+        if raw is None:
             raise RowError("missing_column", f"no value for `{name}` ({listing(row)})")
+        if (written := bytes(raw)) == b"null":
+            raise RowError("missing_column", f"no value for `{name}`: it is null")
         if written.startswith(b"{"):
             cause = f"`{name}` must be text or a chat; `slotwise select` can take out a field"
             raise RowError("bad_column", cause)

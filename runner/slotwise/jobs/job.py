@@ -13,6 +13,7 @@ from slotwise.jobs.journal import Journal, State
 from slotwise.jobs.output import Output, Recorder, open_output
 from slotwise.jobs.rows import Line, Row, job_error
 from slotwise.jobs.source import Source, as_source
+from slotwise.jobs.spelling import spelled
 from slotwise.jobs.survey import survey
 from slotwise.jobs.task import CUT_MARK, LOOP_MARK, Answerer, Attempt, Result, Task, TextTask
 
@@ -163,5 +164,5 @@ class Job:
         if named := [change for change in changes if isinstance(change, str)]:
             raise job_error(
                 f"cannot resume {self.output.path}: {'; '.join(named)}. "
-                "Use --overwrite to start again, or another -o"
+                f"Use {spelled('--overwrite', True)} to start again, or another {spelled('-o')}"
             )

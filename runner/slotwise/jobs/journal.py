@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from slotwise.jobs.rows import job_error
+from slotwise.jobs.rows import occupied
 from slotwise.jobs.task import CUT_MARK, LOOP_MARK, Attempt, Result
 
 VERSION = 1
@@ -51,7 +51,7 @@ class State(msgspec.Struct):
     # A round is a run with all its resumptions. It gives a failed row its retries once.
     round: int = 0
     round_retries: int | None = None  # None once the round is complete
-    # The digests of the last Parquet files written, each with that of the lines that it holds.
+    # The digests of the last files written at once, each with that of what it was made from.
     published: dict[str, str] = {}
 
 
@@ -92,8 +92,7 @@ class Journal:
             except sqlite3.OperationalError:  # the disk or a lock, which says nothing of the file
                 raise
             except (sqlite3.DatabaseError, msgspec.DecodeError) as error:
-                cause = f"{path} is no usable journal: {error}; --overwrite replaces it"
-                raise job_error(cause) from None
+                raise occupied(f"{path} is no usable journal: {error}") from None
             if state is None:
                 return None
             unused.pop_all()

@@ -16,11 +16,11 @@ _MAX_BROKEN_AT_START = 100
 
 
 def choose_task(
-    task: RecipeTask, source: Source, seed: int | None
+    task: RecipeTask, source: Source, seed: int | None, progress: bool = True
 ) -> tuple[RecipeTask | LinesTask, Source]:
     """`task`, unless the first whole row is a batch line. And the source: a pipe is read once."""
     rows, seen = source.read(task.wanted_columns), []
-    with ReadProgress(source.name):
+    with ReadProgress(source.name, progress):
         for row in islice(rows, _MAX_BROKEN_AT_START):
             seen.append(row)
             if not row.broken:

@@ -16,6 +16,7 @@ from slotwise.jobs.output import open_output
 from slotwise.jobs.progress import JobReport, ReadProgress, repeating
 from slotwise.jobs.rows import job_error
 from slotwise.jobs.source import Source
+from slotwise.jobs.spelling import spelled
 from slotwise.jobs.task import Answerer, Task
 
 CHOICES_A_RUNNER = 8192
@@ -44,7 +45,7 @@ def run_job(
     It returns what `collect` takes from the finished job, which is its counts by default.
     """
     if log and source.clashes(log, output):
-        raise job_error("--log needs a file of its own")
+        raise job_error(f"{spelled('--log')} needs a file of its own")
     with closing(ReadProgress(source.name, progress)) as reading:
 
         def identify() -> str:

@@ -14,7 +14,8 @@ from slotwise.jobs.formats import STDIN, local_files, writer_for
 from slotwise.jobs.formats.shapes import Shape
 from slotwise.jobs.formats.sources import would_match
 from slotwise.jobs.journal import Journal
-from slotwise.jobs.rows import job_error
+from slotwise.jobs.rows import job_error, occupied
+from slotwise.jobs.spelling import spelled
 from slotwise.jobs.task import Attempt, Result
 from slotwise_protocol.errors import SlotwiseError
 
@@ -57,7 +58,7 @@ class Output:
         """For an output that has no journal."""
         for path in self.files:
             if path.exists() and path.stat().st_size:
-                raise job_error(f"{path} exists and is not this job's; --overwrite replaces it")
+                raise occupied(f"{path} exists and is not this job's")
 
     def follows(self, journal: Journal) -> bool:
         """Whether the file holds only the journal's rows. `extend` starts at the first torn one."""
@@ -215,15 +216,16 @@ def open_output(
         raise job_error("the output must be a file on this machine; `hf upload` can publish it")
     if (suffix := target.suffix.lower()) in _NOT_WRITTEN:
         raise job_error(f"the output is JSONL, CSV, TSV, xlsx or Parquet, not {suffix}")
+    elsewhere = f"choose another {spelled('-o')}"
     if source and would_match(source, target):
-        raise job_error(f"{source} would take in the output {target} too; choose another -o")
+        raise job_error(f"{source} would take in the output {target} too; {elsewhere}")
     read = [path.stat() for path in local_files(source)] if source else []
     read += [os.fstat(0)] if source == STDIN else []
     kind = kind or (ConvertedOutput if writer_for(target) else Output)
     with closing(kind(target)) as output:
         for path in (*output.files, output.journal_path):
             if path.exists() and any(os.path.samestat(path.stat(), each) for each in read):
-                raise job_error(f"writing {path} would destroy the input; choose another -o")
+                raise job_error(f"writing {path} would destroy the input; {elsewhere}")
         if not os.access(output.journal_path.parent, os.W_OK):
             raise job_error(f"cannot write the journal {output.journal_path}: permission denied")
         yield output

@@ -22,6 +22,8 @@ from slotwise.jobs.hosts import JobModel
 from slotwise.jobs.job import Job
 from slotwise.jobs.rows import Row
 from slotwise.jobs.source import Source
+from slotwise.jobs.spelling import spelled
+from slotwise.jobs.task import Task
 
 _LOGGER = logging.getLogger("slotwise")
 _REDRAW_S = 0.5
@@ -30,16 +32,8 @@ _LINE_EVERY_S = 30.0
 _NOTEBOOK_WIDTH = 72
 _FIRST_SIGN_S = 2.0
 _SIGN_EVERY_S = 5.0
-_RETRY = "--retries N gives them new attempts"
-_FIX = "correct them in the input and run again"
-_REDO = "To redo only those, run again with a larger --max-tokens (or --ctx and --retries 1)"
-_REDO_LINES = "To redo those, run their lines as a new job, with a larger max_tokens or --ctx"
-_WAYS_OUT = {
-    "context_length_exceeded": "run again with a larger --ctx or --truncate, and --retries 1",
-    "cut_off": "run again with a larger --max-tokens, or with --retries N (and a larger --ctx)",
-    "repetition": "run again with --retries N",
-    "failed_earlier": "mend the earlier job, then run this one again",
-} | dict.fromkeys(("broken_row", "missing_column", "bad_column", "template_error"), _FIX)
+# Prompts this many times as long as their answers are nearly all of the work.
+_MOSTLY_PROMPT = 16
 
 
 @contextmanager
@@ -102,7 +96,7 @@ class JobReport(logging.Handler):
         elif tally.done:
             self._say(f"Resuming: {tally.done:,} of {counted(tally.total)} finished earlier.")
         if survey.again:
-            self._say(f"Running {counted(survey.again)} again that failed or were cut off earlier.")
+            self._say(f"Running {counted(survey.again)} again: failed or cut off earlier.")
         if survey.unfit:
             self._say(f"{counted(survey.unfit)} cannot run and will fail; {survey.first_unfit}")
         return self
@@ -110,7 +104,8 @@ class JobReport(logging.Handler):
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         _LOGGER.removeHandler(self)
         if isinstance(error, KeyboardInterrupt | SystemExit | CancelledError):
-            self._say("Stopped. The same command (without --overwrite) resumes the job.")
+            overwrite = spelled("--overwrite", True)
+            self._say(f"Stopped. The same command (without {overwrite}) resumes the job.")
         elif error:
             self._write_log(f"Stopped: {error}")
 
@@ -161,12 +156,13 @@ class JobReport(logging.Handler):
         output = self._job.output
         self._say(f"{output.summary(counted(tally.done))}, {by_cause(tally.failures, 'failed')}.")
         for cause, _ in tally.failures.most_common():
-            self._say(f"  {cause}: {_WAYS_OUT.get(cause, _RETRY)}.")
+            self._say(f"  {cause}: {_way_out(cause)}.")
         if tally.cut:
-            way_out = _REDO_LINES if isinstance(self._job.task, LinesTask) else _REDO
+            way_out = _way_to_redo(self._job.task)
             self._say(f"Cut off by a length limit: {counted(tally.cut, 'answer')}. {way_out}.")
         if tally.loops:
-            self._say(f"Ended for repeating itself: {counted(tally.loops, 'answer')}. {_RETRY}.")
+            way_out = _way_out("repetition")
+            self._say(f"Ended for repeating itself: {counted(tally.loops, 'answer')}. {way_out}.")
         if self._elapsed_s:
             share = f", {self._decode_s / self._runner_s:.1%} of the time in the model"
             seed = self._job.task.seed
@@ -204,8 +200,8 @@ class JobReport(logging.Handler):
         return ", ".join(parts)
 
     def _speed(self, generated_tokens: int) -> str:
-        """Embeddings generate nothing, so their speed is that of their prompts."""
-        if generated_tokens or not self._tally.prompt_tokens:
+        """Embeddings and labels generate next to nothing, so their speed is their prompts'."""
+        if self._tally.prompt_tokens <= _MOSTLY_PROMPT * generated_tokens:
             return f"{generated_tokens / self._elapsed_s:,.0f} tokens/s"
         return f"{self._tally.prompt_tokens / self._elapsed_s:,.0f} prompt tokens/s"
 
@@ -219,6 +215,30 @@ class JobReport(logging.Handler):
         if self._log:
             with suppress(OSError), self._log.open("a", encoding="utf-8", errors="replace") as file:
                 print(time.strftime("%Y-%m-%d %H:%M:%S"), line, file=file)
+
+
+def _way_out(cause: str) -> str:
+    ctx, retries = spelled("--ctx"), spelled("--retries", 1)
+    match cause:
+        case "context_length_exceeded":
+            return f"run again with a larger {ctx} or {spelled('--truncate', True)}, and {retries}"
+        case "cut_off":
+            limit = spelled("--max-tokens")
+            return f"run again with a larger {limit}, or with {retries} (and a larger {ctx})"
+        case "failed_earlier":
+            return "mend the earlier job, then run this one again"
+        case "broken_row" | "missing_column" | "bad_column" | "template_error":
+            return "correct them in the input and run again"
+    return f"{retries} gives each a new attempt"
+
+
+def _way_to_redo(task: Task) -> str:
+    """For answers that were cut off, and have not failed."""
+    ctx, retries = spelled("--ctx"), spelled("--retries", 1)
+    if isinstance(task, LinesTask):
+        return f"To redo those, run their lines as a new job, with a larger max_tokens or {ctx}"
+    limit = spelled("--max-tokens")
+    return f"To redo only those, run again with a larger {limit} (or {ctx} and {retries})"
 
 
 def counted(count: int, noun: str = "row") -> str:

@@ -12,6 +12,7 @@ from slotwise.jobs.chaining import earlier_error
 from slotwise.jobs.chats import Turn, as_turn, decode_value, listed, read_turns, without_nulls
 from slotwise.jobs.recipe import Recipe
 from slotwise.jobs.rows import Row, RowError, job_error
+from slotwise.jobs.spelling import spelled
 from slotwise.jobs.template import Template, listing
 from slotwise.request.inputs import PromptReader, checked
 from slotwise.request.prompts import ToolEntry, build_prompt, read_tool_choice
@@ -33,7 +34,8 @@ class RowPrompter:
         self._template = None if recipe.prompt is None else Template(recipe.prompt, "--prompt")
         self._is_constant = bool(self._template and not self._template.columns)
         if self._is_constant and (slip := re.search(r"\{\w+\}", recipe.prompt or "")):
-            raise job_error(f"--prompt uses no column: write {{{slip[0]}}}, not {slip[0]}")
+            mend = f"write {{{slip[0]}}}, not {slip[0]}"
+            raise job_error(f"{spelled('--prompt')} uses no column: {mend}")
 
     @cached_property
     def wanted_columns(self) -> Collection[str]:
@@ -75,11 +77,11 @@ class RowPrompter:
         turns = read_turns(row, column)
         last_role = turns[-1]["role"] if turns else None
         if self._template and last_role == "user":
-            cause = f"`{column}` ends with a user's turn already: leave --prompt out to answer it"
-            raise RowError("bad_column", cause)
+            mend = f"leave {spelled('--prompt')} out to answer it"
+            raise RowError("bad_column", f"`{column}` ends with a user's turn already: {mend}")
         if not self._template and last_role in ("assistant", "system"):
-            cause = f"`{column}` does not end with a turn to answer: --prompt gives the next one"
-            raise RowError("bad_column", cause)
+            mend = f"{spelled('--prompt')} gives the next one"
+            raise RowError("bad_column", f"`{column}` does not end with a turn to answer: {mend}")
         if self._template or not turns:
             given = self._given(row)
             if isinstance(given, str):
@@ -103,8 +105,8 @@ class RowPrompter:
             if unused and _as_list(name, decode_value(columns[name])):
                 raise RowError(
                     "bad_column",
-                    f"--prompt uses no column, so the model would not see the chat in `{name}`. "
-                    f"--append-to {name} makes it the chat's next turn",
+                    f"{spelled('--prompt')} uses no column, so the model would not see the chat in "
+                    f"`{name}`. {spelled('--append-to', name)} makes it the chat's next turn",
                 )
 
     def _shaped(self, row: Row, given: str | Chat) -> RowPrompt:
@@ -112,7 +114,8 @@ class RowPrompter:
         recipe = self._recipe
         if isinstance(given, Chat):
             if recipe.raw:
-                raise RowError("bad_column", "--raw needs text, and this row holds messages")
+                cause = f"{spelled('--raw', True)} needs text, and this row holds messages"
+                raise RowError("bad_column", cause)
         elif not given.strip():
             raise _empty()
         elif not recipe.raw and recipe.system is None and recipe.think is None:
@@ -146,7 +149,7 @@ def _own_prompt(row: Row) -> str | Chat:
     raise RowError(
         "missing_column",
         f"no value for `prompt` or `messages` ({listing(row)}); "
-        "--prompt '{{name}}' takes any column",
+        f"{spelled('--prompt', '{{name}}')} takes any column",
     )
 
 
@@ -156,11 +159,12 @@ def _with_own_fields(row: Row, prompt: RowPrompt) -> RowPrompt:
         return prompt
     chat = build_prompt(prompt)
     if "system" in fields and not (isinstance(chat, Chat) and chat.messages[0].role == "system"):
-        raise _unread("`system` would not reach the model without --system '{{system}}'")
+        needed = spelled("--system", "{{system}}")
+        raise _unread(f"`system` would not reach the model without {needed}")
     if "tools" not in fields:
         return prompt
     if not isinstance(chat, Chat):
-        raise _unread("`tools` would not reach the model under --raw")
+        raise _unread(f"`tools` would not reach the model under {spelled('--raw', True)}")
     try:
         tools, choice, parallel = (_from_cell(fields.get(name)) for name in _TOOLS)
         if isinstance(choice, dict):

@@ -6,6 +6,7 @@ from typing import Any
 import msgspec
 from msgspec.structs import asdict, replace
 
+from slotwise.jobs.spelling import spelled
 from slotwise.request.defaults import NO_DEFAULTS, ModelDefaults
 from slotwise.request.options import derived_seed
 from slotwise_protocol.request import JsonSchema, OneOf, Options, Regex
@@ -67,9 +68,9 @@ class Recipe(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
             del now["--truncate"]
         for flag, value in now.items():
             if value != before[flag]:
-                was, shown = _shown(before[flag]), _shown(value)
+                name, was, shown = spelled(flag), _shown(before[flag]), _shown(value)
                 short = max(len(was), len(shown)) <= _SHOWN_CHARS
-                yield f"{flag} was {was} and is now {shown}" if short else f"{flag} has changed"
+                yield f"{name} was {was} and is now {shown}" if short else f"{name} has changed"
 
     def flags(self) -> dict[str, Any]:
         fields = asdict(self) | asdict(self.options)

@@ -13,7 +13,16 @@ from slotwise.jobs.chaining import FIELDS, own_columns
 from slotwise.jobs.chats import Turn, as_turn, read_turns
 from slotwise.jobs.prompts import RowPrompt, RowPrompter
 from slotwise.jobs.recipe import Recipe
-from slotwise.jobs.rows import Row, RowError, decode_columns, excerpt, job_error, json_line
+from slotwise.jobs.rows import (
+    Row,
+    RowError,
+    as_named_in,
+    decode_columns,
+    excerpt,
+    job_error,
+    json_line,
+)
+from slotwise.jobs.spelling import spelled
 from slotwise.jobs.task import Attempt, Result, RowCost
 from slotwise.request.prompts import build_prompt, call_as_dict
 from slotwise.supervisor.output import CompletionOutput, RequestOutput
@@ -50,13 +59,16 @@ def _endings(lines: bytes) -> list[_Ending]:
 def _check_columns(recipe: Recipe) -> None:
     taken = ["", *FIELDS, *(["probabilities"] if recipe.options.probabilities else [])]
     if recipe.output_column.lower() in taken:
-        raise job_error(f"--output-column cannot be {recipe.output_column!r}")
+        raise job_error(f"{spelled('--output-column')} cannot be {recipe.output_column!r}")
     if recipe.append_to is None:
         return
+    flag = spelled("--append-to")
     if recipe.append_to.lower() in (*taken, recipe.output_column.lower()):
-        raise job_error(f"--append-to cannot be {recipe.append_to!r}: the job writes that column")
+        raise job_error(f"{flag} cannot be {recipe.append_to!r}: the job writes that column")
     if recipe.raw:
-        raise job_error("--append-to needs the chat template, which --raw leaves out")
+        raise job_error(
+            f"{flag} needs the chat template, which {spelled('--raw', True)} leaves out"
+        )
 
 
 class RecipeTask:
@@ -165,13 +177,14 @@ class RecipeAnswerer:
         }
         for flag, value in chat_flags.items():
             if value is not None and not info.chat_template:
-                raise job_error(f"{flag} needs a chat template, and this model has none")
+                raise job_error(f"{spelled(flag)} needs a chat template, and this model has none")
         if not recipe.raw:
             build_prompt("", recipe.defaults, bool(info.chat_template))
         if recipe.think and not self._thinks:
-            raise job_error("--think: this model's chat template has no thinking")
+            raise job_error(f"{spelled('--think')}: this model's chat template has no thinking")
         if max(recipe.options.logit_bias, default=0) >= info.vocabulary:
-            raise job_error(f"--logit-bias: the model's last token is {info.vocabulary - 1}")
+            last = info.vocabulary - 1
+            raise job_error(f"{spelled('--logit-bias')}: the model's last token is {last}")
         if constraint := recipe.options.constraint:
             try:
                 await self._generate(Text("a"), Options(constraint=constraint, max_tokens=1))
@@ -181,7 +194,7 @@ class RecipeAnswerer:
                 flag = next(
                     f for f in ("--schema", "--regex", "--choice") if recipe.flags()[f] is not None
                 )
-                raise job_error(f"{flag}: {error.cause or error}") from None
+                raise job_error(f"{spelled(flag)}: {error.cause or error}") from None
 
     async def __call__(self, attempt: Attempt) -> Result:
         """A later attempt keeps the choices that were answered in full, and asks for the others."""
@@ -240,7 +253,9 @@ class RecipeAnswerer:
         options = self._recipe.options
         if options.constraint and choice.finish_reason == "length":
             count = len(choice.tokens)
-            way_out = "--max-tokens" if count == options.max_tokens else "--ctx and --retries 1"
+            way_out = spelled("--max-tokens")
+            if count != options.max_tokens:
+                way_out = f"{spelled('--ctx')} and {spelled('--retries', 1)}"
             raise RowError(
                 "cut_off",
                 f"the answer was cut off after {count:,} tokens: {excerpt(choice.text)}. "
@@ -273,7 +288,7 @@ class RecipeAnswerer:
         }
         own: dict[str, Any] = own_columns(row, fields)
         if column := self._recipe.append_to:
-            own[_as_named_in(row, column)] = outcome.chat or _chat_as_it_was(row, column)
+            own[as_named_in(row.columns, column)] = outcome.chat or _chat_as_it_was(row, column)
         return json_line(own | fields)
 
 
@@ -282,12 +297,6 @@ def _chat_as_it_was(row: Row, column: str) -> list[Turn] | None:
     with suppress(RowError):
         return read_turns(row, column) or None
     return None
-
-
-def _as_named_in(row: Row, column: str) -> str:
-    """The row may have the column in another letter case."""
-    alike = (name for name in row.columns if name.casefold() == column.casefold())
-    return column if column in row.columns else next(alike, column)
 
 
 def _failed(line: bytes) -> bool:

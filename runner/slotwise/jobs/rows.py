@@ -1,6 +1,6 @@
 """One row of input, whatever kind of file it came from."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from hashlib import blake2b
@@ -8,6 +8,7 @@ from hashlib import blake2b
 import msgspec
 from msgspec import Raw
 
+from slotwise.jobs.spelling import spelled
 from slotwise_protocol.errors import ErrorCode, SlotwiseError
 
 MAX_ROW_CHARS = 32 << 20
@@ -33,6 +34,11 @@ def job_error(message: str) -> SlotwiseError:
     return SlotwiseError(ErrorCode.INVALID_REQUEST, message)
 
 
+def occupied(cause: str) -> SlotwiseError:
+    """Refuses a file that is in the job's way."""
+    return job_error(f"{cause}; {spelled('--overwrite', True)} replaces it")
+
+
 def json_line(value: object) -> bytes:
     return escape_breaks(msgspec.json.encode(value)) + b"\n"
 
@@ -47,6 +53,12 @@ def escape_breaks(json: bytes) -> bytes:
 
 def excerpt(text: str) -> str:
     return repr(text if len(text) <= 40 else text[:40] + "...")
+
+
+def as_named_in(names: Collection[str], column: str) -> str:
+    """A row may have the column in another letter case."""
+    alike = [name for name in names if name.casefold() == column.casefold()]
+    return alike[0] if len(alike) == 1 else column
 
 
 @dataclass
@@ -66,10 +78,8 @@ class Row:
         """Adds each wanted name that one column alone has in another letter case."""
         columns = self.columns
         for name in wanted:
-            if name not in columns:
-                alike = [own for own in self.columns if own.casefold() == name.casefold()]
-                if len(alike) == 1:
-                    columns = columns | {name: columns[alike[0]]}
+            if name not in columns and (own := as_named_in(self.columns, name)) != name:
+                columns = columns | {name: columns[own]}
         return columns
 
     @cached_property

@@ -19,7 +19,7 @@ from slotwise.jobs.journal import Journal, State
 from slotwise.jobs.output import Output, open_output
 from slotwise.jobs.progress import ReadProgress, counted, repeating
 from slotwise.jobs.query import Query, stage
-from slotwise.jobs.rows import Row, job_error
+from slotwise.jobs.rows import Row, job_error, occupied
 from slotwise.jobs.source import Source
 from slotwise.jobs.task import Attempt, Result
 
@@ -62,9 +62,9 @@ def _claimed(
         if journal:
             stack.callback(journal.close)
             if journal.state.kind != _KIND:
-                raise job_error(f"{target} belongs to another job; --overwrite replaces it")
+                raise occupied(f"{target} belongs to another job")
             if not output.is_published_by(journal):
-                raise job_error(f"{target} was edited or replaced; --overwrite replaces it")
+                raise occupied(f"{target} was edited or replaced")
         elif not overwrite:
             output.check_unused()
         yield output, journal

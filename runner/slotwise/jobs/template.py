@@ -12,6 +12,7 @@ from jinja2.filters import do_default
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from slotwise.jobs.rows import Row, RowError, job_error
+from slotwise.jobs.spelling import spelled
 
 # Not after a word or a brace, which is LaTeX: \boxed{answer}.
 _SINGLE_BRACES = re.compile(r"(?<![\w}^])\{([^{}]+)\}")
@@ -71,7 +72,7 @@ class _Environment(ImmutableSandboxedEnvironment):
 
 class Template:
     def __init__(self, source: str, flag: str) -> None:
-        self._flag = flag
+        self._flag = flag = spelled(flag)
         environment = _Environment()
         try:
             self._template = environment.from_string(source)

@@ -94,6 +94,8 @@ def checked(value: object, kind: type[T], field: str) -> T:
         return msgspec.msgpack.decode(msgspec.msgpack.encode(value, enc_hook=_encodable), type=kind)
     except msgspec.ValidationError as error:
         named = SlotwiseError.invalid(error)
+        if named.field and named.field.startswith("["):
+            named = named.renamed(field + named.field)
         raise (named if named.field else refusal(field, str(error))) from None
     except (TypeError, ValueError, OverflowError) as error:
         raise refusal(field, str(error)) from None

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import msgspec
 
 from slotwise.jobs.rows import Row, excerpt, job_error
+from slotwise.jobs.spelling import spelled
 
 SAMPLE_RECORDS = 100
 
@@ -84,7 +85,7 @@ def _check_titles(
                 f"{name}: the header is ambiguous. {header.where.capitalize()} names the job's "
                 f"columns ({excerpt('|'.join(header.names))}), but {title.where} could be the "
                 f"header too ({excerpt('|'.join(title.names))}). If it is, use its names in "
-                "--prompt '{{name}}'; if not, delete what stands above the header"
+                f"{spelled('--prompt', '{{name}}')}; if not, delete what stands above the header"
             )
 
 
