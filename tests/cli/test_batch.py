@@ -82,6 +82,7 @@ def test_standard_input_with_a_template_and_choices(tiny_model, output):
     assert [row["choice"] for row in rows] == [0, 1, 0, 1]
     assert len({row["a"] for row in rows}) == 4
     assert {row["usage"]["prompt_tokens"] for row in rows} == {34}
+    assert f"4 rows in {output}, from 2 input rows, none failed." in done.stderr
     assert "68 prompt tokens and 48 generated" in done.stderr
 
 
@@ -107,7 +108,7 @@ def test_killed_half_way_then_run_again(many, output):
     again = slotwise(*many)
     assert again.returncode == 0
     assert "Nothing to run" in again.stderr
-    assert "Loaded" not in again.stderr
+    assert "The model has a window of" in done.stderr and "The model" not in again.stderr
     assert files == {p: (p.stat().st_mtime_ns, p.read_bytes()) for p in output.parent.iterdir()}
 
 

@@ -245,3 +245,4 @@ def test_a_notebook_gets_one_line_that_is_drawn_again(blocking, tmp_path, capsys
     monkeypatch.setattr("rich.console._is_jupyter", lambda: True)
     blocking.batch(MANY[:3], output=tmp_path / "out.jsonl", **ASK | {"progress": True})
     assert "\r3/3 rows" in (said := capsys.readouterr().err) and "\n3 rows in " in said
+    assert "The model has" not in said

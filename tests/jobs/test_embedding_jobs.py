@@ -73,6 +73,15 @@ def test_a_long_text_is_cut_only_on_request_and_says_so(run, tmp_path):
         run(EmbedTask("id"), [row | {"id": 1} for row in rows])
 
 
+def test_the_summary_counts_what_the_file_holds(run, capsys):
+    rows = [{"text": TEXT}, {"text": LONG}, {"text": TEXT}]
+    run(EmbedTask("text"), rows)
+    run(EmbedTask("text"), rows, limit=1)
+    run(EmbedTask("text", truncate=True), rows, retries=1)
+    said = capsys.readouterr().err
+    assert said.count("\n3 rows in ") == 3 and "Of the first 1 row, none failed" in said
+
+
 def test_dedupe_keeps_the_first_and_another_threshold_embeds_nothing(run, tmp_path, capsys):
     texts = [TEXT, "zzz zzz", TEXT.replace("dog", "dot"), TEXT]
     rows = [{"id": at, "text": text} for at, text in enumerate(texts, 1)]
@@ -83,6 +92,9 @@ def test_dedupe_keeps_the_first_and_another_threshold_embeds_nothing(run, tmp_pa
     kept = run(DedupeTask("text"), rows, collect=lambda job: [at for at, _ in job.output.lines()])
     assert "up to date" in capsys.readouterr().err
     assert kept == [1, 2]
+    run(DedupeTask("text", threshold=0.96), rows, limit=2)
+    said = capsys.readouterr().err
+    assert "Nothing to embed" in said and " of 4 rows in" in said and "Of the first 2 rows" in said
     assert not run(DedupeTask("text", threshold=1, mark=True), rows).prompt_tokens
     assert [row["duplicate_of"] for row in read_rows(output)] == [None, None, None, 1]
     assert {path.name for path in tmp_path.glob("out*")} == {"out.jsonl", "out.jsonl.journal"}

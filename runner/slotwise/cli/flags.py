@@ -30,7 +30,11 @@ _FLAG_TYPES: dict[type, Any] = {
 
 ModelName = Annotated[
     str,
-    typer.Argument(metavar="MODEL", help="A .gguf file or a Hugging Face repo (org/repo[:quant])."),
+    typer.Argument(
+        metavar="MODEL",
+        help="A .gguf file, a folder of safetensors, a Hugging Face repo (org/repo[:quant]), "
+        "or the name of a model that Ollama has pulled.",
+    ),
 ]
 
 
@@ -56,10 +60,10 @@ class LoadingFlags:
         Path | None, flag("--chat-template", "FILE", "Use this in place of the model's template.")
     ] = None
     kv_tokens: Annotated[
-        int | None, flag("--kv-tokens", "N", "Size of the KV pool that all requests share.")
+        int | None, flag("--kv-tokens", "N", "Tokens in the pool that all requests share.")
     ] = None
     ctx: Annotated[int | None, flag("--ctx", "N", "One request's window, in tokens.")] = None
-    slots: Annotated[int | None, flag("--slots", "N", "Most sequences in a step.")] = None
+    slots: Annotated[int | None, flag("--slots", "N", "Most answers in progress at once.")] = None
     threads: Annotated[int | None, flag("--threads", "N", "CPU threads.")] = None
     gpu_layers: Annotated[
         int | None, flag("--gpu-layers", "N", "Layers on the GPUs; -1 is all.")

@@ -29,7 +29,7 @@ def _duration_flag(name: str, help: str) -> Any:
 class ServingFlags:
     no_auth: Annotated[bool, flag("--no-auth", None, "Listen beyond loopback with no key.")] = False
     max_queue: Annotated[
-        int, flag("--max-queue", "N", "Most requests that wait or run, for each model.")
+        int, flag("--max-queue", "N", "Most answers that wait or run, for each model.")
     ] = Settings().max_queue
     alias: Annotated[
         list[str] | None, flag("--alias", "NAME", "Another name for MODEL. Repeatable.")
@@ -78,7 +78,7 @@ def serve(
     replicas: Replicas = None,
     loading: LoadingFlags,
 ) -> None:
-    """Serve the OpenAI and Ollama APIs."""
+    """Serve the OpenAI, Anthropic and Ollama APIs."""
     import anyio
 
     from slotwise.api import server

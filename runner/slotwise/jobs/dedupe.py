@@ -20,8 +20,7 @@ from slotwise.jobs.duplicates import BLOCK_ROWS, DuplicateFinder
 from slotwise.jobs.embed_task import EmbedTask, RowEmbedding
 from slotwise.jobs.journal import Journal
 from slotwise.jobs.output import ConvertedOutput, Output, open_output
-from slotwise.jobs.progress import counted
-from slotwise.jobs.rows import Line, Row, job_error, json_line
+from slotwise.jobs.rows import Line, Row, counted, job_error, json_line
 from slotwise.jobs.spelling import spelled
 
 DEDUPE_FIELDS = ("duplicate_of", "dedupe_error")
@@ -75,7 +74,7 @@ class DedupedOutput(ConvertedOutput):
         super().__init__(path, {"duplicate_of": "BIGINT"} if mark else {})
         self._threshold, self._mark = threshold, mark
         self._originals = array("q")  # for each row, the position that it duplicates, or 0
-        self._total = self._failed = self._truncated = 0
+        self._failed = self._truncated = 0
 
     @property
     def waiting_path(self) -> None:
@@ -88,7 +87,7 @@ class DedupedOutput(ConvertedOutput):
         pass
 
     def publish(self, journal: Journal) -> None:
-        self._journal, self._total = journal, journal.last_position()
+        self._journal, self._rows = journal, sum(1 for _ in journal.lines_after(0))
         super().publish(journal)
 
     def lines(self) -> Iterator[Line]:
@@ -104,13 +103,13 @@ class DedupedOutput(ConvertedOutput):
                 yield position, json_line(record.row)
 
     def state(self) -> str:
-        if (done := len(self._originals)) < self._total:
-            return f"Comparing: {done:,}/{counted(self._total)}"
+        if (done := len(self._originals)) < self._rows:
+            return f"Comparing: {done:,}/{counted(self._rows)}"
         return super().state()
 
-    def summary(self, rows: str) -> str:
+    def summary(self) -> str:
         if not self._originals:
-            return f"{self.path} is up to date with {rows}"
+            return f"{self.path} is up to date with {counted(self._rows, 'input row')}"
         found = len(self._originals) - self._originals.count(0)
         said = f"{counted(found, 'near-duplicate')} {'marked' if self._mark else 'dropped'}"
         if self._truncated:

@@ -10,7 +10,7 @@ from typing import Any
 
 import anyio
 
-from slotwise.jobs.hosts import JobModel, ModelHost, Start
+from slotwise.jobs.hosts import JobModel, ModelHost, SharedHost, Start
 from slotwise.jobs.job import Job, OpenOutput
 from slotwise.jobs.output import open_output
 from slotwise.jobs.progress import JobReport, ReadProgress, repeating
@@ -65,6 +65,8 @@ def run_job(
     with closing(job), JobReport(job, log, progress) as report:
         if job.tally.done < job.tally.total:
             with host.running() as (model, start):
+                if not isinstance(host, SharedHost):  # its caller has the model, and can look
+                    report.describe(model.info)
 
                 async def answer_rows() -> None:
                     answer = await make_answerer(model)

@@ -6,6 +6,7 @@ import shutil
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from contextlib import asynccontextmanager, closing, contextmanager, suppress
 from hashlib import file_digest
+from itertools import islice
 from pathlib import Path
 
 import anyio
@@ -14,7 +15,7 @@ from slotwise.jobs.formats import STDIN, local_files, writer_for
 from slotwise.jobs.formats.shapes import Shape
 from slotwise.jobs.formats.sources import would_match
 from slotwise.jobs.journal import Journal
-from slotwise.jobs.rows import job_error, occupied
+from slotwise.jobs.rows import counted, job_error, occupied
 from slotwise.jobs.spelling import spelled
 from slotwise.jobs.task import Attempt, Result
 from slotwise_protocol.errors import SlotwiseError
@@ -33,7 +34,8 @@ class Output:
         self._target = Path(os.path.realpath(path))
         self.journal_path = Path(f"{self._target}.journal")
         self._provisional = not self.lines_path.exists()
-        self._rows = self._offset = 0
+        # What is in the file. An input row gives a line for each of its answers.
+        self._rows = self._line_count = self._offset = 0
         self._descriptor = os.open(self.lines_path, os.O_RDWR | os.O_CREAT, 0o666)
         try:
             fcntl.flock(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -50,6 +52,11 @@ class Output:
     def waiting_path(self) -> Path | None:
         """Where finished rows can be read until the job is complete, if not in the output."""
         return None if self.lines_path == self.path else self.lines_path
+
+    @property
+    def input_rows(self) -> int:
+        """How many it was made from. After a run with a higher limit, more than this run has."""
+        return self._rows
 
     def check_room(self, rows: int) -> None:
         """Refuses more rows than the format holds."""
@@ -69,6 +76,7 @@ class Output:
             found = os.pread(self._descriptor, len(lines), offset)
             if found == lines and offset == self._offset:
                 self._rows += 1
+                self._line_count += lines.count(b"\n")
                 self._offset += len(lines)
             # A power cut leaves zeros for any page that had not reached the disk.
             elif found != lines and any(
@@ -89,6 +97,7 @@ class Output:
                 os.ftruncate(self._descriptor, self._offset)  # readers get whole lines
                 raise OSError(error.errno, error.strerror, str(self.lines_path)) from None
             self._rows += 1
+            self._line_count += lines.count(b"\n")
             self._offset += written
 
     def settle(self, journal: Journal) -> None:
@@ -97,6 +106,8 @@ class Output:
             # The old lines must be off the disk before the journal forgets them.
             if position <= self._rows:
                 self._rows, self._offset = position - 1, journal.bytes_before(position)
+                before = islice(journal.lines_after(0), self._rows)
+                self._line_count = sum(lines.count(b"\n") for lines in before)
             self._cut()
             journal.replace()
         self.extend(journal)
@@ -109,9 +120,12 @@ class Output:
         """How far `publish` has come, for another thread to show."""
         return f"Writing {self.path}"
 
-    def summary(self, rows: str) -> str:
-        """Where the job's rows, such as "3 rows", have gone."""
-        return f"{rows} in {self.path}"
+    def summary(self) -> str:
+        """What the published file holds."""
+        held = f"{counted(self._line_count)} in {self.path}"
+        if self._line_count == self._rows:
+            return held
+        return f"{held}, from {counted(self._rows, 'input row')}"
 
     def is_published_by(self, journal: Journal) -> bool:
         """Whether the file is as `replace` left it, or holds nothing to lose."""

@@ -20,10 +20,11 @@ from rich.progress import BarColumn, Progress, TextColumn
 from slotwise.jobs.batch_lines import LinesTask
 from slotwise.jobs.hosts import JobModel
 from slotwise.jobs.job import Job
-from slotwise.jobs.rows import Row
+from slotwise.jobs.rows import Row, counted
 from slotwise.jobs.source import Source
 from slotwise.jobs.spelling import spelled
 from slotwise.jobs.task import Task
+from slotwise_protocol.messages import Ready
 
 _LOGGER = logging.getLogger("slotwise")
 _REDRAW_S = 0.5
@@ -92,7 +93,9 @@ class JobReport(logging.Handler):
         _LOGGER.addHandler(self)
         survey, tally = self._job.survey, self._tally
         if tally.done == tally.total:
-            self._say("Nothing to run: every row was finished earlier.")
+            # With another threshold, dedupe still has work to do.
+            verb = "embed" if self._job.task.kind == "dedupe" else "run"
+            self._say(f"Nothing to {verb}: every row was finished earlier.")
         elif tally.done:
             self._say(f"Resuming: {tally.done:,} of {counted(tally.total)} finished earlier.")
         if survey.again:
@@ -112,11 +115,12 @@ class JobReport(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         self._say(record.getMessage())
 
+    def describe(self, info: Ready) -> None:
+        pool = f", a pool of {info.pool:,} tokens and {counted(info.slots, 'slot')}"
+        self._say(f"The model has a window of {info.window:,} tokens{pool * bool(info.pool)}.")
+
     def follow(self, work: Future[None], model: JobModel) -> None:
         """Shows progress until the work ends, and raises what it raised."""
-        info = model.info
-        pool = f", pool {info.pool:,}, slots {info.slots}" if info.pool else ""
-        self._say(f"Loaded: window {info.window:,}{pool}.")
         if waiting := self._job.output.waiting_path:
             self._say(f"Until the job is complete, its rows are in {waiting}.")
         console = Console(stderr=True)
@@ -152,9 +156,14 @@ class JobReport(logging.Handler):
         self._show_errors()
 
     def summary(self) -> None:
-        tally = self._tally
-        output = self._job.output
-        self._say(f"{output.summary(counted(tally.done))}, {by_cause(tally.failures, 'failed')}.")
+        tally, output = self._tally, self._job.output
+        failed = by_cause(tally.failures, "failed")
+        if output.input_rows > tally.total:
+            self._say(f"{output.summary()}. Of the first {counted(tally.total)}, {failed}.")
+            limit, overwrite = spelled("--limit"), spelled("--overwrite", True)
+            self._say(f"Rows past {limit} that were finished earlier stay. {overwrite} drops them.")
+        else:
+            self._say(f"{output.summary()}, {failed}.")
         for cause, _ in tally.failures.most_common():
             self._say(f"  {cause}: {_way_out(cause)}.")
         if tally.cut:
@@ -239,10 +248,6 @@ def _way_to_redo(task: Task) -> str:
         return f"To redo those, run their lines as a new job, with a larger max_tokens or {ctx}"
     limit = spelled("--max-tokens")
     return f"To redo only those, run again with a larger {limit} (or {ctx} and {retries})"
-
-
-def counted(count: int, noun: str = "row") -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
 def by_cause(failures: Counter[str], verb: str) -> str:

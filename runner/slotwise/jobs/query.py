@@ -26,8 +26,7 @@ from slotwise.jobs.formats.sql import (
     typed_rows,
 )
 from slotwise.jobs.output import digest_of
-from slotwise.jobs.progress import counted
-from slotwise.jobs.rows import decode_columns, escape_breaks, job_error
+from slotwise.jobs.rows import counted, decode_columns, escape_breaks, job_error
 from slotwise.jobs.source import Source
 
 # The same on every machine, since what spills to disk may come back in another order.

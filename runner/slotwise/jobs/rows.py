@@ -109,3 +109,7 @@ def _canonical(value: object) -> object:
     if isinstance(value, list):
         return [_canonical(each) for each in value]
     return str(value).lower() if isinstance(value, int) else value
+
+
+def counted(count: int, noun: str = "row") -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"

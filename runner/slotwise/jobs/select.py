@@ -17,9 +17,9 @@ from pathlib import Path
 
 from slotwise.jobs.journal import Journal, State
 from slotwise.jobs.output import Output, open_output
-from slotwise.jobs.progress import ReadProgress, counted, repeating
+from slotwise.jobs.progress import ReadProgress, repeating
 from slotwise.jobs.query import Query, stage
-from slotwise.jobs.rows import Row, job_error, occupied
+from slotwise.jobs.rows import Row, counted, job_error, occupied
 from slotwise.jobs.source import Source
 from slotwise.jobs.task import Attempt, Result
 
