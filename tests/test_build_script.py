@@ -42,6 +42,8 @@ def test_a_missing_compiler_is_named_with_its_cure(tmp_path, programs, cure):
         (CARD | {"nvcc": ""}, {}, True, "for CUDA and the CPU"),
         (CARD | {"nvcc": ""}, {"CMAKE_ARGS": "-DGGML_CUDA=off"}, False, "for the CPU"),
         (CARD, {}, False, "nvcc is missing"),
+        ({}, {"CMAKE_ARGS": "-DGGML_CUDA=ON"}, True, "for CUDA and the CPU"),
+        ({"uname": "echo Darwin"}, {}, False, "for Metal and the CPU"),
         ({"nvcc": "", "nvidia-smi": "echo No devices; exit 6"}, {}, False, "for the CPU"),
         ({}, {"SOURCE_DATE_EPOCH": "1"}, False, "50% compiled"),
     ],
