@@ -2,12 +2,14 @@
 
 import math
 import os
+import shutil
 import signal
 import subprocess
 import sys
 from argparse import ArgumentTypeError
 from collections.abc import Callable, Mapping, Sequence
 from http.client import HTTPException
+from pathlib import Path
 
 from slotwise import SlotwiseError
 
@@ -54,6 +56,12 @@ def positive(kind: Callable[[str], float]) -> Callable[[str], float]:
         return value
 
     return number
+
+
+def program(text: str) -> Path:
+    if not (found := shutil.which(text)):
+        raise ArgumentTypeError(f"{text} is not a program")
+    return Path(found).absolute()
 
 
 def ignore_variables(*prefixes: str) -> None:

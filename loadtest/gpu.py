@@ -1,5 +1,6 @@
 """Checks slotwise on a GPU host: memory, overload, a killed runner, scores and the race."""
 
+import os
 import signal
 import sys
 import time
@@ -13,9 +14,10 @@ from typing import NamedTuple
 import msgspec
 
 from loadtest.agreement import PROMPTS
-from loadtest.command import NETWORK_ERRORS, CannotRun, exit_status, output_of, positive
+from loadtest.command import NETWORK_ERRORS, CannotRun, exit_status, output_of, positive, program
 from loadtest.figures import table
 from loadtest.race.random_model import Dimensions, write_model
+from loadtest.race.results import RaceResults
 from loadtest.servers import ChildProcess, SlotwiseProcess, slotwise_server
 from slotwise.models.resolve import resolve
 from slotwise.placement import nvidia
@@ -36,8 +38,8 @@ class Finding(NamedTuple):
     text: str
 
 
-class OutOfTime(Exception):
-    pass
+class OutOfTime(BaseException):
+    """The alarm raises it anywhere, so no `except Exception` may catch it."""
 
 
 class GpuCheck:
@@ -60,12 +62,15 @@ class GpuCheck:
         planned = sum(
             gpu[f"{part}_bytes"] for gpu in gpus for part in ("weights", "pool", "compute")
         )
+        _keep_to([gpu["name"] for gpu in gpus])
         before, began = _free_bytes(), time.monotonic()
         with self._serving("memory") as server:
             ready_s, restarts = time.monotonic() - began, server.metrics().count("restarts_total")
             allocated = server.endpoint.json("/api/ps")["models"][0]["size_vram"]
             self._gpu_scores = _scores(server)
-            taken = before - _free_bytes()
+            # CUDA's indexes need not be the driver's, so ours are the cards that lost the most.
+            lost = sorted(before.get(card, free) - free for card, free in _free_bytes().items())
+            taken = sum(lost[-len(gpus) :])
         split = ", ".join(f"{gpu['layers']} layers on {gpu['name']}" for gpu in gpus)
         driver = f"the driver saw {taken >> 20:,}" if before else "no NVIDIA driver to ask"
         # The driver also counts the CUDA context, which the plan found already made.
@@ -102,14 +107,22 @@ class GpuCheck:
         if options.llama_server:
             race += ["--llama-server", options.llama_server]
             race += [f"--llama-setting={setting}" for setting in _LLAMA_SETTINGS]
+        runs_path = self._out / "race" / "runs.jsonl"
+        earlier = len(RaceResults(runs_path).runs)
         try:
             passed = self._run("race", [*flags, *race])
+            text = "See race/report.md" if passed else "See race.log"
         except OutOfTime:
+            if not (runs := RaceResults(runs_path).runs[earlier:]):
+                raise
             self._run("race-report", [*flags, "--report-only"])
-            return Finding(False, "Time ran out. The runs that ended are in race/report.md")
-        return Finding(
-            passed, "See race/report.md" + ". It has no peer" * (not options.llama_server)
-        )
+            # A slow peer is no fault of slotwise's.
+            passed = all(run.verdict != "failed" for run in runs)
+            text = (
+                f"Time ran out after {len(runs)} runs, so race/report.md is incomplete, and a peer "
+                "may not have met its best setting. A larger --minutes runs them all"
+            )
+        return Finding(passed, text + ". It has no peer" * (not options.llama_server))
 
     def _soak(self, name: str, what: str, *flags: object) -> Finding:
         cells = max(1024, round(_SOAK_CELLS * self._options.scale))
@@ -132,8 +145,21 @@ class GpuCheck:
             yield server
 
 
-def _free_bytes() -> int:
-    return sum(card.free_bytes or 0 for card in nvidia.visible(nvidia.cards(), None).values())
+def _keep_to(devices: list[str]) -> None:
+    """Hides the other cards from every later child.
+
+    A runner would put a CUDA context on each, and the race would give slotwise a replica on each.
+    """
+    if all(name.startswith("CUDA") for name in devices):
+        listed = os.environ.get("CUDA_VISIBLE_DEVICES")
+        indexes = sorted(int(name.removeprefix("CUDA")) for name in devices)
+        entries = (listed.split(",")[index] if listed else str(index) for index in indexes)
+        os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(entries)
+
+
+def _free_bytes() -> dict[str, int]:
+    cards = nvidia.visible(nvidia.cards(), None)
+    return {uuid: card.free_bytes for uuid, card in cards.items() if card.free_bytes is not None}
 
 
 def _scores(server: SlotwiseProcess) -> list[float]:
@@ -153,6 +179,7 @@ def _out_of_time(*_: object) -> None:
 
 def main() -> int:
     options = _parse()
+    os.environ.pop("SLOTWISE_API_KEY", None)  # the checks send no key
     options.out.mkdir(parents=True, exist_ok=True)
     signal.signal(signal.SIGALRM, _out_of_time)
     signal.alarm(max(1, round(60 * options.minutes) - _LAST_S))
@@ -183,7 +210,7 @@ def _parse() -> Namespace:
         "model", nargs="?", metavar="MODEL", help="by default, random weights in Llama-3-8B's shape"
     )
     add("--out", type=Path, required=True, metavar="FOLDER", help="for the report and the logs")
-    add("--llama-server", metavar="PATH", help="the peer in the race")
+    add("--llama-server", type=program, metavar="PATH", help="the peer in the race")
     add("--minutes", type=real, default=10.0, help="the time within which it ends (10)")
     add("--scale", type=real, default=1.0, metavar="X", help="multiplies all counts, to rehearse")
     return parser.parse_args()

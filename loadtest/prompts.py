@@ -122,6 +122,9 @@ class Corpus:
         # Here, so that a load test never loads libllama.
         from llama_cpp import Llama
 
+        # Or a portable build would look for ggml's back ends in the working directory.
+        import slotwise.llama.native  # noqa: F401
+
         # libllama warns that a vocabulary has no training context.
         with redirect_stderr(io.StringIO()):
             self._model = Llama(str(model), vocab_only=True, verbose=False)

@@ -3,10 +3,9 @@
 import hashlib
 import platform
 import re
-import shutil
 import sys
 import tempfile
-from argparse import ArgumentTypeError, Namespace
+from argparse import Namespace
 from contextlib import suppress
 from datetime import UTC, datetime
 from functools import partial
@@ -16,7 +15,7 @@ import pynvml  # type: ignore[import-untyped]
 from gevent import get_hub, monkey  # type: ignore[import-untyped]
 
 from loadtest.answers import NotWhole
-from loadtest.command import NETWORK_ERRORS, CannotRun, exit_status, output_of, positive
+from loadtest.command import NETWORK_ERRORS, CannotRun, exit_status, output_of, positive, program
 from loadtest.prompts import Corpus, read_text
 from loadtest.race.contenders import parser_for, prepare, slots_of, start
 from loadtest.race.measure import TimeLimitReached, measure, time_long_prompt_alone
@@ -121,21 +120,15 @@ def _machine() -> str:
     return ", ".join(parts)
 
 
-def _program(text: str) -> Path:
-    if not (found := shutil.which(text)):
-        raise ArgumentTypeError(f"{text} is not a program")
-    return Path(found).absolute()
-
-
 def _parse() -> Namespace:
     parser = parser_for(
         "loadtest.race", "Race slotwise against its peers on loopback, and write tables and plots."
     )
     add, count, real = parser.add_argument, positive(int), positive(float)
     add("--out", type=Path, required=True, metavar="FOLDER", help="runs are added to those there")
-    add("--llama-server", type=_program, metavar="PATH")
-    add("--openvino", type=_program, metavar="PATH", help="a Python that has openvino-genai")
-    add("--ollama", type=_program, metavar="PATH")
+    add("--llama-server", type=program, metavar="PATH")
+    add("--openvino", type=program, metavar="PATH", help="a Python that has openvino-genai")
+    add("--ollama", type=program, metavar="PATH")
     add("--size", choices=SHAPES, default="cpu")
     add("--workloads", nargs="+", choices=CHOICES, default=[], metavar="NAME", help="%(choices)s")
     add("--sweep", action="store_true", help="all of sweep-1 to sweep-256")

@@ -7,7 +7,7 @@ from ctypes import c_char_p, c_size_t, c_void_p
 
 from slotwise.llama.build import build_warnings
 from slotwise.llama.log import BUFFER_DEVICES
-from slotwise.llama.native import REINSTALL, backend_function, call, ggml
+from slotwise.llama.native import REINSTALL, backend_function, call, cpu_library, ggml
 from slotwise.placement import host, nvidia
 from slotwise.placement.machine import Gpu, Machine, discover
 from slotwise.settings import RunnerSettings
@@ -86,6 +86,9 @@ def _advice(cards: list[nvidia.Card]) -> str:
     names = ", ".join(dict.fromkeys(card.name for card in cards))
     if ggml("backend_reg_by_name", b"CUDA"):
         cause = "CUDA does not start. Update the driver, or rebuild with a toolkit that it supports"
+    elif cpu_library().with_name("libggml-cuda.so").exists():
+        # A portable build passes over a back end whose libraries are missing.
+        cause = "CUDA's libraries do not load. Install the toolkit of this build, or rebuild"
     else:
         cause = "llama-cpp-python was built without CUDA. To rebuild"
     return f"the GPU ({names}) is not used, as {cause}: CMAKE_ARGS=-DGGML_CUDA=on {REINSTALL}"
