@@ -166,12 +166,12 @@ print(model.pid)
 
 
 def test_a_download_is_shown_and_a_failed_load_leaves_no_thread(monkeypatch, capsys, tmp_path):
-    def download(name, progress):
+    def download(name, settings, progress):
         for done_bytes in (0, 1, 50_000_000, 100_000_000):
             progress(f"Downloading {name}", done_bytes, 100_000_000)
-        return tmp_path / "gone.gguf"
+        return tmp_path / "gone.gguf", settings
 
-    monkeypatch.setattr(opening, "resolve", download)
+    monkeypatch.setattr(opening, "resolve_model", download)
     threads = set(threading.enumerate())
     with pytest.raises(SlotwiseError, match=os.strerror(2)):
         slotwise.load("org/repo")
