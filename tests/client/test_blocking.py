@@ -177,4 +177,5 @@ def test_a_download_is_shown_and_a_failed_load_leaves_no_thread(monkeypatch, cap
         slotwise.load("org/repo")
     lines = [f"Downloading org/repo: {percent}% of 100 MB" for percent in (0, 50, 100)]
     assert capsys.readouterr().err.splitlines() == lines
-    assert set(threading.enumerate()) <= threads
+    # anyio ends an idle worker of its own within seconds.
+    assert {each.name for each in set(threading.enumerate()) - threads} <= {"AnyIO worker thread"}
