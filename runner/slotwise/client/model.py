@@ -31,9 +31,10 @@ from slotwise.request.options import derived_seed, merge_options
 from slotwise.request.vectors import RankedDocument
 from slotwise.settings import Settings
 from slotwise.supervisor.local import provision_locally
+from slotwise.supervisor.status import SupervisorStatus
 from slotwise.supervisor.supervisor import Provisioner, RequestStream, Supervisor
 from slotwise_protocol.errors import SlotwiseError
-from slotwise_protocol.messages import Delta, Ready, Stats
+from slotwise_protocol.messages import Delta
 from slotwise_protocol.request import JsonSchema, Tokens
 
 if TYPE_CHECKING:
@@ -46,23 +47,10 @@ Prompts = Iterable[PromptLike] | AsyncIterable[PromptLike]
 MAX_HELD_CHOICES = 65_536
 
 
-class ModelStatus:
+class ModelStatus(SupervisorStatus):
     def __init__(self, supervisor: Supervisor, defaults: ModelDefaults = NO_DEFAULTS) -> None:
-        self.supervisor, self.defaults = supervisor, defaults
-
-    @property
-    def info(self) -> Ready:
-        """Of the latest runner, whose pool may be smaller after it ran out of memory."""
-        assert self.supervisor.info
-        return self.supervisor.info
-
-    @property
-    def replicas(self) -> int:
-        return len(self.supervisor.runners)
-
-    @property
-    def stats(self) -> Stats:
-        return self.supervisor.stats
+        super().__init__(supervisor)
+        self.defaults = defaults
 
     @property
     def restarts(self) -> int:

@@ -9,6 +9,7 @@ from typing import Any, Protocol
 
 from slotwise.jobs.rows import job_error
 from slotwise.supervisor.output import RequestOutput
+from slotwise.supervisor.status import SupervisorStatus
 from slotwise.supervisor.supervisor import Supervisor
 from slotwise_protocol.messages import Embedded, Ready, Stats
 from slotwise_protocol.request import Options, Prompt, Text, Tokens
@@ -46,24 +47,8 @@ class ModelHost(Protocol):
         """The model that was identified, ready to answer."""
 
 
-class LocalModel:
+class LocalModel(SupervisorStatus):
     """A model whose supervisor is in this process."""
-
-    def __init__(self, supervisor: Supervisor) -> None:
-        self.supervisor = supervisor
-
-    @property
-    def info(self) -> Ready:
-        assert self.supervisor.info
-        return self.supervisor.info
-
-    @property
-    def replicas(self) -> int:
-        return len(self.supervisor.runners)
-
-    @property
-    def stats(self) -> Stats:
-        return self.supervisor.stats
 
     async def generate(self, prompt: Prompt, options: Options) -> RequestOutput:
         with self.supervisor.submit(prompt, options) as stream:
