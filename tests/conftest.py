@@ -7,7 +7,7 @@ from hypothesis import settings
 
 from tests.tiny_models import write_tiny_model
 
-collect_ignore = [] if find_spec("llvmlite") else ["llama/kernels"]
+collect_ignore = [] if find_spec("llvmlite") else ["kernels/cpu"]
 settings.register_profile("repeatable", derandomize=True, deadline=None, database=None)
 settings.load_profile("repeatable")
 # A shell starts a background job with SIGINT ignored, which the commands under test would inherit.

@@ -45,7 +45,7 @@ def _answers(address):
 
 
 def _serve(address, claimed_mib, real_mib, gauge):
-    from slotwise.llama.kernels.ggml import BufferType
+    from slotwise.kernels.ggml import BufferType
     from slotwise.llama.native import backend_function, ggml
 
     sizes = {}

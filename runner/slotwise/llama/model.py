@@ -32,8 +32,8 @@ class LlamaModel(Weights):
         pages, chosen = FilePages(path), self.plan.kernels
         if chosen.formats or chosen.attention:
             # Not above, as LLVM is installed only where the kernels run.
-            from slotwise.llama.kernels.library import host_library
-            from slotwise.llama.kernels.runtime import Kernels
+            from slotwise.kernels.cpu.library import host_library
+            from slotwise.kernels.cpu.runtime import Kernels
 
             self.kernels = Kernels(
                 host_library(),

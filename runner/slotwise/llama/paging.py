@@ -12,7 +12,7 @@ from contextlib import contextmanager
 from ctypes import CFUNCTYPE, c_size_t, c_uint8, c_void_p
 from pathlib import Path
 
-from slotwise.llama.kernels.ggml import Buffer, BufferType
+from slotwise.kernels.ggml import Buffer, BufferType
 from slotwise.llama.native import ggml
 from slotwise.models.shards import shard_paths
 

@@ -12,12 +12,12 @@ from pathlib import Path
 import llama_cpp
 from msgspec.structs import replace
 
+from slotwise.kernels.ggml import fields
 from slotwise.llama.adapter import adapter_compute_bytes, adapter_tensors
 from slotwise.llama.build import amx_is_broken
 from slotwise.llama.context import GGML_TYPES, open_context
 from slotwise.llama.devices import find_machine
 from slotwise.llama.embedder import Embedder
-from slotwise.llama.kernels.ggml import fields
 from slotwise.llama.log import Log
 from slotwise.llama.native import ggml
 from slotwise.llama.weights import EXPERTS, Placement, Weights
@@ -209,7 +209,7 @@ def _kernels(header: Header, settings: Settings, machine: Machine) -> KernelPlan
         return KernelPlan(left_out=["slotwise's are for models that run on the CPU alone"])
     if not find_spec("llvmlite"):
         return KernelPlan(left_out=["slotwise's are for Linux on x86"])
-    from slotwise.llama.kernels.checks import choose_kernels
+    from slotwise.kernels.cpu.checks import choose_kernels
 
     cell_type = GGML_TYPES["f16" if settings.kv_type == "f32" else settings.kv_type]
     return choose_kernels(header, cell_type, ggml_repacks=not amx_is_broken())

@@ -18,7 +18,7 @@ from slotwise.models.header import Header, read_header
 from slotwise_protocol.errors import ErrorCode, SlotwiseError
 
 if TYPE_CHECKING:
-    from slotwise.llama.kernels.runtime import Kernels
+    from slotwise.kernels.cpu.runtime import Kernels
 
 EXPERTS = r"ffn_(up|down|gate|gate_up)_(ch)?exps"
 

@@ -1,0 +1,1 @@
+"""CPU kernels that take over the costly nodes of libllama's graph."""

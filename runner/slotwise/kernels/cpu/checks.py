@@ -1,0 +1,249 @@
+"""Decides which kernels a model gets: those that agree with ggml on its shapes, and are faster."""
+
+import ctypes
+import math
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import closing
+from ctypes import c_char_p, c_float, c_int64, c_size_t, c_void_p
+from functools import partial
+from typing import NamedTuple
+
+import llama_cpp
+import numpy as np
+
+from slotwise.kernels import ggml as structs
+from slotwise.kernels.cache import cached
+from slotwise.kernels.cpu.attention import MAX_GROUP_HEADS, MAX_HEAD_WIDTH, WIDTH_STEP
+from slotwise.kernels.cpu.graphs import Array, Graph, random_weights
+from slotwise.kernels.cpu.library import KernelError, Library, host_library
+from slotwise.kernels.cpu.runtime import Kernels
+from slotwise.kernels.formats import FORMATS, Format
+from slotwise.kernels.ggml import fields
+from slotwise.llama.native import call, ggml
+from slotwise.models.header import Header
+from slotwise.placement.plan import KernelPlan
+
+# Of the largest output. Rounding comes to a fifth of this at most, and any real fault to far more.
+_TOLERANCE = 0.01
+_TIMINGS = 7
+# The sizes of a trial. Those for agreement are ragged, and small, as every load tries them.
+_AGREEMENT_TOKENS, _SPEED_TOKENS = (1, 13), (16, 128)
+_AGREEMENT_ROWS, _SPEED_ROWS = 64, 512
+_MOST_EXPERTS, _ATTENTION_CELLS = 3, 256
+_ROW_STEPS, _ROW_WIDTH = ("add", "mul", "norm", "gelu"), 128
+_OBJECT_HEADER_BYTES = 32
+# ggml's number for this kind of device.
+_ACCELERATOR = 3
+
+
+class _Trial(NamedTuple):
+    """Makes a graph's node twice, for ggml and for our kernel, from the same data."""
+
+    build: Callable[[Graph, int], tuple[c_void_p, c_void_p]]
+    shape: tuple[int, ...]
+
+
+def choose_kernels(header: Header, cell_type: int, ggml_repacks: bool) -> KernelPlan:
+    """`ggml_repacks` is whether ggml's own fastest kernels work here, and so are to be beaten."""
+    try:
+        library = host_library()
+        if ggml("backend_dev_by_type", _ACCELERATOR):
+            raise KernelError("this build hands products to BLAS or another accelerator")
+        check_layout()
+        library.catch_crashes()
+        with library.busy():
+            return _choose(library, header, cell_type, ggml_repacks)
+    except KernelError as error:
+        return KernelPlan(left_out=[str(error)])
+    except MemoryError:
+        return KernelPlan(left_out=["there is no room to check slotwise's"])
+
+
+def _choose(library: Library, header: Header, cell_type: int, ggml_repacks: bool) -> KernelPlan:
+    shapes: defaultdict[str, set[tuple[int, ...]]] = defaultdict(set)
+    for tensor in header.tensors:
+        if tensor.type in FORMATS and len(tensor.shape) in (2, 3) and tensor.size_bytes:
+            shapes[tensor.type].add(tensor.shape)
+    trials = {
+        name: [_Trial(partial(_product, FORMATS[name], s, ggml_repacks), s) for s in sorted(found)]
+        for name, found in sorted(shapes.items())
+    }
+    if heads := sorted(set(_attention_shapes(header))):
+        trials["attention"] = [
+            _Trial(partial(_attention, cell_type, s), (cell_type, *s)) for s in heads
+        ]
+    encoder = header.metadata.get(f"{header.architecture}.attention.causal") is False
+    if heads and encoder:
+        # The row steps come and go with an encoder's attention.
+        trials["attention"] += [_Trial(partial(_row_step, name), ()) for name in _ROW_STEPS]
+    faults = {
+        name: _fault(library, name, some, ggml_repacks, encoder) for name, some in trials.items()
+    }
+    return KernelPlan(
+        library.isa.name,
+        formats=[name for name in sorted(shapes) if not faults[name]],
+        attention=bool(heads) and not faults["attention"],
+        left_out=[f"slotwise's {name} {fault}" for name, fault in faults.items() if fault],
+    )
+
+
+def _attention_shapes(header: Header) -> Iterator[tuple[int, int, int]]:
+    """The heads of a group, and the widths of a key and a value, where the kernel takes them."""
+
+    def numbers(key: str) -> list[int]:
+        name = f"{header.architecture}.{key}"
+        found = header.arrays.get(name) or [header.metadata.get(name, 0)]
+        return [number for number in found if isinstance(number, int) and number > 0]
+
+    for heads in set(numbers("attention.head_count")):
+        for kv_heads in set(numbers("attention.head_count_kv")) or {heads}:
+            for layers in "", "_swa":
+                usual = [] if layers else [width // heads for width in numbers("embedding_length")]
+                keys = numbers(f"attention.key_length{layers}") or usual
+                widths = keys[:1] + (numbers(f"attention.value_length{layers}") or keys)[:1]
+                fit = all(0 < w <= MAX_HEAD_WIDTH and w % WIDTH_STEP == 0 for w in widths)
+                if keys and fit and 0 < heads // kv_heads <= MAX_GROUP_HEADS:
+                    yield heads // kv_heads, widths[0], widths[1]
+
+
+def _fault(
+    library: Library, name: str, trials: list[_Trial], ggml_repacks: bool, encoder: bool
+) -> str | None:
+    """Why the kernel for a format, or for attention, is to be left out. None if it is not."""
+
+    def runners(graph: Graph, trial: _Trial, tokens: int) -> list[Callable[[], Array]]:
+        kernels = Kernels(
+            library, {name} & FORMATS.keys(), name == "attention", threads=1, encoder=encoder
+        )
+        graph.enter_context(closing(kernels))
+        nodes = trial.build(graph, tokens)
+        made = [graph.runner(node, threads=1) for node in nodes]
+        return made if kernels.show(nodes[1]) else []
+
+    for trial in trials:
+        for tokens in _AGREEMENT_TOKENS:
+            with Graph() as graph:
+                if not (both := runners(graph, trial, tokens)):
+                    return "does not take this model's shapes"
+                theirs, ours = (run() for run in both)
+                if not np.abs(ours - theirs).max() <= _TOLERANCE * np.abs(theirs).max():
+                    return "disagrees with ggml's"
+
+    def is_faster() -> bytes:
+        for tokens in _SPEED_TOKENS:
+            with Graph() as graph:
+                times_s = [_best_times_s(runners(graph, trial, tokens)) for trial in trials]
+                theirs_s, ours_s = np.sum(times_s, axis=0)
+                if ours_s >= theirs_s:
+                    return b"no"
+        return b"yes"
+
+    # A verdict that is kept also keeps a close race from changing a model's rounding at each start.
+    build = llama_cpp.__version__, llama_cpp.llama_print_system_info(), ggml_repacks
+    facts = library.isa, library.cpu, build, [trial.shape for trial in trials]
+    return None if cached(f"{name}-speed", facts, is_faster) == b"yes" else "is no faster here"
+
+
+def _best_times_s(runners: list[Callable[[], Array]]) -> Array:
+    """In the thread's own time, and in turns, so that other programs sway neither."""
+    best = np.full(len(runners), math.inf)
+    for _ in range(_TIMINGS):
+        for index, run in enumerate(runners):
+            began = time.thread_time()
+            run()
+            best[index] = min(best[index], time.thread_time() - began)
+    return best
+
+
+def _exact_inputs(rng: np.random.Generator, *shape: int) -> Array:
+    """Whole numbers with 127 in every block lose nothing when either side quantizes them."""
+    inputs = rng.integers(-127, 128, shape).astype(np.float32)
+    inputs[..., ::32] = 127
+    return inputs
+
+
+def _product(
+    format: Format, shape: tuple[int, ...], ggml_repacks: bool, graph: Graph, tokens: int
+) -> tuple[c_void_p, c_void_p]:
+    rng, (columns, rows, *experts) = np.random.default_rng(0), shape
+    most_rows = _SPEED_ROWS if tokens in _SPEED_TOKENS else _AGREEMENT_ROWS
+    # Fewer rows than the real ones, but with as many left over after whole panels.
+    rows = min(rows, most_rows + rows % most_rows % _AGREEMENT_ROWS)
+    size = (*(min(count, _MOST_EXPERTS) for count in experts), rows, columns)
+    data = random_weights(rng, format, *size)
+    inputs, choices = _exact_inputs(rng, tokens, columns), None
+    if experts:
+        inputs, choices = inputs[:, None], rng.integers(0, size[0], (tokens, 1), np.int32)
+
+    def plain() -> c_void_p:
+        return graph.product(graph.tensor(format.ggml_type, data, columns), inputs, choices)
+
+    theirs = graph.product(graph.empty(format.ggml_type, size), inputs, choices)
+    return theirs if ggml_repacks and graph.repacks(theirs, data) else plain(), plain()
+
+
+def _attention(
+    cell_type: int, shape: tuple[int, int, int], graph: Graph, tokens: int
+) -> tuple[c_void_p, c_void_p]:
+    """The last tokens of one sequence, for one K/V head."""
+    rng, (group, *widths) = np.random.default_rng(0), shape
+    if any(width % call("blck_size", cell_type, to=c_int64) for width in widths):
+        # libllama will refuse this pool, and say why.
+        cell_type = structs.F16
+    queries = graph.tensor(structs.F32, _exact_inputs(rng, 1, tokens, group, widths[0]))
+    pools = [graph.quantized(cell_type, rng.normal(size=(_ATTENTION_CELLS, 1, w))) for w in widths]
+    mask = np.tri(tokens, _ATTENTION_CELLS, _ATTENTION_CELLS - tokens, bool)[None]
+    scale = 0.02 / math.sqrt(widths[0])
+    theirs, ours = (graph.attention([queries, *pools], mask, scale) for _ in range(2))
+    return theirs, ours
+
+
+def _row_step(name: str, graph: Graph, tokens: int) -> tuple[c_void_p, c_void_p]:
+    rng = np.random.default_rng(0)
+    rows, row = (
+        graph.tensor(structs.F32, rng.normal(1, 2, (count, _ROW_WIDTH)).astype(np.float32))
+        for count in (tokens, 1)
+    )
+    operands = {"norm": [c_float(0.5)], "gelu": []}.get(name, [row])
+    return graph.op(name, rows, *operands), graph.op(name, rows, *operands)
+
+
+def check_layout() -> None:
+    """Has ggml fill its structs, and reads them back as ggml.py describes them."""
+    with Graph() as graph:
+        plain = graph.tensor(structs.F32, np.zeros((5, 3, 32), np.float32))
+        ggml("set_name", plain, b"layout")
+        view = graph.op("view_1d", plain, c_int64(32), c_size_t(128))
+        operands = (c_void_p * 2)(plain, view)
+        sizes = [c_int64(1)] * 4
+        custom = graph.op("custom_4d", structs.I32, *sizes, operands, 2, view, 7, plain)
+        params = structs.CustomParams.from_buffer(fields(custom).op_params)
+        numbers = c_float(0.5), c_float(0), c_float(8)
+        attention = graph.op("flash_attn_ext", plain, plain, plain, None, *numbers)
+        scales = structs.AttentionParams.from_buffer(fields(attention).op_params)
+        ggml("build_forward_expand", graph.op("new_graph_custom", c_size_t(32), False), custom)
+        tensor, formats = fields(plain), FORMATS.values()
+        overhead = call("tensor_overhead", to=c_size_t)
+        holds = (
+            overhead == ctypes.sizeof(structs.Tensor) + _OBJECT_HEADER_BYTES
+            and (tensor.type, fields(custom).type) == (structs.F32, structs.I32)
+            and (tensor.ne[:], tensor.nb[:]) == ([32, 3, 5, 1], [4, 128, 384, 1920])
+            and (tensor.data, tensor.name) == (ggml("get_data", plain).value, b"layout")
+            and (fields(view).view_offs, tensor.extra) == (128, None)
+            and (fields(custom).flags, fields(attention).flags) == (structs.COMPUTED, 0)
+            and ctypes.cast(fields(view).view_src, c_void_p).value == plain.value
+            and ctypes.cast(fields(custom).src[1], c_void_p).value == view.value
+            and call("op_name", fields(custom).op, to=c_char_p) == b"CUSTOM"
+            and (params.function, params.tasks, params.userdata) == (view.value, 7, plain.value)
+            and (scales.scale, scales.softcap) == (0.5, 8)
+            and all(_describe(each.ggml_type) == (each.name, each.block_bytes) for each in formats)
+        )
+    if not holds:
+        raise KernelError("this build's structs are not those that slotwise's were written for")
+
+
+def _describe(kind: int) -> tuple[str, int]:
+    name: bytes = call("type_name", kind, to=c_char_p)
+    return name.decode().upper(), call("type_size", kind, to=c_size_t)

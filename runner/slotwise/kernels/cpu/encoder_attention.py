@@ -1,0 +1,180 @@
+"""Attention for encoders, where all the tokens of an input see the same cells.
+
+So a vector has a lane for each token, and nothing is ever summed across lanes. schedule.py says
+which tokens go over which cells.
+
+    for each tile of tokens, and each head:                        threads claim these
+        transpose the queries
+        for each chunk of cells:
+            copy its keys and values, as floats
+            for each panel of tokens that has one of its viewers:
+                scores = the queries · each key                    6 cells at a time
+                weights = exp(scores - each token's best so far); fade the sums if that best rose
+                sums += weights * each value                       4 dimensions at a time
+        divide the sums by the total weights, and transpose them back
+"""
+
+from ctypes import Structure, c_float, sizeof
+from math import inf
+from typing import Any
+
+from slotwise.kernels import ggml
+from slotwise.kernels.cpu.attention import LOG2_E, MAX_HEAD_WIDTH, NO_SCORE, Attention
+from slotwise.kernels.cpu.isa import InstructionSet
+from slotwise.kernels.cpu.schedule import (
+    CHUNK_CELLS,
+    TILE_TOKENS,
+    Tile,
+    make_schedule,
+    tile_count,
+)
+from slotwise.kernels.cpu.team import Team, kernel
+from slotwise.kernels.cpu.vectors import (
+    Pointer,
+    Value,
+    Variable,
+    constants,
+    exp2,
+    fma,
+    loop,
+    maximum,
+    minimum,
+    select,
+    splat,
+    tiles,
+    vector_of,
+    when,
+)
+
+_CELL_TILES, _DIMENSIONS = (6, 4, 2, 1), 4
+
+
+class _Scratch(Structure):
+    """A thread's. The first five have a number for each token, and then the next such numbers."""
+
+    _fields_ = (
+        ("queries", c_float * (MAX_HEAD_WIDTH * TILE_TOKENS)),
+        ("sums", c_float * (MAX_HEAD_WIDTH * TILE_TOKENS)),
+        ("scores", c_float * (CHUNK_CELLS * TILE_TOKENS)),
+        ("best", c_float * TILE_TOKENS),
+        ("totals", c_float * TILE_TOKENS),
+        ("keys", c_float * (CHUNK_CELLS * MAX_HEAD_WIDTH)),
+        ("values", c_float * (CHUNK_CELLS * MAX_HEAD_WIDTH)),
+    )
+
+
+THREAD_BYTES = sizeof(_Scratch)
+
+
+def record(module: Any, isa: InstructionSet) -> None:
+    with kernel(module, "attend") as (node, team):
+        _EncoderAttending(isa, node, team).run()
+
+
+class _EncoderAttending:
+    def __init__(self, isa: InstructionSet, node: Pointer, team: Team) -> None:
+        self._lanes, self._panel, self._node, self._team = isa.lanes, isa.panel_rows, node, team
+        self._params = node.op_params.of(Attention)
+        self._queries, self._keys, self._values = (node.src[index] for index in range(3))
+        self._key_width, self._value_width = self._keys.ne[0], self._values.ne[0]
+        self._scratch = team.workspace.scratch.data.of(_Scratch)[team.thread]
+
+    def run(self) -> None:
+        node, team, heads = self._node, self._team, self._queries.ne[2]
+        schedule = team.workspace.schedules[self._params.schedule].data
+        with when(self._params.makes_schedule != 0):
+            make_schedule(node, schedule, team)
+            team.wait_for_all()
+        for piece in team.claim(tile_count(node) * heads):
+            tile, head = Tile.of(node, schedule, piece // heads), piece % heads
+            self._begin(tile, head)
+            for index in loop(0, tile.counts.chunks):
+                chunk = tile.chunks[index]
+                self._copy_cells(tile, chunk, head // (heads // self._keys.ne[2]))
+                for first in loop(0, TILE_TOKENS, self._panel):
+                    with when((chunk.viewers >> first) & (2**self._panel - 1) != 0):
+                        best = self._score(tile, chunk, first)
+                        self._add_values(chunk.cells, first, self._weigh(chunk.cells, first, best))
+            self._finish(tile, head)
+
+    def _begin(self, tile: Tile, head: Value) -> None:
+        scratch, queries, scale = self._scratch, self._queries, self._params.scale * LOG2_E
+        # Spare lanes repeat the last token. They see no cell.
+        for member in loop(0, TILE_TOKENS):
+            token = tile.first_token + minimum(member, tile.tokens - 1)
+            query = ggml.row(queries, token % queries.ne[1], head, token // queries.ne[1])
+            for at in loop(0, self._key_width, self._lanes):
+                scaled = query.of(c_float).vector(at, self._lanes) * scale
+                for lane in range(self._lanes):
+                    scratch.queries[(at + lane) * TILE_TOKENS + member] = scaled[lane]
+        scratch.best[0], scratch.totals[0] = splat(NO_SCORE, TILE_TOKENS), splat(0.0, TILE_TOKENS)
+        for at in loop(0, self._value_width):
+            scratch.sums[at * TILE_TOKENS] = splat(0.0, TILE_TOKENS)
+
+    def _copy_cells(self, tile: Tile, chunk: Pointer, kv_head: Value) -> None:
+        """A value that is not finite spoils its key instead, which only its viewers use."""
+        lanes, scratch, cells = self._lanes, self._scratch, tile.cells + chunk.start
+        pools = [(ggml.row(p, 0, kv_head), p.nb[1]) for p in (self._keys, self._values)]
+        for index in loop(0, chunk.cells):
+            key, value = ((base + cells[index] * stride).of(ggml.Half) for base, stride in pools)
+            faults = Variable(splat(0.0, lanes))
+            for at in loop(0, self._value_width, lanes):
+                floats = value.vector(at, lanes)
+                faults.add(floats * 0.0)
+                finite = select(abs(floats) < inf, floats, 0.0)
+                scratch.values[index * self._value_width + at] = finite
+            for at in loop(0, self._key_width, lanes):
+                scratch.keys[index * self._key_width + at] = key.vector(at, lanes) + faults
+
+    def _score(self, tile: Tile, chunk: Pointer, first: Value) -> Value:
+        """Fills the scores of the panel from token `first` on. Returns each token's best so far."""
+        scratch, panel, viewers = self._scratch, self._panel, tile.viewers + chunk.start
+        bits = 1 << (constants(range(panel)) + first)
+        best = Variable(scratch.best.vector(first, panel))
+        for cell, count in tiles(0, chunk.cells, _CELL_TILES):
+            keys = [scratch.keys + (cell + offset) * self._key_width for offset in range(count)]
+            dots = [Variable(splat(0.0, panel)) for _ in keys]
+            for at in loop(0, self._key_width, _DIMENSIONS):
+                for step in range(_DIMENSIONS):
+                    queries = scratch.queries.vector((at + step) * TILE_TOKENS + first, panel)
+                    for key, dot in zip(keys, dots, strict=True):
+                        dot.set(fma(queries, key[at + step], dot))
+            for offset, dot in enumerate(dots):
+                scores = select((bits & viewers[cell + offset]) != 0, dot, -inf)
+                scratch.scores[(cell + offset) * panel] = scores
+                best.set(maximum(scores, best))
+        return best.now()
+
+    def _weigh(self, cells: Value, first: Value, best: Value) -> Value:
+        """Turns the scores into weights. Returns what each token's earlier weights fade by."""
+        scratch, panel = self._scratch, self._panel
+        fade = exp2(scratch.best.vector(first, panel) - best)
+        total = Variable(scratch.totals.vector(first, panel) * fade)
+        for at in loop(0, cells * panel, panel):
+            scratch.scores[at] = weights = exp2(scratch.scores.vector(at, panel) - best)
+            total.add(weights)
+        scratch.best[first], scratch.totals[first] = best, total
+        return fade
+
+    def _add_values(self, cells: Value, first: Value, fade: Value) -> None:
+        scratch, panel = self._scratch, self._panel
+        for at in loop(0, self._value_width, _DIMENSIONS):
+            places = [scratch.sums + ((at + n) * TILE_TOKENS + first) for n in range(_DIMENSIONS)]
+            sums = [Variable(place.vector(0, panel) * fade) for place in places]
+            for cell in loop(0, cells):
+                weights = scratch.scores.vector(cell * panel, panel)
+                value = scratch.values + (cell * self._value_width + at)
+                for offset, total in enumerate(sums):
+                    total.set(fma(weights, value[offset], total))
+            for place, total in zip(places, sums, strict=True):
+                place[0] = total
+
+    def _finish(self, tile: Tile, head: Value) -> None:
+        scratch, lanes = self._scratch, self._lanes
+        for member in loop(0, tile.tokens):
+            total = scratch.totals[member]
+            inverse = select(total == 0.0, 0.0, 1.0 / total)
+            output = ggml.row(self._node, head, tile.first_token + member).of(c_float)
+            for at in loop(0, self._value_width, lanes):
+                sums = [scratch.sums[(at + lane) * TILE_TOKENS + member] for lane in range(lanes)]
+                output[at] = vector_of(sums) * inverse

@@ -1,0 +1,150 @@
+"""Graphs of a single operation over numpy arrays, to try a kernel outside any model."""
+
+import ctypes
+import math
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from ctypes import c_bool, c_float, c_int64, c_size_t, c_void_p
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from slotwise.kernels import ggml as structs
+from slotwise.kernels.formats import Format
+from slotwise.kernels.ggml import Half, fields
+from slotwise.llama.native import call, ggml
+
+Array = NDArray[Any]
+_ALIGNMENT = 64
+_CONTEXT_BYTES = 1 << 20
+
+
+def aligned_bytes(size: int) -> Array:
+    spare = np.zeros(size + _ALIGNMENT, np.uint8)
+    return spare[-spare.ctypes.data % _ALIGNMENT :][:size]
+
+
+def random_weights(rng: np.random.Generator, format: Format, *shape: int) -> Array:
+    """Blocks of any bits at all, but for their scales. The shape is numpy's: columns come last."""
+    size = math.prod(shape) // format.block_weights * format.block_bytes
+    blocks = np.frombuffer(bytearray(rng.bytes(size)), np.uint8).reshape(-1, format.block_bytes)
+    for name, kind, _ in format.fields:
+        if kind is Half:
+            at = getattr(format.block, name).offset
+            scales = rng.uniform(-0.01, 0.01, (len(blocks), 1)).astype(np.float16)
+            blocks[:, at : at + 2] = scales.view(np.uint8)
+    return blocks.reshape(*shape[:-1], -1)
+
+
+class Graph(ExitStack):
+    def __init__(self, allocate: Callable[[int], Array] = aligned_bytes) -> None:
+        super().__init__()
+        self._allocate = allocate
+        self._memory: dict[int | None, Array] = {}
+        self._context = ggml("init", structs.InitParams(_CONTEXT_BYTES, None, True))
+        self.callback(ggml, "free", self._context)
+
+    def op(self, name: str, *arguments: object) -> c_void_p:
+        return ggml(name, self._context, *arguments)
+
+    def empty(self, kind: int, shape: Sequence[int]) -> c_void_p:
+        """A tensor with no memory yet. The shape is numpy's: the innermost dimension comes last."""
+        return self.op("new_tensor", kind, len(shape), (c_int64 * len(shape))(*reversed(shape)))
+
+    def tensor(self, kind: int, data: Array, columns: int | None = None) -> c_void_p:
+        """`columns` is for quantized data, whose rows are bytes."""
+        tensor = self.empty(kind, (*data.shape[:-1], columns or data.shape[-1]))
+        self._place(tensor)[:] = np.ascontiguousarray(data).reshape(-1).view(np.uint8)
+        return tensor
+
+    def quantized(self, kind: int, values: Array) -> c_void_p:
+        """A tensor of these values, as ggml rounds them to a type."""
+        tensor, floats = self.empty(kind, values.shape), np.ascontiguousarray(values, np.float32)
+        source, target = c_void_p(floats.ctypes.data), c_void_p(self._place(tensor).ctypes.data)
+        sizes = map(c_int64, (0, floats.size // floats.shape[-1], floats.shape[-1]))
+        ggml("quantize_chunk", kind, source, target, *sizes, None)
+        return tensor
+
+    def product(self, weights: c_void_p, inputs: Array, choices: Array | None = None) -> c_void_p:
+        """`choices` has each token's experts."""
+        operands = weights, self.tensor(structs.F32, inputs)
+        if choices is None:
+            return self.op("mul_mat", *operands)
+        return self.op("mul_mat_id", *operands, self.tensor(structs.I32, choices))
+
+    def attention(
+        self,
+        operands: Sequence[c_void_p],
+        mask: Array,
+        scale: float,
+        softcap: float = 0.0,
+        lists: Array | None = None,
+        sinks: Array | None = None,
+    ) -> c_void_p:
+        """The operands are queries, keys and values, with a token's or cell's heads together."""
+        by_head = [self.op("permute", operand, 0, 2, 1, 3) for operand in operands]
+        hidden = self.tensor(structs.F16, np.where(mask, 0, -np.inf).astype(np.float16)[:, None])
+        numbers = c_float(scale), c_float(0), c_float(softcap)
+        if lists is None:
+            node = self.op("flash_attn_ext", *by_head, hidden, *numbers)
+        else:
+            cells = self.tensor(structs.I32, lists)
+            node = self.op("flash_attn_ext_rows", *by_head, hidden, cells, *numbers)
+        if sinks is not None:
+            ggml("flash_attn_ext_add_sinks", node, self.tensor(structs.F32, sinks))
+        return node
+
+    def repacks(self, node: c_void_p, data: Array) -> bool:
+        """Fills a product's empty weights in the layout of ggml's fastest kernel, if it has one."""
+        weights, cpu = (
+            ctypes.cast(fields(node).src[0], c_void_p),
+            ggml("backend_dev_by_name", b"CPU"),
+        )
+        lister = b"ggml_backend_dev_get_extra_bufts"
+        address = ggml("backend_reg_get_proc_address", ggml("backend_dev_backend_reg", cpu), lister)
+        kinds = ctypes.CFUNCTYPE(ctypes.POINTER(c_void_p), c_void_p)(address.value or 0)(cpu)
+        for kind in map(c_void_p, kinds):
+            if not kind:
+                break
+            size = ggml("backend_buft_get_alloc_size", kind, weights)
+            buffer = self._owned(ggml("backend_buft_alloc_buffer", kind, size))
+            fields(weights).buffer = buffer
+            fits = call("backend_dev_supports_op", cpu, node, to=c_bool)
+            fields(weights).buffer = None
+            if fits:
+                ggml(
+                    "backend_tensor_alloc", buffer, weights, ggml("backend_buffer_get_base", buffer)
+                )
+                ggml(
+                    "backend_tensor_set", weights, data.tobytes(), c_size_t(0), c_size_t(data.size)
+                )
+                return True
+        return False
+
+    def runner(self, node: c_void_p, threads: int) -> Callable[[], Array]:
+        """A function that computes the node, and gives its rows."""
+        graph = self.op("new_graph_custom", c_size_t(32), False)
+        ggml("build_forward_expand", graph, node)
+        output = self._place(node).view(np.float32).reshape(-1, fields(node).ne[0])
+        backend = ggml("backend_dev_init", ggml("backend_dev_by_name", b"CPU"), None)
+        self.callback(ggml, "backend_free", backend)
+        ggml("backend_cpu_set_n_threads", backend, threads)
+
+        def run() -> Array:
+            ggml("backend_graph_compute", backend, graph)
+            return output
+
+        return run
+
+    def _place(self, tensor: c_void_p) -> Array:
+        memory = self._memory[tensor.value] = self._allocate(ggml("nbytes", tensor).value or 0)
+        start = c_void_p(memory.ctypes.data)
+        buffer = self._owned(ggml("backend_cpu_buffer_from_ptr", start, c_size_t(len(memory))))
+        ggml("backend_buffer_set_usage", buffer, structs.WEIGHTS)
+        ggml("backend_tensor_alloc", buffer, tensor, start)
+        return memory
+
+    def _owned(self, buffer: c_void_p) -> c_void_p:
+        self.callback(ggml, "backend_buffer_free", buffer)
+        return buffer

@@ -1,0 +1,167 @@
+"""The formats of weights that the product kernel reads.
+
+In each, a weight is `scale * (quant - zero) - minimum`, and a group of 32 or 16 weights shares a
+scale and a minimum. A format says how ggml lays out a block, and how to get these out of it.
+`read` gives a number of a block as a vector, with a lane for each row of a panel.
+"""
+
+from collections.abc import Callable
+from ctypes import Structure, c_int8, c_uint8, c_uint32, sizeof
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+from slotwise.kernels.cpu.vectors import FLOAT, Value
+from slotwise.kernels.ggml import Half
+
+# Takes a field's name, and the index of a number in it.
+Read = Callable[[str, int], Value]
+# Gets one thing out of a block, by its index.
+Part = Callable[[Read, int], Value]
+
+_LOW_BIT, _LOW_TWO_BITS, _LOW_NIBBLE = 0x01010101, 0x03030303, 0x0F0F0F0F
+
+
+@dataclass(frozen=True, kw_only=True)
+class Format:
+    name: str
+    ggml_type: int
+    # A block's fields: the name, the type of its numbers, and how many there are.
+    fields: tuple[tuple[str, Any, int], ...]
+    block_weights: int = 32
+    group_weights: int = 32
+    bits: int
+    # Word n is the block's quants from 4n on, a byte each.
+    word: Part
+    # These two are by group.
+    scale: Part = lambda read, group: read("d", 0)
+    minimum: Part | None = None
+    zero: int = 0
+    # Whether ggml's quants are signed. Their zero is then for when they have been made unsigned.
+    signed: bool = False
+
+    @cached_property
+    def block(self) -> Any:
+        fields = [(name, kind * count) for name, kind, count in self.fields]
+        return type(self.name, (Structure,), {"_pack_": 1, "_layout_": "ms", "_fields_": fields})
+
+    @property
+    def block_bytes(self) -> int:
+        return sizeof(self.block)
+
+
+def _q4_word(read: Read, word: int) -> Value:
+    """The low nibbles are the first 16 weights, and the high ones the rest."""
+    return (read("qs", word % 4) >> (word // 4 * 4)) & _LOW_NIBBLE
+
+
+def _q5_word(read: Read, word: int) -> Value:
+    """Bit n of `qh` is the fifth bit of weight n. The product spreads four bits over four bytes."""
+    four_bits = (read("qh", 0) >> (4 * word)) & 0xF
+    fifth = (four_bits * 0x00204081) & _LOW_BIT
+    return _q4_word(read, word) | fifth << 4
+
+
+def _plain_minimum(read: Read, group: int) -> Value:
+    return 0.0 - read("m", 0)
+
+
+def _q4_k_word(read: Read, word: int) -> Value:
+    """Two groups share their bytes: the first has the low nibbles."""
+    group = word // 8
+    return (read("qs", group // 2 * 8 + word % 8) >> (group % 2 * 4)) & _LOW_NIBBLE
+
+
+def _q5_k_word(read: Read, word: int) -> Value:
+    """Bit n of a byte of `qh` is a fifth bit for group n."""
+    low = _q4_k_word(read, word)
+    fifth = (read("qh", word % 8) >> (word // 8)) & _LOW_BIT
+    return low | fifth << 4
+
+
+def _six_bits(read: Read, group: int, *, of_minimum: bool) -> Value:
+    """A group's scale, or its minimum. Those of the last four are split between two bytes."""
+    # A minimum's bits lie four bytes after its scale's, or four bits above them.
+    further = 4 if of_minimum else 0
+    if group < 4:
+        return (read("scales", group + further) & 63).to(FLOAT)
+    low = (read("scales", group + 4) >> further) & 0xF
+    high = read("scales", group - 4 + further) >> 6
+    return (low | high << 4).to(FLOAT)
+
+
+def _q6_k_word(read: Read, word: int) -> Value:
+    """In each half of a block, two quarters share the bytes of `ql`, and all four those of `qh`."""
+    half, quarter, place = word // 32, word // 8 % 4, word % 8
+    low = (read("ql", 16 * half + quarter % 2 * 8 + place) >> (quarter // 2 * 4)) & _LOW_NIBBLE
+    high = (read("qh", 8 * half + place) >> (2 * quarter)) & _LOW_TWO_BITS
+    return low | high << 4
+
+
+_D, _M, _QH = ("d", Half, 1), ("m", Half, 1), ("qh", c_uint32, 1)
+_K_SCALES = _D, ("dmin", Half, 1), ("scales", c_uint8, 12)
+
+_Q8_0 = Format(
+    name="Q8_0",
+    ggml_type=8,
+    fields=(_D, ("qs", c_uint32, 8)),
+    bits=8,
+    word=lambda read, word: read("qs", word),
+    signed=True,
+    zero=128,
+)
+_Q4_0 = Format(
+    name="Q4_0", ggml_type=2, fields=(_D, ("qs", c_uint32, 4)), bits=4, word=_q4_word, zero=8
+)
+_Q5_0 = Format(
+    name="Q5_0", ggml_type=6, fields=(_D, _QH, ("qs", c_uint32, 4)), bits=5, word=_q5_word, zero=16
+)
+_Q4_1 = Format(
+    name="Q4_1",
+    ggml_type=3,
+    fields=(_D, _M, ("qs", c_uint32, 4)),
+    bits=4,
+    word=_q4_word,
+    minimum=_plain_minimum,
+)
+_Q5_1 = replace(
+    _Q4_1,
+    name="Q5_1",
+    ggml_type=7,
+    fields=(_D, _M, _QH, ("qs", c_uint32, 4)),
+    bits=5,
+    word=_q5_word,
+)
+_Q4_K = Format(
+    name="Q4_K",
+    ggml_type=12,
+    fields=(*_K_SCALES, ("qs", c_uint32, 32)),
+    block_weights=256,
+    bits=4,
+    word=_q4_k_word,
+    scale=lambda read, group: read("d", 0) * _six_bits(read, group, of_minimum=False),
+    minimum=lambda read, group: read("dmin", 0) * _six_bits(read, group, of_minimum=True),
+)
+_Q5_K = replace(
+    _Q4_K,
+    name="Q5_K",
+    ggml_type=13,
+    fields=(*_K_SCALES, ("qh", c_uint32, 8), ("qs", c_uint32, 32)),
+    bits=5,
+    word=_q5_k_word,
+)
+_Q6_K = Format(
+    name="Q6_K",
+    ggml_type=14,
+    fields=(("ql", c_uint32, 32), ("qh", c_uint32, 16), ("scales", c_int8, 16), _D),
+    block_weights=256,
+    group_weights=16,
+    bits=6,
+    word=_q6_k_word,
+    scale=lambda read, group: read("d", 0) * read("scales", group).to(FLOAT),
+    zero=32,
+)
+
+# A Q4_0 file may hold some Q4_1. Where rows are no multiple of 256, a K-quant file holds Q5_0,
+# Q5_1 or Q8_0 instead.
+FORMATS = {each.name: each for each in (_Q8_0, _Q4_0, _Q4_1, _Q5_0, _Q5_1, _Q4_K, _Q5_K, _Q6_K)}

@@ -1,1 +1,0 @@
-"""CPU kernels that take over the costly nodes of libllama's graph. See docs/kernels.md."""

@@ -1,0 +1,109 @@
+"""Runs one kernel on real ggml threads, for any instruction set, with guards around all memory."""
+
+import ctypes
+from contextlib import contextmanager
+from dataclasses import asdict
+from functools import cache
+
+import llama_cpp
+import numpy as np
+import pytest
+
+from slotwise.kernels.cache import cached
+from slotwise.kernels.cpu import checks
+from slotwise.kernels.cpu.compiler import compile_part
+from slotwise.kernels.cpu.graphs import Graph, aligned_bytes
+from slotwise.kernels.cpu.isa import AVX2, INSTRUCTION_SETS, InstructionSet
+from slotwise.kernels.cpu.library import Library, host_instruction_sets
+from slotwise.kernels.cpu.runtime import Kernels
+from slotwise.kernels.cpu.vectors import INT8, INT32
+
+THREADS = (1, 2, 3, 7, 16)
+NAMES = [isa.name for isa in INSTRUCTION_SETS] if host_instruction_sets() else []
+# A float or a half that is read from a guard is a NaN.
+GUARD, GUARD_BYTES = 0xFF, 4096
+
+
+class Emulated(InstructionSet):
+    """A set that this CPU lacks: its widths and tiles, with its one instruction spelled out."""
+
+    def add_quads(self, total, unsigned, signed):
+        for byte in range(4):
+            weights = unsigned >> 8 * byte & 0xFF
+            inputs = signed.view(INT8).pick(range(byte, 4 * signed.lanes, 4)).to(INT32)
+            total += weights * inputs
+        return total
+
+    def pin(self, vector):
+        return vector
+
+
+class EmulatedLibrary(Library):
+    def _object_code(self, part):
+        return cached(part, (self.isa, self.cpu), lambda: compile_part(part, self.isa, self.cpu))
+
+
+@cache
+def library(name):
+    llama_cpp.llama_backend_init()
+    (isa,) = (each for each in INSTRUCTION_SETS if each.name == name)
+    if isa in host_instruction_sets():
+        return Library(isa)
+    return EmulatedLibrary(Emulated(**asdict(isa) | {"features": AVX2.features}))
+
+
+class Guards:
+    def __init__(self):
+        self.blocks = []
+
+    def allocate(self, size):
+        self.blocks.append(aligned_bytes(size + 2 * GUARD_BYTES))
+        self.blocks[-1][:] = GUARD
+        return self.blocks[-1][GUARD_BYTES:-GUARD_BYTES]
+
+    def are_whole(self):
+        ends = (part for b in self.blocks for part in (b[:GUARD_BYTES], b[-GUARD_BYTES:]))
+        return all((end == GUARD).all() for end in ends)
+
+
+class GuardedKernels(Kernels):
+    def _allocate(self, size_bytes):
+        return self.guards.allocate(size_bytes).ctypes.data
+
+
+@contextmanager
+def rig(name, formats=(), threads=1, encoder=False):
+    """Gives a graph, and a function that has our kernel compute one of its nodes, or gives None."""
+    guards, workspace = Guards(), library(name).workspace
+    kernels = GuardedKernels(
+        library(name), formats, attention=True, threads=threads, encoder=encoder
+    )
+    kernels.guards = guards
+    scratches = [workspace.scratch, workspace.inputs, *workspace.schedules]
+
+    def compute(node):
+        run = graph.runner(node, threads)
+        if not kernels.show(node):
+            return None
+        # The hook takes twice what it needs, so the kernel gets just half of that.
+        for scratch in scratches:
+            ctypes.CDLL(None).free(ctypes.c_void_p(scratch.data))
+            scratch.data = guards.allocate(scratch.size // 2).ctypes.data
+        try:
+            first = run().copy()
+            # As when libllama reuses a graph.
+            np.testing.assert_array_equal(run(), first)
+        finally:
+            for scratch in scratches:
+                scratch.data, scratch.size = None, 0
+        return first
+
+    with Graph(guards.allocate) as graph:
+        yield graph, compute
+    assert guards.are_whole()
+
+
+@pytest.fixture
+def every_kernel_is_faster(monkeypatch):
+    """So that a test of our kernels runs them, even where ggml's AMX kernels would be chosen."""
+    monkeypatch.setattr(checks, "cached", lambda name, facts, make: b"yes")

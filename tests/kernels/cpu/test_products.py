@@ -1,0 +1,171 @@
+"""The product kernel against numpy, on weights that the gguf package reads."""
+
+import gguf
+import numpy as np
+import pytest
+
+from slotwise.kernels import ggml
+from slotwise.kernels.cpu.compiler import optimized, target_machine
+from slotwise.kernels.cpu.graphs import Graph, random_weights
+from slotwise.kernels.cpu.isa import AVX512_VNNI, AVX_VNNI
+from slotwise.kernels.cpu.runtime import Kernels
+from slotwise.kernels.formats import FORMATS
+from slotwise.kernels.ggml import fields
+from tests.kernels.cpu.rig import NAMES, THREADS, EmulatedLibrary, library, rig
+
+# Emulated code is slow to compile, so it gets one signed format and one with minimums.
+CASES = [
+    (name, format)
+    for name in NAMES
+    for format in (("Q8_0", "Q4_1") if type(library(name)) is EmulatedLibrary else FORMATS)
+]
+
+
+def plain(data, format):
+    return gguf.dequantize(data, gguf.GGMLQuantizationType[format]).astype(np.float64)
+
+
+def exact_inputs(rng, *shape):
+    """Each block of 32 is whole numbers up to 127 times its own scale, so bytes hold it exactly."""
+    blocks = rng.integers(-127, 128, (*shape[:-1], shape[-1] // 32, 32))
+    blocks[..., 5] = rng.choice([-127, 127])
+    return (blocks * rng.uniform(0.1, 1, (*blocks.shape[:-1], 1))).reshape(shape).astype("f")
+
+
+def assert_close(got, wanted, name, format):
+    # Only 16-bit products round the weights again.
+    tolerance = 2e-3 if (name, format) == ("AVX2", "Q8_0") else 1e-5
+    np.testing.assert_allclose(got, wanted, rtol=0, atol=tolerance * np.abs(wanted).max())
+
+
+@pytest.mark.parametrize(("name", "format"), CASES)
+def test_dense_products_of_ragged_sizes(name, format):
+    rng, kind = np.random.default_rng(1), FORMATS[format]
+    for tokens, threads in zip((1, 2, 3, 4, 5, 8, 9, 13, 37, 130), THREADS * 2, strict=True):
+        rows, columns = rng.integers(2, 140), kind.block_weights * rng.integers(1, 6)
+        data, inputs = random_weights(rng, kind, rows, columns), exact_inputs(rng, tokens, columns)
+        with rig(name, [format], threads) as (graph, compute):
+            got = compute(graph.product(graph.tensor(kind.ggml_type, data, columns), inputs))
+        assert_close(got, inputs @ plain(data, format).T, name, format)
+
+
+@pytest.mark.parametrize(("name", "format"), CASES)
+def test_mixtures_of_experts(name, format):
+    rng, kind = np.random.default_rng(2), FORMATS[format]
+    for tokens, threads in zip((1, 40, 3, 17, 2), THREADS, strict=True):
+        experts, chosen, rows = rng.integers(1, 7), rng.integers(1, 4), rng.integers(2, 70)
+        data = random_weights(rng, kind, experts, rows, 256)
+        # An input for each token, or for each of its choices. A choice of -1 is none.
+        inputs = exact_inputs(rng, tokens, chosen if threads % 2 else 1, 256)
+        choices = rng.integers(-(tokens > 3), experts, (tokens, chosen), np.int32)
+        with rig(name, [format], threads) as (graph, compute):
+            got = compute(graph.product(graph.tensor(kind.ggml_type, data, 256), inputs, choices))
+        wanted = (plain(data, format)[choices] @ inputs[..., None])[..., 0] * (choices >= 0)[
+            ..., None
+        ]
+        assert_close(got, wanted.reshape(-1, rows), name, format)
+
+
+@pytest.mark.parametrize(("name", "format"), CASES)
+@pytest.mark.parametrize("tokens", [2, 12])
+def test_the_largest_weights_and_inputs_overflow_nothing(name, format, tokens):
+    rng, kind = np.random.default_rng(3), FORMATS[format]
+    data = random_weights(rng, kind, 3, 4096).reshape(3, -1, kind.block_bytes)
+    data[:] = data[0, 0]
+    for field in {"qs", "ql", "qh"} & {field for field, *_ in kind.fields}:
+        place = getattr(kind.block, field)
+        data[..., place.offset : place.offset + place.size] = [[[0xFF]], [[0x80]], [[0x7F]]]
+    data, inputs = data.reshape(3, -1), np.full((tokens, 4096), 1e4, "f")
+    inputs[1] *= -1
+    inputs[2:, 1:] = 0
+    with rig(name, [format]) as (graph, compute):
+        got = compute(graph.product(graph.tensor(kind.ggml_type, data, 4096), inputs))
+    assert_close(got, inputs @ plain(data, format).T, name, format)
+
+
+@pytest.mark.parametrize(("name", "format"), CASES)
+def test_a_token_that_is_no_number_spoils_its_own_row_alone(name, format):
+    rng, kind = np.random.default_rng(4), FORMATS[format]
+    data, inputs = random_weights(rng, kind, 40, 256), exact_inputs(rng, 10, 256)
+    inputs[1, 77], inputs[2, 3], inputs[3] = np.nan, np.inf, 0
+    with rig(name, [format]) as (graph, compute):
+        got = compute(graph.product(graph.tensor(kind.ggml_type, data, 256), inputs))
+    assert not np.isfinite(got[1:3]).any()
+    assert_close(got[3:], inputs[3:] @ plain(data, format).T, name, format)
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_outliers_cost_no_more_accuracy_than_they_cost_ggml(name):
+    rng = np.random.default_rng(5)
+    floats = rng.normal(size=(64, 8192)).astype("f")
+    data = gguf.quantize(floats, gguf.GGMLQuantizationType.Q8_0)
+    for outlier in 1, 30, 3000:
+        inputs = rng.normal(size=(16, 8192)).astype("f")
+        inputs[:, 100] *= outlier
+        with rig(name, ["Q8_0"]) as (graph, compute):
+            ours, theirs = (graph.product(graph.tensor(8, data, 8192), inputs) for _ in range(2))
+            results = compute(ours), graph.runner(theirs, 1)()
+            errors = [np.std(each - inputs @ plain(data, "Q8_0").T) for each in results]
+        assert errors[0] < 1.05 * errors[1]
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_products_share_a_quantized_input_only_while_it_is_still_there(name):
+    rng, formats = np.random.default_rng(6), ["Q8_0", "Q8_0", "Q8_0", "Q8_0", "Q4_1", "Q8_0"]
+    inputs = [exact_inputs(rng, 5, 256) for _ in range(2)]
+    kernels = Kernels(library(name), formats, attention=False, threads=2)
+    with Graph() as graph:
+        tensors = [graph.tensor(ggml.F32, each) for each in inputs]
+        for format, source in zip(formats, (0, 0, 1, 0, 0, 0), strict=True):
+            data = random_weights(rng, FORMATS[format], 20, 256)
+            weights = graph.tensor(FORMATS[format].ggml_type, data, 256)
+            run = graph.runner(node := graph.op("mul_mat", weights, tensors[source]), threads=2)
+            assert kernels.show(node)
+            assert_close(run(), inputs[source] @ plain(data, format).T, name, format)
+    assert kernels.hook.inputs_quantized == 5
+
+
+@pytest.mark.parametrize("name", NAMES[-1:])
+@pytest.mark.parametrize("middle", ["is skipped", "had no memory"])
+def test_a_product_that_is_left_out_of_a_graph_spoils_no_shared_input(name, middle):
+    rng = np.random.default_rng(8)
+    data = random_weights(rng, FORMATS["Q8_0"], 20, 256)
+    inputs = [exact_inputs(rng, 5, 256) for _ in range(2)]
+    kernels = Kernels(library(name), ["Q8_0"], attention=False, threads=1)
+    sources = (0, 1, 1) if middle == "is skipped" else (0, 1, 0)
+    with Graph() as graph:
+        weights = graph.tensor(ggml.Q8_0, data, 256)
+        tensors = [graph.tensor(ggml.F32, each) for each in inputs]
+        nodes = [graph.op("mul_mat", weights, tensors[source]) for source in sources]
+        runs = [graph.runner(node, threads=1) for node in nodes]
+        if middle == "is skipped":
+            fields(nodes[1]).flags = 0
+        # The graph is then used again.
+        for threads in (1, 1 << 45 if middle == "had no memory" else 1, 1), (1, 1, 1):
+            for node, kernels.hook.threads in zip(nodes, threads, strict=True):
+                kernels.show(node)
+            *_, last = (run() for run in runs)
+            assert_close(last, inputs[sources[2]] @ plain(data, "Q8_0").T, name, "Q8_0")
+
+
+@pytest.mark.parametrize("name", NAMES[:1])
+def test_what_the_kernel_does_not_support_stays_with_ggml(name):
+    rng = np.random.default_rng(7)
+    data, inputs = random_weights(rng, FORMATS["Q8_0"], 2, 32, 64), exact_inputs(rng, 2, 3, 64)
+    with rig(name, ["Q8_0"]) as (graph, compute):
+        other_format = graph.tensor(2, random_weights(rng, FORMATS["Q4_0"], 32, 64), 64)
+        one_for_each_head = graph.tensor(8, data, 64)
+        view = graph.op("view_tensor", graph.tensor(8, data[0], 64))
+        for weights in other_format, one_for_each_head, view:
+            assert compute(graph.product(weights, inputs)) is None
+        assert compute(graph.product(graph.tensor(8, data[0], 64), inputs)) is not None
+
+
+@pytest.mark.parametrize(("isa", "register"), [(AVX512_VNNI, "zmm"), (AVX_VNNI, "ymm")])
+def test_the_vnni_sets_compile_to_their_instruction_on_any_x86(isa, register):
+    if not NAMES:
+        pytest.skip("LLVM is set up for the host's architecture")
+    lines = target_machine(isa).emit_assembly(optimized("Q8_0", isa, "generic")).splitlines()
+    products = [line for line in lines if "vpdpbusd" in line]
+    assert products and all(register in line for line in products)
+    assert isa is AVX512_VNNI or all("{vex}" in line for line in products)

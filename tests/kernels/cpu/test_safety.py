@@ -1,0 +1,185 @@
+"""A kernel is used only where it is right, and its faults cost speed and nothing else."""
+
+import ctypes
+import logging
+import os
+import sys
+from contextlib import closing
+from dataclasses import replace
+
+import pytest
+
+import slotwise
+from slotwise.kernels import cache, ggml
+from slotwise.kernels.cpu import checks
+from slotwise.kernels.cpu.library import Library, host_library
+from slotwise.kernels.cpu.runtime import Kernels
+from slotwise.llama.context import Context
+from slotwise.llama.model import LlamaModel
+from slotwise.models.header import TensorInfo, read_header
+from slotwise.placement.sizing import ContextSizes
+from slotwise.settings import Settings
+from slotwise.supervisor import process
+from tests.kernels.cpu.rig import NAMES, every_kernel_is_faster  # noqa: F401
+from tests.kernels.cpu.test_models import requantized
+
+pytestmark = pytest.mark.skipif(not NAMES, reason="the kernels need x86 with AVX2")
+# A runner that, in its fifth step, loses its packed weights or crashes outside any kernel.
+CRASHES = """
+import ctypes, itertools, os, resource
+from slotwise.llama.context import Context
+from slotwise.kernels.cpu import checks, runtime
+resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+checks.cached = lambda *_: b"yes"
+made, start, execute, steps = [], runtime.Kernels.attach, Context.execute, itertools.count()
+runtime.Kernels.attach = lambda self, params: made.append(self) or start(self, params)
+def crashing(self, *arguments):
+    if next(steps) == 5 and not os.path.exists({mark!r}):
+        open({mark!r}, "w").close()
+        made[-1].close() if {in_kernel} else ctypes.string_at(8)
+    return execute(self, *arguments)
+Context.execute = crashing
+from slotwise.engine.__main__ import run
+run()
+"""
+
+
+@pytest.fixture(scope="module")
+def quantized(tiny_model, tmp_path_factory):
+    return requantized(tiny_model(), tmp_path_factory.mktemp("q8") / "q8.gguf", "MOSTLY_Q8_0")
+
+
+def chosen(path, **settings):
+    with closing(LlamaModel(path, Settings(threads=1, **settings))) as model:
+        used = model.plan.kernels
+        assert bool(model.kernels) == bool(used.formats or used.attention)
+        return used
+
+
+@pytest.mark.usefixtures("every_kernel_is_faster")
+def test_the_plan_says_which_kernels_run(quantized):
+    assert (
+        str(chosen(quantized))
+        == f"slotwise's {host_library().isa.name} kernels for Q8_0 products and attention"
+    )
+    assert str(chosen(quantized, kernels="ggml")) == "ggml's kernels"
+
+
+@pytest.mark.usefixtures("every_kernel_is_faster")
+def test_a_kernel_that_disagrees_with_ggml_is_left_out(quantized, monkeypatch):
+    pack = Kernels._pack
+
+    def spoil_a_word(self, tensor, format):
+        panels = pack(self, tensor, format)
+        ctypes.memset(panels + 1024, 0x55, 64)
+        return panels
+
+    monkeypatch.setattr(Kernels, "_pack", spoil_a_word)
+    used = chosen(quantized)
+    assert (used.formats, used.attention) == ([], True)
+    assert used.left_out == ["slotwise's Q8_0 disagrees with ggml's"]
+
+
+def test_a_kernel_that_is_no_faster_is_left_out(quantized, monkeypatch):
+    monkeypatch.setattr(checks, "cached", lambda name, facts, make: make())
+    monkeypatch.setattr(checks, "_best_times_s", lambda runners: [1.0, 1.1])
+    assert str(chosen(quantized)) == (
+        "ggml's kernels (slotwise's Q8_0 is no faster here; slotwise's attention is no faster here)"
+    )
+
+
+def test_a_compiler_that_cannot_start_costs_only_the_kernels(quantized, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setattr(checks, "host_library", lambda: Library(host_library().isa))
+    monkeypatch.setattr(sys, "executable", str(tmp_path / "gone"))
+    used = checks.choose_kernels(read_header(quantized), ggml.F16, ggml_repacks=False)
+    assert str(used) == "ggml's kernels (slotwise's did not compile: No such file or directory)"
+
+
+def test_what_python_prints_as_it_starts_is_not_taken_for_code(tmp_path, monkeypatch):
+    (tmp_path / "sitecustomize.py").write_text("print('hello', end='', flush=True)")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    assert Library(host_library().isa).address("Q4_0", "multiply")
+
+
+@pytest.mark.usefixtures("every_kernel_is_faster")
+@pytest.mark.parametrize("heads", [0.5, float("inf"), "4"])
+def test_a_header_of_nonsense_is_left_for_libllama_to_refuse(quantized, heads):
+    header = read_header(quantized)
+    empty = [TensorInfo("empty", shape, "Q8_0", 0, 0) for shape in ((0, 5), (32, 0), (32, 5, 0))]
+    metadata = header.metadata | {"llama.attention.head_count": heads}
+    header = replace(header, metadata=metadata, tensors=(*header.tensors, *empty))
+    used = checks.choose_kernels(header, ggml.F16, ggml_repacks=False)
+    assert (used.formats, used.attention) == (["Q8_0"], False)
+
+
+@pytest.mark.usefixtures("every_kernel_is_faster")
+def test_scratch_memory_is_for_the_context_with_most_threads(quantized):
+    with closing(LlamaModel(quantized, Settings(threads=1))) as model:
+        for threads in 5, 2:
+            Context(model, ContextSizes(256, 2, 64, threads), "f16").close()
+        assert model.kernels.hook.threads == 5
+
+
+def test_structs_that_have_moved_turn_every_kernel_off(quantized, monkeypatch):
+    class Moved(ctypes.Structure):
+        _fields_ = (("new", ctypes.c_int64), *ggml.CustomParams._fields_)
+
+    monkeypatch.setattr(ggml, "CustomParams", Moved)
+    assert "structs" in str(used := chosen(quantized)) and not (used.formats or used.attention)
+
+
+@pytest.mark.parametrize("in_kernel", [True, False])
+async def test_only_a_crash_in_a_kernel_restarts_without_them(
+    quantized, tmp_path, monkeypatch, caplog, in_kernel
+):
+    script = CRASHES.format(mark=str(tmp_path / "crashed"), in_kernel=in_kernel)
+    monkeypatch.setattr(process, "RUNNER_COMMAND", [sys.executable, "-c", script])
+    caplog.set_level(logging.INFO)
+    async with slotwise.open(quantized, threads=1) as model:
+        answer = await model.generate("hi", max_tokens=20, ignore_eos=True)
+        assert len(answer.choices[0].tokens) == 20 and (tmp_path / "crashed").exists()
+        assert (model.info.kernels == "ggml's kernels") == in_kernel
+    assert ("died in slotwise's kernels; starting again with ggml's" in caplog.text) == in_kernel
+    assert "runs on slotwise's" in caplog.text
+
+
+@pytest.mark.parametrize("harm", ["none", "cut", "flipped", "swapped", "another user's"])
+def test_a_damaged_or_foreign_cache_is_made_again(tmp_path, monkeypatch, harm):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    cache.cached("part", "this CPU", lambda: b"old code")
+    cache.cached("other", "another CPU", lambda: b"other code")
+    other, path = sorted(cache.folder().iterdir())
+    whole = path.read_bytes()
+    harmed = {"cut": whole[:20], "flipped": whole[:-1] + b"!", "swapped": other.read_bytes()}
+    path.write_bytes(harmed.get(harm, whole))
+    if harm == "another user's":
+        monkeypatch.setattr(os, "getuid", lambda: path.stat().st_uid + 1)
+    found = cache.cached("part", "this CPU", lambda: b"new code")
+    assert found == (b"old code" if harm == "none" else b"new code")
+    assert path.read_bytes().endswith(found)
+
+
+def test_a_user_with_no_home_does_without_a_cache(monkeypatch):
+    for name in "XDG_CACHE_HOME", "HOME":
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setattr(os, "getuid", lambda: 1_234_567)
+    assert cache.cached("part", "this CPU", lambda: b"code") == b"code"
+
+
+def test_a_cache_that_cannot_be_written_is_done_without(tmp_path, monkeypatch):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "file"))
+    assert cache.cached("part", "this CPU", lambda: b"code") == b"code"
+
+
+async def test_a_machine_without_llvm_runs_on_ggml(quantized, monkeypatch):
+    script = (
+        "import sys; sys.modules['llvmlite'] = None; import slotwise.engine.__main__ as m; m.run()"
+    )
+    monkeypatch.setattr(process, "RUNNER_COMMAND", [sys.executable, "-c", script])
+    async with slotwise.open(quantized, threads=1) as model:
+        answer = await model.generate("hi", max_tokens=2, ignore_eos=True)
+        assert len(answer.choices[0].tokens) == 2
+        assert model.info.kernels == "ggml's kernels (slotwise's are for Linux on x86)"
