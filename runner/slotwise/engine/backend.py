@@ -4,7 +4,8 @@ A step is one `execute`, and then calls on its output. Logits never cross this i
 backend may sample on its device. One that has them on the host returns a `sampling.HostOutput`.
 """
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -47,7 +48,8 @@ class Tokenizer(Hashable, Protocol):
     def check(self, ids: Sequence[int], field: str) -> None: ...
 
 
-class SamplingState(NamedTuple):
+@dataclass(slots=True, eq=False)
+class SamplingState:
     """With a row of logits, all that decides a token. So a replay draws the same one."""
 
     options: Options
@@ -57,6 +59,52 @@ class SamplingState(NamedTuple):
     output: Sequence[int]
     # A grammar's bit for each token, the lowest first. It overrules `ignore_eos`.
     allowed: bytes | None = None
+    # A backend may keep here what it derives from `options`, `seed` and `choice`.
+    packed: bytes = b""
+
+
+# In a `Scoring`, the token that the same call draws for its row.
+DRAWN = -1
+# What is drawn from a row with a NaN, or with no allowed logit that is finite.
+UNUSABLE = -1
+
+
+class Scoring(NamedTuple):
+    """Asks for the log-probabilities of `tokens` and of the `top` likeliest, in a row of logits."""
+
+    row: int
+    tokens: list[int]
+    top: int
+
+
+class Scores(NamedTuple):
+    """The model's own, before any bias or grammar. An unusable row gives NaN."""
+
+    # Of the tokens that were asked for, and then of the likeliest.
+    logprobs: NDArray[np.float64]
+    # The best first.
+    likeliest: list[int]
+
+
+class Answers(NamedTuple):
+    tokens: list[int]
+    scores: list[Scores]
+
+
+class Step(Protocol):
+    """A batch under way. The rows of logits of all its runs are numbered in their order."""
+
+    # The time that the model took. It is known once an answer has been waited for.
+    decode_s: float
+
+    def ask(
+        self, rows: list[int], states: list[SamplingState], scorings: list[Scoring], keep: bool
+    ) -> Callable[[], Answers]:
+        """Draws a token for each of `rows`, and scores. The result waits for the answers.
+
+        It may be called until the next launch, and reads the states before it returns. Without
+        `keep`, the rows that are drawn from are spent.
+        """
 
 
 class StepOutput(Protocol):

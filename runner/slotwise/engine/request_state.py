@@ -85,7 +85,8 @@ class RequestState:
         if parser.matcher:
             # It may think or call a tool instead, and a draw of the first token says which.
             allowed = labels.in_mask(parser.matcher.allowed(), allowed=True)
-            state = self.sampling(sequence)._replace(allowed=allowed)
+            state = self.sampling(sequence)
+            state.allowed = allowed
             if output.sample([row], [state], keep=True)[0] not in labels.first_tokens:
                 return None
         if self._shared_search and not sequence.output:

@@ -21,6 +21,8 @@ class Limits:
     batch_outputs: int
     # Where a slot can be forked. Only memory that forks anywhere can also be rewound.
     forks: Forks = "anywhere"
+    # Whether a step may be launched before the last one's tokens are read.
+    overlaps: bool = False
     # Of the slots, those that never run, so that there is room for checkpoints.
     spare_slots: int = 0
     # Cache is evicted while more cells than these are in use.

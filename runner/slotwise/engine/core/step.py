@@ -23,6 +23,9 @@ class Trim(NamedTuple):
 
 Operation = Fork | Trim
 
+# As the one token of a run: the token that was last drawn for its slot, and is not yet read.
+PENDING = -1
+
 
 class Run(NamedTuple):
     """Consecutive tokens for one slot. The last `outputs` of them each yield a row of logits.
