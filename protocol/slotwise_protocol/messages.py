@@ -1,4 +1,4 @@
-"""Commands go to the runner, one to a frame. Events come back, a list to a frame."""
+"""Commands go to the runner, one to a frame. Events come back, a list to a frame, in order."""
 
 from typing import Annotated, Literal
 
@@ -17,7 +17,7 @@ from slotwise_protocol.request import (
     Window,
 )
 
-VERSION = 1
+VERSION = 2
 
 RequestId = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 FinishReason = Literal["stop", "length", "tool_calls", "repetition"]
@@ -214,6 +214,19 @@ class Delta(_Message, frozen=True):
     stop_string: str | None = None
 
 
+class Advanced(_Message, frozen=True):
+    """Plain tokens, a row for each: those whose `Delta` would hold one token and its text alone."""
+
+    ids: list[int]
+    choices: list[int]
+    tokens: list[int]
+    texts: list[str]
+
+    def deltas(self) -> list[Delta]:
+        rows = zip(self.ids, self.choices, self.texts, self.tokens, strict=True)
+        return [Delta(id, choice, text, [token]) for id, choice, text, token in rows]
+
+
 class Finished(_Message, frozen=True):
     id: int
 
@@ -272,4 +285,4 @@ Question = Submit | Embed | Rerank | Tokenize | Detokenize
 Command = Hello | Cancel | Question
 Terminal = Finished | Failed | Embedded | Tokenized | Detokenized
 Reply = Accepted | Started | Scored | Delta | Terminal
-Event = Hello | Ready | Stats | Fatal | Reply
+Event = Hello | Ready | Stats | Fatal | Advanced | Reply

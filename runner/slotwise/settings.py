@@ -15,7 +15,7 @@ Share = Annotated[float, Meta(ge=0, le=1e9)]
 class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     kv_tokens: Annotated[int, Meta(ge=1, le=2**24)] | None = None
     ctx: Annotated[int, Meta(ge=2, le=2**24)] | None = None
-    slots: Annotated[int, Meta(ge=1, le=256)] | None = None
+    slots: Annotated[int, Meta(ge=1, le=1024)] | None = None
     threads: Annotated[int, Meta(ge=1, le=512)] | None = None
     gpu_layers: Annotated[int, Meta(ge=-1, le=10_000)] | None = None
     tensor_split: Annotated[tuple[Share, ...], Meta(max_length=16)] = ()

@@ -31,6 +31,7 @@ from slotwise_protocol.messages import (
 )
 from slotwise_protocol.request import Options, Tokens
 from tests import tiny_models
+from tests.events import spelled_out
 from tests.tiny_embedding_model import write_tiny_bert
 from tests.tiny_models import FAMILIES
 
@@ -44,7 +45,7 @@ def text(number, length):
 class Bench:
     def __init__(self, backend):
         self.events, self.backend, self.tokenizer = [], backend, backend.tokenizer
-        self.engine = Engine(backend, self.events.extend)
+        self.engine = Engine(backend, lambda events: self.events.extend(spelled_out(events)))
 
     def embed(self, number, length, priority=0):
         self.engine.inbox.put(EmbeddingInput(number, text(number, length), 0, priority))

@@ -25,6 +25,7 @@ from slotwise.text.chat import ChatFormat
 from slotwise_protocol.errors import ErrorCode, SlotwiseError
 from slotwise_protocol.messages import Cancel, Delta, Failed, Finished, Submit
 from slotwise_protocol.request import Chat, Message, OneOf, Options, Text
+from tests.events import spelled_out
 from tests.llama.vocabularies import load_vocabulary
 from tests.structured.actors import write_model
 
@@ -53,7 +54,7 @@ class Bench:
 
     def restart(self):
         def send(events):
-            for event in events:
+            for event in spelled_out(events):
                 self.events[getattr(event, "id", None)].append(event)
 
         self.context.clear()

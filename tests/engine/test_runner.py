@@ -11,7 +11,7 @@ import pytest
 
 from tests import faulty_runner
 
-HELLO = {"type": "hello", "version": 1}
+HELLO = {"type": "hello", "version": 2}
 
 
 def submit(number, text, **options):
@@ -77,7 +77,7 @@ def test_a_request_from_start_to_end(runner):
         peer.send(submit(1, "abc", max_tokens=3, ignore_eos=True, seed=9))
         events = [event for event in peer.until("finished") if event["type"] != "stats"]
         assert [event["type"] for event in events] == [
-            *("accepted", "started", "delta", "delta", "delta", "finished")
+            *("accepted", "started", "advanced", "advanced", "delta", "finished")
         ]
         assert events[0] | {"prompt": [97, 98, 99], "seed": 9, "window": 4096} == events[0]
         assert events[-2]["finish_reason"] == "length"
@@ -152,7 +152,7 @@ def test_a_broken_frame_ends_the_runner_with_a_message(runner, data, cause):
 def test_another_version_is_refused(runner):
     with runner(greet=False) as peer:
         peer.send({"type": "hello", "version": 99})
-        assert "version 1" in peer.last_words()[1]
+        assert "version 2" in peer.last_words()[1]
 
 
 def test_an_id_cannot_be_used_twice(runner):

@@ -16,6 +16,7 @@ from slotwise.text.chat import ChatFormat
 from slotwise_protocol import messages as wire
 from slotwise_protocol.errors import ErrorCode
 from slotwise_protocol.request import OneOf, Options, Regex, Tokens
+from tests.events import spelled_out
 from tests.sim.audit import audit_holdup, audit_ledger, audit_scheduler, audit_sharing
 from tests.sim.backend import END, SimBackend, attend, draw, logprob, values_of, vector_of
 
@@ -73,7 +74,7 @@ def label_alone(request):
 class World:
     def __init__(self, limits, random=None):
         self.backend = SimBackend(limits, draw, random)
-        self.engine = Engine(self.backend, lambda events: [*map(self._hear, events)])
+        self.engine = Engine(self.backend, lambda events: [*map(self._hear, spelled_out(events))])
         self.scheduler = self.engine.scheduler
         self.live = []
         self.finished = []

@@ -13,7 +13,16 @@ from slotwise.engine.labels import Prober
 from slotwise.engine.request_state import RequestState
 from slotwise.engine.threads import Stopwatch
 from slotwise_protocol.errors import ErrorCode, Problem, SlotwiseError
-from slotwise_protocol.messages import Cancel, Event, Failed, Finished, Score, Started, Stats
+from slotwise_protocol.messages import (
+    Advanced,
+    Cancel,
+    Event,
+    Failed,
+    Finished,
+    Score,
+    Started,
+    Stats,
+)
 
 Send = Callable[[list[Event]], None]
 Submission = RequestState | EmbeddingInput
@@ -196,10 +205,22 @@ class Engine:
         """Returns whether the token was the one drafted."""
         parsed, stops = state.parse(sequence, token)
         drafted = self.scheduler.advance(sequence, token, stops)
-        self._outbox.append(state.delta(sequence, parsed, score))
+        text, reasoning, calls = parsed
+        if sequence.finish_reason or score or reasoning or calls:
+            self._outbox.append(state.delta(sequence, parsed, score))
+        else:
+            self._add_row(state.id, sequence.choice, token, text)
         self._generated_tokens += 1
         self._finish_if_done(state)
         return drafted
+
+    def _add_row(self, request_id: int, choice: int, token: int, text: str) -> None:
+        if not self._outbox or not isinstance(rows := self._outbox[-1], Advanced):
+            self._outbox.append(rows := Advanced([], [], [], []))
+        rows.ids.append(request_id)
+        rows.choices.append(choice)
+        rows.tokens.append(token)
+        rows.texts.append(text)
 
     def _take_forced(self, state: RequestState, sequence: Sequence) -> None:
         """A token that a grammar forces needs no logits. The next batch computes a run of them."""

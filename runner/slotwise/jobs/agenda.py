@@ -20,7 +20,7 @@ from slotwise.request.flight import Flight, Out
 
 STRETCH_ROWS = 512
 # In flight, both for each runner.
-MAX_ROWS = 512  # twice the most slots, so that a freed slot finds a row waiting
+MAX_ROWS = 2048  # twice the most slots, so that a freed slot finds a row waiting
 MAX_BYTES = 96 << 20  # well under the supervisor's own limit
 # Each step is taken for several rows in turn, while its code is in the CPU's caches.
 _BURST_ROWS = 32

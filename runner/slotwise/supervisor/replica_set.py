@@ -122,7 +122,10 @@ class ReplicaSet:
         self._forget_runner(replica)
 
     def receive(self, replica: Replica, event: wire.Event, now: float) -> None:
-        if isinstance(event, wire.Reply):
+        if isinstance(event, wire.Advanced):
+            for delta in event.deltas():
+                self._on_reply(replica, delta, now)
+        elif isinstance(event, wire.Reply):
             self._on_reply(replica, event, now)
         elif isinstance(event, wire.Ready):
             self._on_ready(replica, event, now)

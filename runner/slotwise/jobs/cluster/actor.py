@@ -18,7 +18,7 @@ from slotwise.placement.host import usable_cores
 from slotwise.settings import RunnerSettings
 from slotwise.supervisor.process import RunnerProcess
 from slotwise_protocol.errors import ErrorCode, Problem, SlotwiseError
-from slotwise_protocol.messages import Delta, Event, Terminal
+from slotwise_protocol.messages import Advanced, Delta, Event, Terminal
 
 # A call through Ray costs the driver as much as several rows do.
 EXCHANGE_S = 0.2
@@ -83,8 +83,9 @@ class RunnerActor:
         return RunnerProcess(path, settings, receive)
 
     def _receive(self, event: Event) -> None:
-        if isinstance(event, Delta):
-            self._held[event.id].append(event)
+        if isinstance(event, Advanced | Delta):
+            for delta in event.deltas() if isinstance(event, Advanced) else [event]:
+                self._held[delta.id].append(delta)
             return
         if isinstance(event, Terminal):
             self._release(event.id)
