@@ -1,8 +1,8 @@
-"""The formats of weights that the product kernel reads.
+"""The formats of weights that the product kernels read, on a CPU and on a GPU.
 
 In each, a weight is `scale * (quant - zero) - minimum`, and a group of 32 or 16 weights shares a
 scale and a minimum. A format says how ggml lays out a block, and how to get these out of it.
-`read` gives a number of a block as a vector, with a lane for each row of a panel.
+`read` gives one number of many blocks at once: as a vector for a CPU, or as numpy's array for a GPU.
 """
 
 from collections.abc import Callable
@@ -11,9 +11,10 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
-from slotwise.kernels.cpu.vectors import FLOAT, Value
 from slotwise.kernels.ggml import Half
 
+# A vector or an array. A float times an integer is a float in both.
+Value = Any
 # Takes a field's name, and the index of a number in it.
 Read = Callable[[str, int], Value]
 # Gets one thing out of a block, by its index.
@@ -39,6 +40,8 @@ class Format:
     zero: int = 0
     # Whether ggml's quants are signed. Their zero is then for when they have been made unsigned.
     signed: bool = False
+    # Whether a quant is itself a float: a sign, two bits of exponent and one of fraction.
+    floating: bool = False
 
     @cached_property
     def block(self) -> Any:
@@ -84,10 +87,10 @@ def _six_bits(read: Read, group: int, *, of_minimum: bool) -> Value:
     # A minimum's bits lie four bytes after its scale's, or four bits above them.
     further = 4 if of_minimum else 0
     if group < 4:
-        return (read("scales", group + further) & 63).to(FLOAT)
+        return read("scales", group + further) & 63
     low = (read("scales", group + 4) >> further) & 0xF
     high = read("scales", group - 4 + further) >> 6
-    return (low | high << 4).to(FLOAT)
+    return low | high << 4
 
 
 def _q6_k_word(read: Read, word: int) -> Value:
@@ -158,8 +161,18 @@ _Q6_K = Format(
     group_weights=16,
     bits=6,
     word=_q6_k_word,
-    scale=lambda read, group: read("d", 0) * read("scales", group).to(FLOAT),
+    scale=lambda read, group: read("d", 0) * read("scales", group),
     zero=32,
+)
+# Only a GPU's kernel reads it.
+MXFP4 = Format(
+    name="MXFP4",
+    ggml_type=39,
+    fields=(("e", c_uint8, 1), ("qs", c_uint32, 4)),
+    bits=4,
+    word=_q4_word,
+    scale=lambda read, group: 2.0 ** (read("e", 0) - 127.0),
+    floating=True,
 )
 
 # A Q4_0 file may hold some Q4_1. Where rows are no multiple of 256, a K-quant file holds Q5_0,
