@@ -22,10 +22,10 @@ from loadtest import job_layer
 from loadtest.footprint import in_fresh_process, peak_mib
 from loadtest.job_layer import write_input
 from loadtest.vectors import DIMENSIONS, clustered
+from slotwise.data.source import as_source
 from slotwise.jobs.hosts import JobModel
 from slotwise.jobs.job import Job
 from slotwise.jobs.launch import CHOICES_A_RUNNER
-from slotwise.jobs.source import as_source
 from slotwise_protocol.messages import Embedded
 
 _VECTORS = "vectors"  # beside the input, since making them is the model's work

@@ -32,12 +32,12 @@ from slotwise.api.server import serve
 from slotwise.api.service import ServerConfig
 from slotwise.client.blocking import BlockingModel
 from slotwise.client.host import LoopThread
+from slotwise.data.source import as_source
 from slotwise.jobs.kinds import recipe_answerer
 from slotwise.jobs.launch import run_job
 from slotwise.jobs.recipe import Recipe
 from slotwise.jobs.recipe_task import RecipeTask
 from slotwise.jobs.server import ServerHost
-from slotwise.jobs.source import as_source
 from slotwise.models.installed import as_installed
 from slotwise.settings import Settings
 from slotwise.supervisor.supervisor import Supervisor

@@ -8,7 +8,7 @@ import openai
 import pytest
 
 from slotwise.api.responses import arguments_or_text
-from slotwise.jobs.rows import json_line
+from slotwise.data.rows import json_line
 from tests.api.reciting_model import write_reciting_model
 from tests.server import serving
 

@@ -4,8 +4,8 @@ from random import Random
 
 import pytest
 
+from slotwise.data.rows import Row
 from slotwise.jobs import agenda
-from slotwise.jobs.rows import Row
 from slotwise.jobs.task import Attempt, RowCost
 
 

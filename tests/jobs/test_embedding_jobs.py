@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 
 from slotwise.client.host import LoopThread
+from slotwise.data.source import as_source
 from slotwise.jobs.dedupe import DedupeTask
 from slotwise.jobs.embed_task import EmbedTask, _in_few_digits
 from slotwise.jobs.hosts import SharedHost
 from slotwise.jobs.launch import run_job
-from slotwise.jobs.source import as_source
 from slotwise.settings import Settings
 from slotwise_protocol.errors import SlotwiseError
 from tests.cli import command

@@ -7,7 +7,8 @@ import duckdb
 import openpyxl
 import pytest
 
-from slotwise.jobs.formats import json_rows, read_rows
+from slotwise.data import json_rows
+from slotwise.data.formats import read_rows
 from slotwise_protocol.errors import SlotwiseError
 from tests.jobs.bench import Bench
 

@@ -4,7 +4,7 @@ from pathlib import Path
 import duckdb
 import pytest
 
-from slotwise.jobs.formats.parquet import write_parquet
+from slotwise.data.parquet import write_parquet
 from tests.jobs.bench import Bench
 
 

@@ -4,9 +4,9 @@ from types import SimpleNamespace
 
 import pytest
 
+from slotwise.data.rows import Row
+from slotwise.data.source import Source
 from slotwise.jobs import progress
-from slotwise.jobs.rows import Row
-from slotwise.jobs.source import Source
 from slotwise_protocol.messages import Stats
 from tests.jobs.bench import Bench
 from tests.waiting import block_until

@@ -2,9 +2,10 @@ import json
 
 import pytest
 
+from slotwise.data.rows import Row
+from slotwise.jobs.errors import RowError
 from slotwise.jobs.prompts import RowPrompter
 from slotwise.jobs.recipe import Recipe
-from slotwise.jobs.rows import Row, RowError
 from slotwise_protocol.errors import SlotwiseError
 from slotwise_protocol.request import Chat, Message, Text, Tool, ToolCall
 

@@ -5,9 +5,9 @@ import duckdb
 import numpy as np
 import pytest
 
+from slotwise.data.source import as_source
 from slotwise.jobs import query
 from slotwise.jobs.select import select
-from slotwise.jobs.source import as_source
 from slotwise_protocol.errors import SlotwiseError
 from tests.cli.command import finish, read_rows, start, write_rows
 from tests.jobs.bench import Bench

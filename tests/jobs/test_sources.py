@@ -4,9 +4,9 @@ import duckdb
 import pytest
 from huggingface_hub import constants
 
-from slotwise.jobs.formats import read_rows
+from slotwise.data.formats import read_rows
+from slotwise.data.source import as_source
 from slotwise.jobs.select import select
-from slotwise.jobs.source import as_source
 from slotwise_protocol.errors import SlotwiseError
 from tests.cli.command import write_rows
 from tests.hub import _Handler

@@ -3,8 +3,9 @@ import csv
 import openpyxl
 import pytest
 
-from slotwise.jobs.formats import read_rows, writer_for, xlsx
-from slotwise.jobs.rows import Row
+from slotwise.data import xlsx
+from slotwise.data.formats import read_rows, writer_for
+from slotwise.data.rows import Row
 from slotwise_protocol.errors import SlotwiseError
 from tests.jobs.bench import Bench, said
 from tests.jobs.test_formats import values

@@ -7,7 +7,7 @@ from io import StringIO
 from typing import Literal
 
 from slotwise.api.generation import BaseReply
-from slotwise.jobs.rows import json_line
+from slotwise.data.rows import json_line
 from slotwise.request.openai import Json
 from slotwise.supervisor.output import CompletionOutput, RequestOutput
 from slotwise.supervisor.supervisor import RequestStream

@@ -8,7 +8,7 @@ import msgspec
 from aiohttp import web
 from msgspec import Raw, json
 
-from slotwise.jobs.rows import json_line
+from slotwise.data.rows import json_line
 from slotwise.request import anthropic, openai
 from slotwise.request.openai import Json
 from slotwise_protocol.errors import ErrorCode, SlotwiseError

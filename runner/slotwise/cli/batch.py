@@ -65,11 +65,11 @@ def batch(
 ) -> None:
     """Answer every row of a file. The same command resumes a job that was stopped."""
     from slotwise.cli.dry_run import show_dry_run
+    from slotwise.data.source import as_source
     from slotwise.jobs.batch_lines import LinesTask
     from slotwise.jobs.kinds import choose_task, recipe_answerer
     from slotwise.jobs.recipe import Recipe
     from slotwise.jobs.recipe_task import RecipeTask
-    from slotwise.jobs.source import as_source
 
     if dry_run:
         where.ray, where.replicas = None, 1

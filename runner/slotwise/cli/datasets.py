@@ -27,8 +27,8 @@ def select(
     ] = False,
 ) -> None:
     """Filter, explode or reshape the rows of a file with SQL. Needs no model."""
+    from slotwise.data.source import as_source
     from slotwise.jobs.select import select
-    from slotwise.jobs.source import as_source
 
     select(as_source(source), query, output, overwrite)
 
@@ -46,8 +46,8 @@ def embed(
     loading: LoadingFlags,
 ) -> None:
     """Add an embedding to every row of a file. The same command resumes a stopped job."""
+    from slotwise.data.source import as_source
     from slotwise.jobs.embed_task import EmbedTask
-    from slotwise.jobs.source import as_source
 
     job.require_output()
     task, host = EmbedTask(column, truncate, loading.ctx), where.host(context, model, loading)
@@ -71,8 +71,8 @@ def dedupe(
     loading: LoadingFlags,
 ) -> None:
     """Drop each row that says nearly the same as an earlier one."""
+    from slotwise.data.source import as_source
     from slotwise.jobs.dedupe import DedupeTask
-    from slotwise.jobs.source import as_source
 
     job.require_output()
     if not 0 < threshold <= 1:

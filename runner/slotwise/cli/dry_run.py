@@ -3,13 +3,13 @@
 from contextlib import closing
 
 from slotwise.cli.console import escape_output
+from slotwise.data.rows import counted
+from slotwise.data.source import Source
 from slotwise.jobs.dry_run import JobPreview
 from slotwise.jobs.hosts import ModelHost
 from slotwise.jobs.launch import started
 from slotwise.jobs.progress import ReadProgress, by_cause, repeating
 from slotwise.jobs.recipe_task import RecipeTask
-from slotwise.jobs.rows import counted
-from slotwise.jobs.source import Source
 from slotwise_protocol.request import Options
 
 

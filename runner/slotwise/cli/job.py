@@ -17,10 +17,10 @@ from slotwise.cli.server_flags import AddressFlags
 from slotwise.settings import RunnerSettings, Settings
 
 if TYPE_CHECKING:
+    from slotwise.data.source import Source
     from slotwise.jobs.hosts import JobModel, ModelHost, Start
     from slotwise.jobs.launch import MakeAnswerer
     from slotwise.jobs.server import ServerHost
-    from slotwise.jobs.source import Source
     from slotwise.jobs.task import Task
     from slotwise.request.defaults import ModelDefaults
     from slotwise.supervisor.supervisor import Provisioner

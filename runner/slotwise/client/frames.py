@@ -18,9 +18,9 @@ from typing import Any
 
 import msgspec
 
-from slotwise.jobs.formats.json_rows import json_row
-from slotwise.jobs.rows import Line, Row, as_named_in, decode_columns, json_line
-from slotwise.jobs.source import Source, as_source
+from slotwise.data.json_rows import json_row
+from slotwise.data.rows import Line, Row, as_named_in, decode_columns, json_line
+from slotwise.data.source import Source, as_source
 from slotwise_protocol.errors import refusal
 
 _KINDS = "a path, a list of dicts, a pandas or polars frame, or a datasets.Dataset"
@@ -250,7 +250,7 @@ class _DatasetRows(_TableRows):
 
 
 def _as_parquet(lines: Path) -> Path:
-    from slotwise.jobs.formats.parquet import write_parquet
+    from slotwise.data.parquet import write_parquet
 
     write_parquet(lines, target := lines.with_suffix(".parquet"))
     return target

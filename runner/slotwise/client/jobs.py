@@ -22,16 +22,16 @@ from msgspec.structs import asdict
 
 from slotwise.client.frames import JobColumns, caller_rows
 from slotwise.client.options import given_options
+from slotwise.data.formats import read_rows
+from slotwise.data.rows import Row
+from slotwise.data.source import Source
 from slotwise.jobs.chaining import FIELDS
-from slotwise.jobs.formats import read_rows
 from slotwise.jobs.hosts import SharedHost
 from slotwise.jobs.job import Job
 from slotwise.jobs.kinds import choose_task, recipe_answerer
 from slotwise.jobs.launch import run_job
 from slotwise.jobs.recipe import Recipe
 from slotwise.jobs.recipe_task import RecipeTask
-from slotwise.jobs.rows import Row
-from slotwise.jobs.source import Source
 from slotwise.jobs.spelling import python_spelling
 from slotwise.request.defaults import ModelDefaults
 from slotwise.request.inputs import builtin
@@ -129,8 +129,8 @@ def select(
     progress: bool = True,
 ) -> Any:
     """Runs DuckDB's SQL over the table `input`. The result has the form that `rows` has."""
+    from slotwise.data.sql import connect
     from slotwise.jobs import select as sql  # loads duckdb
-    from slotwise.jobs.formats.sql import connect
 
     own = caller_rows(rows)
     source = own.whole_source

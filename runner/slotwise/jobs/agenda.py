@@ -14,7 +14,7 @@ from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
 from zlib import crc32
 
-from slotwise.jobs.rows import Row
+from slotwise.data.rows import Row
 from slotwise.jobs.task import Attempt, RowCost
 from slotwise.request.flight import Flight, Out
 

@@ -9,7 +9,8 @@ from typing import NamedTuple
 import msgspec
 from msgspec import Raw
 
-from slotwise.jobs.rows import Row, RowError, decode_columns, excerpt, job_error, json_line
+from slotwise.data.rows import Row, decode_columns, excerpt, json_line
+from slotwise.jobs.errors import RowError, job_error
 from slotwise.jobs.task import Attempt, Result, RowCost
 from slotwise.request.defaults import NO_DEFAULTS, ModelDefaults
 from slotwise.request.openai import Json, error_body, error_status

@@ -5,7 +5,7 @@ from collections.abc import Collection
 import msgspec
 from msgspec import Raw
 
-from slotwise.jobs.rows import Row
+from slotwise.data.rows import Row
 
 FIELDS = ("choice", "reasoning", "tool_calls", "finish_reason", "usage", "error")
 _PASSED_ON = "failed in an earlier job: "

@@ -4,7 +4,8 @@ from typing import Any
 
 import msgspec
 
-from slotwise.jobs.rows import Row, RowError
+from slotwise.data.rows import Row
+from slotwise.jobs.errors import RowError
 from slotwise.request.prompts import ChatMessage, call_as_dict
 from slotwise_protocol.errors import SlotwiseError
 from slotwise_protocol.request import Message

@@ -15,12 +15,13 @@ from pathlib import Path
 import msgspec
 import numpy as np
 
+from slotwise.data.rows import Line, Row, counted, json_line
 from slotwise.jobs.chaining import own_columns
 from slotwise.jobs.duplicates import BLOCK_ROWS, DuplicateFinder
 from slotwise.jobs.embed_task import EmbedTask, RowEmbedding
+from slotwise.jobs.errors import job_error
 from slotwise.jobs.journal import Journal
 from slotwise.jobs.output import ConvertedOutput, Output, open_output
-from slotwise.jobs.rows import Line, Row, counted, job_error, json_line
 from slotwise.jobs.spelling import spelled
 
 DEDUPE_FIELDS = ("duplicate_of", "dedupe_error")

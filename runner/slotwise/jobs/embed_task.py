@@ -10,12 +10,13 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
+from slotwise.data.formats import writer_for
+from slotwise.data.rows import Row, json_line
 from slotwise.jobs.chaining import earlier_error, own_columns
 from slotwise.jobs.chats import decode_value, listed, read_turns
-from slotwise.jobs.formats import writer_for
+from slotwise.jobs.errors import RowError, job_error
 from slotwise.jobs.hosts import JobModel
 from slotwise.jobs.output import ConvertedOutput, Output, open_output
-from slotwise.jobs.rows import Row, RowError, job_error, json_line
 from slotwise.jobs.spelling import spelled
 from slotwise.jobs.task import Answerer, Attempt, Result, RowCost
 from slotwise.jobs.template import listing

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
-from slotwise.jobs.rows import job_error
+from slotwise.jobs.errors import job_error
 from slotwise.supervisor.output import RequestOutput
 from slotwise.supervisor.status import SupervisorStatus
 from slotwise.supervisor.supervisor import Supervisor

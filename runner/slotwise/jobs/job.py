@@ -8,11 +8,12 @@ from pathlib import Path
 
 import anyio
 
+from slotwise.data.rows import Line, Row
+from slotwise.data.source import Source, as_source
 from slotwise.jobs.agenda import Agenda
+from slotwise.jobs.errors import job_error
 from slotwise.jobs.journal import Journal, State
 from slotwise.jobs.output import Output, Recorder, open_output
-from slotwise.jobs.rows import Line, Row, job_error
-from slotwise.jobs.source import Source, as_source
 from slotwise.jobs.spelling import spelled
 from slotwise.jobs.survey import survey
 from slotwise.jobs.task import CUT_MARK, LOOP_MARK, Answerer, Attempt, Result, Task, TextTask

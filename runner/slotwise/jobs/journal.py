@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from slotwise.jobs.rows import occupied
+from slotwise.jobs.errors import occupied
 from slotwise.jobs.task import CUT_MARK, LOOP_MARK, Attempt, Result
 
 VERSION = 1

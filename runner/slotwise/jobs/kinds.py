@@ -5,12 +5,12 @@ from contextlib import closing
 from dataclasses import replace
 from itertools import chain, islice
 
+from slotwise.data.rows import Row
+from slotwise.data.source import Source
 from slotwise.jobs.batch_lines import CustomIds, LinesTask, is_batch_line
 from slotwise.jobs.hosts import JobModel
 from slotwise.jobs.progress import ReadProgress
 from slotwise.jobs.recipe_task import RecipeAnswerer, RecipeTask
-from slotwise.jobs.rows import Row
-from slotwise.jobs.source import Source
 
 _MAX_BROKEN_AT_START = 100
 

@@ -11,11 +11,12 @@ from pathlib import Path
 
 import anyio
 
-from slotwise.jobs.formats import STDIN, local_files, writer_for
-from slotwise.jobs.formats.shapes import Shape
-from slotwise.jobs.formats.sources import would_match
+from slotwise.data.formats import writer_for
+from slotwise.data.rows import counted
+from slotwise.data.shapes import Shape
+from slotwise.data.shards import STDIN, local_files, would_match
+from slotwise.jobs.errors import job_error, occupied
 from slotwise.jobs.journal import Journal
-from slotwise.jobs.rows import counted, job_error, occupied
 from slotwise.jobs.spelling import spelled
 from slotwise.jobs.task import Attempt, Result
 from slotwise_protocol.errors import SlotwiseError
@@ -181,7 +182,7 @@ class ConvertedOutput(Output):
 
     def check_room(self, rows: int) -> None:
         if self.path.suffix.lower() == ".xlsx":
-            from slotwise.jobs.formats.xlsx import check_rows
+            from slotwise.data.xlsx import check_rows
 
             check_rows(rows)
 

@@ -17,11 +17,11 @@ from typing import Self
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
+from slotwise.data.rows import Row, counted
+from slotwise.data.source import Source
 from slotwise.jobs.batch_lines import LinesTask
 from slotwise.jobs.hosts import JobModel
 from slotwise.jobs.job import Job
-from slotwise.jobs.rows import Row, counted
-from slotwise.jobs.source import Source
 from slotwise.jobs.spelling import spelled
 from slotwise.jobs.task import Task
 from slotwise_protocol.messages import Ready

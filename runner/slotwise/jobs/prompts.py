@@ -8,10 +8,11 @@ from typing import Any, cast
 
 import msgspec
 
+from slotwise.data.rows import Row
 from slotwise.jobs.chaining import earlier_error
 from slotwise.jobs.chats import Turn, as_turn, decode_value, listed, read_turns, without_nulls
+from slotwise.jobs.errors import RowError, job_error
 from slotwise.jobs.recipe import Recipe
-from slotwise.jobs.rows import Row, RowError, job_error
 from slotwise.jobs.spelling import spelled
 from slotwise.jobs.template import Template, listing
 from slotwise.request.inputs import PromptReader, checked

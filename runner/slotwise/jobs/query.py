@@ -12,12 +12,14 @@ import duckdb
 import msgspec
 from msgspec import Raw
 
-from slotwise.jobs.formats import STDIN, writer_for
-from slotwise.jobs.formats.json_rows import json_row
-from slotwise.jobs.formats.parquet import copy_to_parquet, parquet_table
-from slotwise.jobs.formats.shapes import MIXED, Shapes
-from slotwise.jobs.formats.sources import shards
-from slotwise.jobs.formats.sql import (
+from slotwise.data.formats import writer_for
+from slotwise.data.json_rows import json_row
+from slotwise.data.parquet import copy_to_parquet, parquet_table
+from slotwise.data.rows import counted, decode_columns, escape_breaks
+from slotwise.data.shapes import MIXED, Shapes
+from slotwise.data.shards import STDIN, shards
+from slotwise.data.source import Source
+from slotwise.data.sql import (
     Database,
     connect,
     identifier,
@@ -25,9 +27,8 @@ from slotwise.jobs.formats.sql import (
     literal,
     typed_rows,
 )
+from slotwise.jobs.errors import job_error
 from slotwise.jobs.output import digest_of
-from slotwise.jobs.rows import counted, decode_columns, escape_breaks, job_error
-from slotwise.jobs.source import Source
 
 # The same on every machine, since what spills to disk may come back in another order.
 MEMORY_LIMIT = "512MiB"

@@ -9,19 +9,12 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
+from slotwise.data.rows import Row, as_named_in, decode_columns, excerpt, json_line
 from slotwise.jobs.chaining import FIELDS, own_columns
 from slotwise.jobs.chats import Turn, as_turn, read_turns
+from slotwise.jobs.errors import RowError, job_error
 from slotwise.jobs.prompts import RowPrompt, RowPrompter
 from slotwise.jobs.recipe import Recipe
-from slotwise.jobs.rows import (
-    Row,
-    RowError,
-    as_named_in,
-    decode_columns,
-    excerpt,
-    job_error,
-    json_line,
-)
 from slotwise.jobs.spelling import spelled
 from slotwise.jobs.task import Attempt, Result, RowCost
 from slotwise.request.prompts import build_prompt, call_as_dict

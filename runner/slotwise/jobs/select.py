@@ -15,12 +15,13 @@ from hashlib import sha256
 from io import StringIO
 from pathlib import Path
 
+from slotwise.data.rows import Row, counted
+from slotwise.data.source import Source
+from slotwise.jobs.errors import job_error, occupied
 from slotwise.jobs.journal import Journal, State
 from slotwise.jobs.output import Output, open_output
 from slotwise.jobs.progress import ReadProgress, repeating
 from slotwise.jobs.query import Query, stage
-from slotwise.jobs.rows import Row, counted, job_error, occupied
-from slotwise.jobs.source import Source
 from slotwise.jobs.task import Attempt, Result
 
 _KIND = "select"

@@ -4,9 +4,10 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
+from slotwise.data.rows import Row
 from slotwise.jobs.agenda import Agenda
+from slotwise.jobs.errors import RowError, job_error
 from slotwise.jobs.journal import Journal, JournalEntry
-from slotwise.jobs.rows import Row, RowError, job_error
 from slotwise.jobs.task import Attempt, RowCost, Task, TextTask
 
 

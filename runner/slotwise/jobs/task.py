@@ -4,7 +4,7 @@ from collections.abc import Awaitable, Callable, Collection
 from dataclasses import dataclass
 from typing import Protocol, runtime_checkable
 
-from slotwise.jobs.rows import Row
+from slotwise.data.rows import Row
 
 # Lines without these hold no answer that was cut off or looped, and need not be parsed to find one.
 CUT_MARK = b'"finish_reason":"length"'

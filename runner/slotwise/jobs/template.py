@@ -11,7 +11,8 @@ from jinja2 import nodes
 from jinja2.filters import do_default
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from slotwise.jobs.rows import Row, RowError, job_error
+from slotwise.data.rows import Row
+from slotwise.jobs.errors import RowError, job_error
 from slotwise.jobs.spelling import spelled
 
 # Not after a word or a brace, which is LaTeX: \boxed{answer}.

@@ -1,21 +1,17 @@
 """The Hugging Face client, with its progress and its failures translated."""
 
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
-from huggingface_hub import HfApi, constants, errors
+from huggingface_hub import HfApi, constants
 from huggingface_hub.file_download import repo_folder_name
 
+from slotwise.hub_errors import LISTING_TIMEOUT_S, translating_errors
 from slotwise.models.progress import Progress
-from slotwise_protocol.errors import ErrorCode, SlotwiseError
-
-LISTING_TIMEOUT_S = 30
-_LOG_IN = "run `hf auth login`, or set HF_TOKEN"
 
 
 @dataclass(frozen=True)
@@ -117,27 +113,3 @@ def _bar(what: str, progress: Progress | None) -> Any:
         set_postfix_str = update_transfer = set_transfer_postfix_str = ignore
 
     return Bar
-
-
-@contextmanager
-def translating_errors(repo: str) -> Iterator[None]:
-    try:
-        yield
-    except errors.GatedRepoError:
-        cause = f"{repo} is gated. Accept its terms at https://hf.co/{repo}, then {_LOG_IN}."
-    except errors.RepositoryNotFoundError:
-        cause = f"Hugging Face has no repo {repo}. Check the name; if it is private, {_LOG_IN}."
-    except errors.OfflineModeIsEnabled:
-        cause = f"{repo} cannot be fetched while HF_HUB_OFFLINE is set. Unset it."
-    except errors.HfHubHTTPError as error:
-        status = error.response.status_code
-        advice = f"check the name, then {_LOG_IN}" if 400 < status < 405 else "try again later"
-        cause = f"Hugging Face answered {status} for {repo}: {advice}."
-    except Exception as error:  # The client does not wrap the errors of HTTP and Xet.
-        if isinstance(error, OSError) and error.errno and not isinstance(error, ConnectionError):
-            raise  # This machine's disk, not the hub.
-        detail = str(error).partition("\n")[0].rstrip(".") or type(error).__name__
-        cause = f"{repo} could not be fetched: {detail}. Check the connection and try again."
-    else:
-        return
-    raise SlotwiseError(ErrorCode.MODEL_NOT_FOUND, cause) from None

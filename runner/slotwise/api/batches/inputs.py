@@ -15,9 +15,9 @@ from anyio.to_thread import run_sync
 from slotwise.api.batches.records import Batch, BatchError, File
 from slotwise.api.batches.store import Store
 from slotwise.api.body import READ_TIMEOUT_S
+from slotwise.data.formats import read_rows
 from slotwise.jobs.batch_lines import CustomIds, LinesTask
-from slotwise.jobs.formats import read_rows
-from slotwise.jobs.rows import RowError
+from slotwise.jobs.errors import RowError
 from slotwise.request.openai import HttpError
 from slotwise_protocol.errors import SlotwiseError, refusal
 

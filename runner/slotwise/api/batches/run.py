@@ -11,10 +11,11 @@ from slotwise.api.batches.inputs import paced
 from slotwise.api.batches.records import Batch, Counts, File, now
 from slotwise.api.batches.sender import LineSender
 from slotwise.api.batches.store import Store
+from slotwise.data.formats import read_rows
+from slotwise.data.rows import Row
 from slotwise.jobs.batch_lines import LinesTask, has_failed, not_run
-from slotwise.jobs.formats import read_rows
+from slotwise.jobs.errors import RowError
 from slotwise.jobs.job import Job
-from slotwise.jobs.rows import Row, RowError
 from slotwise.jobs.task import Attempt, Result, RowCost
 
 _WATCH_EVERY_S = 0.25

@@ -14,7 +14,7 @@ from slotwise.api.catalog import Catalog
 from slotwise.api.ollama.requests import PullRequest
 from slotwise.api.responses import json_response, stream_lines
 from slotwise.api.service import SERVICE, Service, check_name
-from slotwise.jobs.rows import json_line
+from slotwise.data.rows import json_line
 from slotwise.models import resolve
 from slotwise.models.names import parse_hub_name
 from slotwise_protocol.errors import SlotwiseError

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 
 from slotwise.api.responses import arguments_or_text, token_scores
-from slotwise.jobs.rows import json_line
+from slotwise.data.rows import json_line
 from slotwise.request.openai import Json
 from slotwise.supervisor.output import RequestOutput
 from slotwise.supervisor.supervisor import RequestStream

@@ -13,7 +13,7 @@ import msgspec
 
 from slotwise.api.generation import BaseReply, remarks
 from slotwise.api.responses import token_scores
-from slotwise.jobs.rows import escape_breaks, json_line
+from slotwise.data.rows import escape_breaks, json_line
 from slotwise.models.installed import Installed
 from slotwise.request.openai import CompletionFields, Json, TextFields
 from slotwise.request.prompts import call_as_dict

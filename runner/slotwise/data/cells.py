@@ -6,7 +6,7 @@ from pathlib import Path
 import msgspec
 from msgspec import Raw
 
-from slotwise.jobs.rows import Row, decode_columns
+from slotwise.data.rows import Row, decode_columns
 
 _decode_text = msgspec.json.Decoder(str).decode
 _decode_exactly = msgspec.json.Decoder(float_hook=Raw).decode

@@ -11,7 +11,7 @@ from typing import Any
 
 import msgspec
 
-from slotwise.jobs.rows import decode_columns
+from slotwise.data.rows import decode_columns
 
 # None, while only nulls were seen; a type's name; [the items' shape]; or {field: shape}.
 Shape = Any

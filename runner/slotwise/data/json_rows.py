@@ -9,7 +9,7 @@ from typing import IO
 
 import msgspec
 
-from slotwise.jobs.rows import MAX_ROW_CHARS, Row, decode_columns, excerpt, job_error
+from slotwise.data.rows import MAX_ROW_CHARS, Row, data_error, decode_columns, excerpt
 
 _CHUNK_CHARS = 1 << 16
 _SHAPE = "JSONL has one JSON object on each line"
@@ -69,7 +69,7 @@ def _lines(name: str, file: IO[str]) -> Iterator[tuple[int, str]]:
         # Files joined with cat keep their byte-order marks.
         if text := line.lstrip("\ufeff").strip() if rest is line else line:
             if first and text[0] == "{" and text[-1] in "{[":
-                raise job_error(f"{name} spreads an object over lines, but {_SHAPE} (see jq -c)")
+                raise data_error(f"{name} spreads an object over lines, but {_SHAPE} (see jq -c)")
             first = False
             yield number, text
 
@@ -96,6 +96,6 @@ def _items(name: str, file: IO[str]) -> Iterator[tuple[int, str]]:
             if closed:
                 break
     if not closed:
-        raise job_error(f"{name}: the JSON array is cut short or lacks a quote, after line {line}")
+        raise data_error(f"{name}: the JSON array is cut short or lacks a quote, after line {line}")
     if (text[start:] + file.read(_CHUNK_CHARS)).strip():
-        raise job_error(f"{name}: more follows the JSON array that ends on line {line}; {_SHAPE}")
+        raise data_error(f"{name}: more follows the JSON array that ends on line {line}; {_SHAPE}")

@@ -9,7 +9,7 @@ from typing import Any
 import duckdb
 import msgspec
 
-from slotwise.jobs.formats.shapes import Shape, Shapes
+from slotwise.data.shapes import Shape, Shapes
 
 Database = duckdb.DuckDBPyConnection
 

@@ -9,9 +9,10 @@ import duckdb
 import msgspec
 from msgspec import Raw
 
-from slotwise.jobs.formats.json_rows import json_row
-from slotwise.jobs.formats.shapes import TEXT, Shape, Shapes
-from slotwise.jobs.formats.sql import (
+from slotwise.data.json_rows import json_row
+from slotwise.data.rows import Row, data_error, decode_columns
+from slotwise.data.shapes import TEXT, Shape, Shapes
+from slotwise.data.sql import (
     Database,
     connect,
     first_line,
@@ -21,7 +22,6 @@ from slotwise.jobs.formats.sql import (
     pattern,
     typed_rows,
 )
-from slotwise.jobs.rows import Row, decode_columns, job_error
 
 _DECIMAL = re.compile(r'("[^"]*")|DECIMAL\(\d+, ?\d+\)')  # but not in a field's name
 _GROUP_BYTES = 16 << 20  # duckdb holds a row group in memory
@@ -48,7 +48,7 @@ def read_parquet(path: Path) -> Iterator[Row]:
                     row = Row(position, source, former_source=row.source)
                 yield row
     except duckdb.Error as error:
-        raise job_error(f"{path} cannot be read as Parquet: {first_line(error)}") from None
+        raise data_error(f"{path} cannot be read as Parquet: {first_line(error)}") from None
 
 
 def parquet_table(paths: Iterable[Path]) -> str:

@@ -8,7 +8,6 @@ from hashlib import blake2b
 import msgspec
 from msgspec import Raw
 
-from slotwise.jobs.spelling import spelled
 from slotwise_protocol.errors import ErrorCode, SlotwiseError
 
 MAX_ROW_CHARS = 32 << 20
@@ -21,22 +20,9 @@ decode_columns = msgspec.json.Decoder(dict[str, Raw]).decode
 _decode = msgspec.json.Decoder(float_hook=lambda text: text.removesuffix(".0")).decode
 
 
-class RowError(Exception):
-    """Fails one row. Failures are counted by `cause`."""
-
-    def __init__(self, cause: str, message: str) -> None:
-        super().__init__(message)
-        self.cause = cause
-
-
-def job_error(message: str) -> SlotwiseError:
-    """Stops the whole job."""
+def data_error(message: str) -> SlotwiseError:
+    """Refuses a whole file or query."""
     return SlotwiseError(ErrorCode.INVALID_REQUEST, message)
-
-
-def occupied(cause: str) -> SlotwiseError:
-    """Refuses a file that is in the job's way."""
-    return job_error(f"{cause}; {spelled('--overwrite', True)} replaces it")
 
 
 def json_line(value: object) -> bytes:

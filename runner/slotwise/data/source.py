@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from slotwise.jobs.formats import local_files, name_of, read_rows
-from slotwise.jobs.rows import Row
+from slotwise.data.formats import read_rows
+from slotwise.data.rows import Row
+from slotwise.data.shards import local_files, name_of
 
 
 @dataclass(frozen=True)

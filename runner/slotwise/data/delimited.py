@@ -14,10 +14,10 @@ from typing import NamedTuple
 
 from msgspec import Raw
 
-from slotwise.jobs.formats.cells import cell_rows, unescaped
-from slotwise.jobs.formats.shapes import Shape
-from slotwise.jobs.formats.table import SAMPLE_RECORDS, TableRecord, find_header, table_rows
-from slotwise.jobs.rows import MAX_ROW_CHARS, Row, excerpt
+from slotwise.data.cells import cell_rows, unescaped
+from slotwise.data.rows import MAX_ROW_CHARS, Row, excerpt
+from slotwise.data.shapes import Shape
+from slotwise.data.table import SAMPLE_RECORDS, TableRecord, find_header, table_rows
 
 # A spreadsheet runs a cell that begins so, unless an apostrophe stands before it. Text that has
 # apostrophes there already gets one more, so that taking one away always gives the text back.

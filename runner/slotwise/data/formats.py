@@ -5,13 +5,11 @@ from collections.abc import Callable, Collection, Generator, Iterator, Mapping
 from functools import partial
 from pathlib import Path
 
-from slotwise.jobs.formats.delimited import read_delimited, write_delimited
-from slotwise.jobs.formats.json_rows import read_json
-from slotwise.jobs.formats.shapes import Shape
-from slotwise.jobs.formats.sources import STDIN, is_pattern, local_files, name_of, shards
-from slotwise.jobs.rows import Row, job_error
-
-__all__ = ["STDIN", "Writer", "local_files", "name_of", "read_rows", "writer_for"]
+from slotwise.data.delimited import read_delimited, write_delimited
+from slotwise.data.json_rows import read_json
+from slotwise.data.rows import Row, data_error
+from slotwise.data.shapes import Shape
+from slotwise.data.shards import STDIN, is_pattern, name_of, shards
 
 # Takes a file of JSON lines, the file to write, and columns to have whatever the lines hold.
 Writer = Callable[[Path, Path, Mapping[str, Shape]], None]
@@ -41,11 +39,11 @@ def writer_for(target: Path) -> Writer | None:
         case ".csv" | ".tsv":
             return partial(write_delimited, "," if suffix == ".csv" else "\t")
         case ".xlsx":
-            from slotwise.jobs.formats.xlsx import write_xlsx
+            from slotwise.data.xlsx import write_xlsx
 
             return write_xlsx
         case ".parquet":
-            from slotwise.jobs.formats.parquet import write_parquet
+            from slotwise.data.parquet import write_parquet
 
             return write_parquet
     return None
@@ -56,15 +54,17 @@ def _read_file(path: Path, wanted: Collection[str]) -> Iterator[Row]:
     if suffix in (".csv", ".tsv"):
         yield from read_delimited(path, wanted)
     elif suffix in (".xlsx", ".xlsm"):
-        from slotwise.jobs.formats.xlsx import read_xlsx
+        from slotwise.data.xlsx import read_xlsx
 
         yield from read_xlsx(path, wanted)
     elif suffix == ".parquet":
-        from slotwise.jobs.formats.parquet import read_parquet
+        from slotwise.data.parquet import read_parquet
 
         yield from read_parquet(path)
     elif suffix in _NOT_READ:
-        raise job_error(f"{path}: {suffix} is not read; use JSONL, JSON, CSV, TSV, xlsx or Parquet")
+        raise data_error(
+            f"{path}: {suffix} is not read; use JSONL, JSON, CSV, TSV, xlsx or Parquet"
+        )
     else:
         with path.open("rb") as file:
             yield from read_json(str(path), file)

@@ -8,7 +8,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from urllib.parse import unquote
 
-from slotwise.jobs.rows import job_error
+from slotwise.data.rows import data_error
 
 STDIN = Path("-")
 _HUB = "hf:"  # a Path keeps one slash of hf://
@@ -43,7 +43,7 @@ def local_files(source: Path) -> list[Path]:
     found = glob.glob(str(source.expanduser()), recursive=True)  # noqa: PTH207
     paths = map(Path, sorted(set(found), key=_in_counting_order))
     if not (files := [path for path in paths if path.is_file() and not _is_a_jobs_own(path)]):
-        raise job_error(f"no file matches {source}")
+        raise data_error(f"no file matches {source}")
     return files
 
 
@@ -83,10 +83,10 @@ def _hub_shards(source: Path) -> Iterator[tuple[str, Path]]:
     from huggingface_hub import HfApi
     from huggingface_hub.errors import RemoteEntryNotFoundError
 
-    from slotwise.models.hub import LISTING_TIMEOUT_S, translating_errors
+    from slotwise.hub_errors import LISTING_TIMEOUT_S, translating_errors
 
     if len(source.parts) < 4 or source.parts[1] != "datasets":
-        raise job_error(f"{name_of(source)}: the form is hf://datasets/ORG/NAME[@REVISION]/FILE")
+        raise data_error(f"{name_of(source)}: the form is hf://datasets/ORG/NAME[@REVISION]/FILE")
     _, _, org, name, *pattern = source.parts
     name, _, revision = name.partition("@")
     repo, revision, files = f"{org}/{name}", unquote(revision) or "main", ["/".join(pattern)]
@@ -99,7 +99,7 @@ def _hub_shards(source: Path) -> Iterator[tuple[str, Path]]:
         if not (files := [file for file in listed if _matches(pattern, file.split("/"))]):
             data = [file for file in listed if not file.startswith((".", "README"))]
             some = ", ".join(data[:_SHOWN_FILES]) + ", ..." * (len(data) > _SHOWN_FILES)
-            raise job_error(f"no file matches {name_of(source)}; {repo} has {some or 'no data'}")
+            raise data_error(f"no file matches {name_of(source)}; {repo} has {some or 'no data'}")
     for file in files:
         with translating_errors(f"datasets/{repo}"):
             try:
@@ -107,5 +107,5 @@ def _hub_shards(source: Path) -> Iterator[tuple[str, Path]]:
             except RemoteEntryNotFoundError:
                 path = None
         if path is None:
-            raise job_error(f"{repo} has no file {file}; a folder's files are {file}/*")
+            raise data_error(f"{repo} has no file {file}; a folder's files are {file}/*")
         yield file, Path(path)

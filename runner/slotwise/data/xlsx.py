@@ -14,10 +14,10 @@ import openpyxl
 from msgspec import Raw
 from openpyxl.cell import WriteOnlyCell
 
-from slotwise.jobs.formats.cells import cell_rows, unescaped
-from slotwise.jobs.formats.shapes import Shape
-from slotwise.jobs.formats.table import SAMPLE_RECORDS, TableRecord, table_rows
-from slotwise.jobs.rows import Row, job_error
+from slotwise.data.cells import cell_rows, unescaped
+from slotwise.data.rows import Row, data_error
+from slotwise.data.shapes import Shape
+from slotwise.data.table import SAMPLE_RECORDS, TableRecord, table_rows
 
 # Excel's limits. It counts characters in UTF-16, where an emoji is two.
 MAX_ROWS, _MAX_COLUMNS, _MAX_CELL_CHARS, _MAX_DIGITS = 1_048_575, 16_384, 32_767, 15
@@ -41,7 +41,7 @@ def read_xlsx(path: Path, wanted: Collection[str]) -> Iterator[Row]:
             rows = table_rows(str(path), first, records, wanted, grid=True)
             yield from unescaped(rows, b"_x", partial(_SPELLED.sub, lambda at: chr(int(at[1], 16))))
         except (BadZipFile, KeyError, ValueError, SyntaxError) as error:
-            raise job_error(f"{path} is damaged, encrypted or no xlsx workbook: {error}") from None
+            raise data_error(f"{path} is damaged, encrypted or no xlsx workbook: {error}") from None
 
 
 def _choose(
@@ -56,10 +56,10 @@ def _choose(
     }
     best = [sheet for sheet, rank in ranks.items() if rank == max(ranks.values())]
     if not best:
-        raise job_error(f"{path} has no rows")
+        raise data_error(f"{path} has no rows")
     if len(best) > 1:
         titles = ", ".join(repr(sheet.title) for sheet in best)
-        raise job_error(
+        raise data_error(
             f"{path} has several sheets that could be meant ({titles}): hide the others"
         )
     return best[0], samples[best[0]]
@@ -138,7 +138,9 @@ def check_rows(count: int) -> None:
 
 def _check(count: int, limit: int, what: str) -> None:
     if count > limit:
-        raise job_error(f"xlsx holds at most {limit:,} {what}: write CSV, JSONL or Parquet instead")
+        raise data_error(
+            f"xlsx holds at most {limit:,} {what}: write CSV, JSONL or Parquet instead"
+        )
 
 
 def _value(cell: str | Raw | None) -> Any:

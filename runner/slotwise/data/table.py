@@ -7,8 +7,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from slotwise.jobs.rows import Row, excerpt, job_error
-from slotwise.jobs.spelling import spelled
+from slotwise.data.rows import Row, data_error, excerpt
 
 SAMPLE_RECORDS = 100
 
@@ -81,11 +80,11 @@ def _check_titles(
         else:
             doubt = one_column and (names_one or len(titles) > 1)
         if doubt:
-            raise job_error(
-                f"{name}: the header is ambiguous. {header.where.capitalize()} names the job's "
+            raise data_error(
+                f"{name}: the header is ambiguous. {header.where.capitalize()} names the wanted "
                 f"columns ({excerpt('|'.join(header.names))}), but {title.where} could be the "
-                f"header too ({excerpt('|'.join(title.names))}). If it is, use its names in "
-                f"{spelled('--prompt', '{{name}}')}; if not, delete what stands above the header"
+                f"header too ({excerpt('|'.join(title.names))}). If it is, use its names; "
+                "if not, delete what stands above the header"
             )
 
 
@@ -98,9 +97,9 @@ def _names(
 ) -> list[str]:
     """A column with neither a name nor a value is no column, and its name stays empty."""
     if not all(_is_text(cell) for cell in header.cells):
-        raise job_error(f"{name} is not UTF-8 text (UTF-16, Latin-1 or binary?); save it as UTF-8")
+        raise data_error(f"{name} is not UTF-8 text (UTF-16, Latin-1 or binary?); save it as UTF-8")
     if header.broken:
-        raise job_error(f"{name}: the header, {header.where}, {header.broken}")
+        raise data_error(f"{name}: the header, {header.where}, {header.broken}")
     used = {at for record in body for at, cell in enumerate(record.cells) if cell.strip()}
     used |= {at for at in range(len(header.cells)) if f"column_{at + 1}" in wanted}
     names = [
@@ -108,7 +107,7 @@ def _names(
     ]
     for given, count in Counter(filter(None, names)).items():
         if count > 1:
-            raise job_error(
+            raise data_error(
                 f"{name}: the header, {header.where}, has {count} columns named {given!r}"
             )
     return names

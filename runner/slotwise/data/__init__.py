@@ -1,0 +1,1 @@
+"""Rows in and out, with their types. It knows no model and no job."""
