@@ -29,6 +29,7 @@ from slotwise.jobs.launch import CHOICES_A_RUNNER
 from slotwise_protocol.messages import Embedded
 
 _VECTORS = "vectors"  # beside the input, since making them is the model's work
+_PROBES = 100  # more than dedupe embeds of its own
 _BEST = "FROM input QUALIFY row_number() OVER (PARTITION BY document ORDER BY id) = 1"
 
 
@@ -50,7 +51,8 @@ def run_embedding(dedupe: bool, source: Path, target: Path, rows: int) -> None:
         await anyio.lowlevel.checkpoint()
         return Embedded(0, vectors.read(4 * DIMENSIONS), 250)
 
-    model = SimpleNamespace(info=SimpleNamespace(reranks=False), embed=embed_at_once)
+    info = SimpleNamespace(reranks=False, embedding_window=512)
+    model = SimpleNamespace(info=info, embed=embed_at_once)
     task = DedupeTask("id") if dedupe else EmbedTask("document")  # no two rows share an id
 
     async def run() -> None:
@@ -94,7 +96,7 @@ def main() -> None:
         with tempfile.TemporaryDirectory() as folder:
             write_input(source := Path(folder, "in.jsonl"), rows)
             with source.with_name(_VECTORS).open("wb") as file:
-                file.writelines(block.tobytes() for block in clustered(rows, 0.95))
+                file.writelines(block.tobytes() for block in clustered(rows + _PROBES, 0.95))
             for name in flags.only:
                 print(in_fresh_process(measure, name, source, rows), flush=True)
 

@@ -33,7 +33,7 @@ def measure(rows: int, threshold: float, sample_rows: int) -> str:
     with closing(DuplicateFinder(threshold)) as finder:
         for positions, vectors in blocks(rows, threshold):
             wall_s, cpu_s = wall_s - time.monotonic(), cpu_s - time.process_time()
-            dropped[positions] = finder.add(positions, vectors, keys=positions) > 0
+            dropped[positions] = finder.add(positions, vectors) > 0
             wall_s, cpu_s = wall_s + time.monotonic(), cpu_s + time.process_time()
             sampled.append(vectors[np.isin(positions, sample)])
     peak, queries = peak_mib(), np.concatenate(sampled)

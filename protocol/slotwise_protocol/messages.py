@@ -252,6 +252,8 @@ class Embedded(_Message, frozen=True):
     vector: bytes
     prompt_tokens: int
     truncated_tokens: int = 0
+    # Those that stand for text which the vocabulary cannot spell.
+    unknown_tokens: int = 0
 
 
 class Stats(_Message, frozen=True):

@@ -14,10 +14,10 @@ def vectors():
     return np.concatenate(list(clustered(4000, THRESHOLD)))
 
 
-def originals(vectors, keys=None, threshold=THRESHOLD):
+def originals(vectors, **how):
     positions = np.arange(1, len(vectors) + 1)
-    columns = positions, vectors, positions if keys is None else np.array(keys)
-    with closing(duplicates.DuplicateFinder(threshold)) as finder:
+    columns = positions, vectors
+    with closing(duplicates.DuplicateFinder(THRESHOLD, **how)) as finder:
         blocks = ([each[at : at + 1500] for each in columns] for at in positions[::1500] - 1)
         return np.concatenate([finder.add(*block) for block in blocks])
 
@@ -53,6 +53,7 @@ def test_a_dropped_row_drops_no_other():
     assert originals(chain).tolist() == [0, 1, 0]
 
 
-def test_equal_texts_are_duplicates_whatever_the_rounding(vectors):
-    keys = [0, 0, *range(2, 1599), 0]
-    assert np.flatnonzero(originals(vectors[:1600], keys, threshold=1)).tolist() == [1, 1599]
+def test_the_original_is_the_nearest_that_is_confirmed(vectors):
+    same = vectors[[0, 0, *range(2, 1599), 0, 0]]
+    found = originals(same, confirm=lambda position, earlier: position % 2 == earlier % 2)
+    assert found[[1, 1599, 1600]].tolist() == [0, 2, 1]

@@ -1,5 +1,7 @@
 import json
+import re
 from contextlib import closing
+from functools import partial
 
 import duckdb
 import numpy as np
@@ -83,16 +85,17 @@ def test_the_summary_counts_what_the_file_holds(run, capsys):
 
 
 def test_dedupe_keeps_the_first_and_another_threshold_embeds_nothing(run, tmp_path, capsys):
-    texts = [TEXT, "zzz zzz", TEXT.replace("dog", "dot"), TEXT]
+    texts = [TEXT, "zzz zzz", TEXT.replace("quick", "quikc"), TEXT]
     rows = [{"id": at, "text": text} for at, text in enumerate(texts, 1)]
-    run(DedupeTask("text"), rows)
+    task = partial(DedupeTask, "text", threshold=0.5)
+    run(task(), rows)
     output = tmp_path / "out.jsonl"
     assert read_rows(output) == rows[:2]
     assert "2 of 4 rows in" in capsys.readouterr().err
-    kept = run(DedupeTask("text"), rows, collect=lambda job: [at for at, _ in job.output.lines()])
+    kept = run(task(), rows, collect=lambda job: [at for at, _ in job.output.lines()])
     assert "up to date" in capsys.readouterr().err
     assert kept == [1, 2]
-    run(DedupeTask("text", threshold=0.96), rows, limit=2)
+    run(DedupeTask("text", threshold=0.55), rows, limit=2)
     said = capsys.readouterr().err
     assert "Nothing to embed" in said and " of 4 rows in" in said and "Of the first 2 rows" in said
     assert not run(DedupeTask("text", threshold=1, mark=True), rows).prompt_tokens
@@ -104,13 +107,33 @@ def test_dedupe_keeps_the_first_and_another_threshold_embeds_nothing(run, tmp_pa
 
 
 def test_dedupe_keeps_the_rows_that_it_cannot_compare(run, tmp_path):
-    rows = [{"text": TEXT}, {"text": LONG}, "broken", {"text": TEXT}, {"text": LONG}]
+    rows = [{"text": TEXT}, {"text": None}, "broken", {"text": TEXT}, {"text": None}]
     assert run(DedupeTask("text"), rows).failures.total() == 3
     found = read_rows(tmp_path / "out.jsonl")
     assert [row["dedupe_error"][:5] for row in found] == ["", "row 2", "row 3", "row 5"]
-    rows[2] = {"text": TEXT}
-    run(DedupeTask("text", truncate=True), rows, retries=1)
-    assert read_rows(tmp_path / "out.jsonl") == rows[:2]
+    run(DedupeTask("text"), [{"text": TEXT}] * 5)
+    assert read_rows(tmp_path / "out.jsonl") == rows[:1]
+
+
+@pytest.mark.parametrize("truncate", [False, True])
+def test_dedupe_compares_long_texts_whole(run, tmp_path, truncate):
+    start = f"{TEXT} " * 30
+    texts = [start + end for end in ("who is quick", "who is quick", "who naps", "who is quikc")]
+    rows = [{"text": text} for text in texts]
+    assert not run(DedupeTask("text", truncate, threshold=0.5, mark=True), rows).failures
+    assert [row["duplicate_of"] for row in read_rows(tmp_path / "out.jsonl")] == [None, 1, None, 1]
+
+
+def test_what_the_model_cannot_read_is_dropped_only_as_an_exact_copy(run, tmp_path, capsys):
+    rows = [{"text": text} for text in ["แมวกินอะไร", "แมวกินอะไรได้", "😀", "😡", "😀", TEXT]]
+    run(DedupeTask("text", threshold=0.5), rows)
+    assert read_rows(tmp_path / "out.jsonl") == rows[:4] + rows[5:]
+    assert re.search("cannot read 5 rows.*multilingual", capsys.readouterr().err)
+
+
+def test_a_window_that_the_model_lacks_is_refused(run):
+    with pytest.raises(SlotwiseError, match=r"--ctx: .* at most 128 tokens"):
+        run(EmbedTask("text", window=512), [{"text": TEXT}])
 
 
 @pytest.mark.parametrize(("name", "column"), [("embed", "embedding"), ("dedupe", "duplicate_of")])

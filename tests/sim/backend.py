@@ -16,6 +16,7 @@ END = 255
 
 class ByteTokenizer:
     size, bos, end_tokens, suppressed = 256, None, frozenset([END]), ()
+    unknown = None
 
     def piece(self, token):
         return b"" if token == END else bytes([token % 256])

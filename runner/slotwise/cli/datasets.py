@@ -62,10 +62,12 @@ def dedupe(
     source: Input,
     column: Column,
     threshold: Annotated[
-        float, flag("--threshold", "X", "The cosine similarity from which rows are duplicates.")
+        float, flag("--threshold", "X", "How alike copies are: 0 is unrelated, and 1 the same.")
     ] = 0.95,
     mark: Annotated[bool, flag("--mark", None, "Keep every row, and add duplicate_of.")] = False,
-    truncate: Truncate = False,
+    truncate: Annotated[
+        bool, flag("--truncate", None, "Embed only the start of a long text, which is faster.")
+    ] = False,
     job: JobFlags,
     where: HostFlags,
     loading: LoadingFlags,

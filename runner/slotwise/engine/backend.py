@@ -27,6 +27,8 @@ class Tokenizer(Hashable, Protocol):
 
     size: int
     bos: int | None
+    # It stands for text that the vocabulary cannot spell.
+    unknown: int | None
     end_tokens: frozenset[int]
     # Those that the model must never give.
     suppressed: tuple[int, ...]

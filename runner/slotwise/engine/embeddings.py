@@ -24,6 +24,7 @@ class EmbeddingInput:
     tokens: TokenArray
     truncated_tokens: int
     priority: int
+    unknown_tokens: int = 0
     rank: int = 0
     started: bool = False
     # It was in a batch that failed.
@@ -32,7 +33,8 @@ class EmbeddingInput:
     def reply(self, vector: bytes) -> Embedded | Failed:
         if not np.isfinite(np.frombuffer(vector, "<f4")).all():
             return Failed(self.id, _NO_VECTOR)
-        return Embedded(self.id, vector, len(self.tokens), self.truncated_tokens)
+        counts = len(self.tokens), self.truncated_tokens, self.unknown_tokens
+        return Embedded(self.id, vector, *counts)
 
 
 class EmbeddingQueue(RankedQueue[EmbeddingInput]):

@@ -32,7 +32,9 @@ class InputEncoder:
         else:
             ids, cut = self._pair(question, window)
         accepted = Accepted(question.id, ids, seed=0, window=window, keep=0, truncated_tokens=cut)
-        return accepted, EmbeddingInput(question.id, array("i", ids), cut, question.priority)
+        unknown = 0 if self._tokenizer.unknown is None else ids.count(self._tokenizer.unknown)
+        tokens = array("i", ids)
+        return accepted, EmbeddingInput(question.id, tokens, cut, question.priority, unknown)
 
     def _single(self, embed: Embed, window: int) -> tuple[list[int], int]:
         """The ids, and how many were cut."""

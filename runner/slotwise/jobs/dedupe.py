@@ -5,26 +5,28 @@ so another threshold embeds nothing again.
 """
 
 from array import array
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, closing
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from functools import partial
-from hashlib import blake2b, sha256
-from itertools import islice
+from hashlib import sha256
 from pathlib import Path
 
 import msgspec
-import numpy as np
 
 from slotwise.data.rows import Line, Row, counted, json_line
 from slotwise.jobs.chaining import own_columns
-from slotwise.jobs.duplicates import BLOCK_ROWS, DuplicateFinder
+from slotwise.jobs.copies import ComparedText, find_originals
 from slotwise.jobs.embed_task import EmbedTask, RowEmbedding
 from slotwise.jobs.errors import job_error
+from slotwise.jobs.hosts import JobModel
 from slotwise.jobs.journal import Journal
 from slotwise.jobs.output import ConvertedOutput, Output, open_output
+from slotwise.jobs.similarity import embed_in_parts, is_readable, unrelated_similarity
 from slotwise.jobs.spelling import spelled
+from slotwise.jobs.task import Answerer
 
 DEDUPE_FIELDS = ("duplicate_of", "dedupe_error")
+_MULTILINGUAL = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
 
 
 class _Record(msgspec.Struct):
@@ -32,9 +34,11 @@ class _Record(msgspec.Struct):
 
     row: msgspec.Raw
     vector: bytes  # little-endian float32; empty if the row has failed
-    text_key: int
     truncated_tokens: int
     error: str
+    # Earlier journals lack these two. Their thresholds stay plain cosines.
+    readable: bool | None = None
+    unrelated: float = 0  # the model's cosine for unrelated texts
 
 
 _decode_record = msgspec.json.Decoder(_Record).decode
@@ -52,30 +56,42 @@ class DedupeTask(EmbedTask):
         mark: bool = False,
     ) -> None:
         if not 0 < threshold <= 1:
-            raise job_error(
-                f"{spelled('--threshold')} is a cosine similarity, above 0 and at most 1"
-            )
+            raise job_error(f"{spelled('--threshold')} is a similarity, above 0 and at most 1")
         super().__init__(column, truncate, window)
-        self._kind = partial(DedupedOutput, threshold=threshold, mark=mark)
+        self._kind = partial(DedupedOutput, threshold=threshold, mark=mark, text_of=self._text)
+        self._unrelated = 0.0
 
     def open_output(self, source: Path | None, target: Path) -> AbstractContextManager[Output]:
         return open_output(source, target, self._kind)
 
+    async def answerer(self, model: JobModel) -> Answerer:
+        answerer = await super().answerer(model)
+        self._unrelated = await unrelated_similarity(partial(self._embed, model))
+        return answerer
+
+    async def _embed(self, model: JobModel, text: str) -> RowEmbedding:
+        embed = partial(super()._embed, model)
+        if self._truncate:
+            return await embed(text)
+        return await embed_in_parts(embed, text, model.info.embedding_window)
+
     def _line(self, row: Row, found: RowEmbedding) -> bytes:
         source = msgspec.Raw(b"{}" if row.broken else row.source)
         vector = b"" if found.vector is None else found.vector.tobytes()
-        key = int.from_bytes(blake2b(found.text.encode(), digest_size=8).digest(), signed=True)
-        return json_line(_Record(source, vector, key, found.truncated_tokens, found.error))
+        reading = is_readable(found), self._unrelated
+        return json_line(_Record(source, vector, found.truncated_tokens, found.error, *reading))
 
 
 class DedupedOutput(ConvertedOutput):
     """Its lines are no copy of the journal's. They are written anew for each draft."""
 
-    def __init__(self, path: Path, threshold: float, mark: bool) -> None:
+    def __init__(
+        self, path: Path, threshold: float, mark: bool, text_of: Callable[[Row], str]
+    ) -> None:
         super().__init__(path, {"duplicate_of": "BIGINT"} if mark else {})
-        self._threshold, self._mark = threshold, mark
+        self._threshold, self._mark, self._text_of = threshold, mark, text_of
         self._originals = array("q")  # for each row, the position that it duplicates, or 0
-        self._failed = self._truncated = 0
+        self._failed = self._truncated = self._unreadable = 0
 
     @property
     def waiting_path(self) -> None:
@@ -114,7 +130,12 @@ class DedupedOutput(ConvertedOutput):
         found = len(self._originals) - self._originals.count(0)
         said = f"{counted(found, 'near-duplicate')} {'marked' if self._mark else 'dropped'}"
         if self._truncated:
-            said += f", {self._truncated:,} compared by their beginning only"
+            said += f", {self._truncated:,} cut and so compared word for word"
+        if self._unreadable:
+            said += (
+                f". This model cannot read {counted(self._unreadable)}, of which only exact "
+                f"copies were found. For other languages, use {_MULTILINGUAL}"
+            )
         written = len(self._originals) - (0 if self._mark else found)
         where = f"{written:,} of {counted(len(self._originals))} in {self.path}"
         return f"{where}, with those that failed: {said}" if self._failed else f"{where}: {said}"
@@ -139,17 +160,16 @@ class DedupedOutput(ConvertedOutput):
         super()._write_draft(journal)
 
     def _compare(self, journal: Journal) -> None:
-        records = map(_decode_record, journal.lines_after(0))
-        with closing(DuplicateFinder(self._threshold, self.lines_path.parent)) as finder:
-            found = ((each.vector, each.text_key, each.truncated_tokens) for each in records)
-            while block := list(islice(found, BLOCK_ROWS)):
-                vectors, keys, truncated = zip(*block, strict=True)
-                places = np.flatnonzero(list(map(len, vectors)))  # a failed row is kept
-                originals = np.zeros(len(block), np.int64)
-                if len(places):
-                    matrix = np.frombuffer(b"".join(vectors), "<f4").reshape(len(places), -1)
-                    positions = len(self._originals) + 1 + places
-                    originals[places] = finder.add(positions, matrix, np.array(keys)[places])
-                self._originals.extend(originals.tolist())
-                self._failed += len(block) - len(places)
-                self._truncated += sum(map(bool, truncated))
+        texts = map(self._compared, map(_decode_record, journal.lines_after(0)))
+        for originals in find_originals(texts, self._threshold, self.lines_path.parent):
+            self._originals.extend(originals)
+
+    def _compared(self, record: _Record) -> ComparedText | None:
+        if record.error:
+            self._failed += 1
+            return None
+        text = self._text_of(Row(0, bytes(record.row)))
+        readable = text.isascii() if record.readable is None else record.readable
+        self._truncated += (is_cut := record.truncated_tokens > 0)
+        self._unreadable += not readable
+        return ComparedText(text, record.vector if readable else b"", record.unrelated, is_cut)

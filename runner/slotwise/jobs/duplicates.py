@@ -1,15 +1,17 @@
 """Finds, for each vector in turn, an earlier one that was kept and is near enough to it.
 
 Invariants:
-- A vector is a duplicate only if its exact similarity to a kept, earlier one reaches the threshold.
-  The index merely proposes candidates, so its misses keep a duplicate, and never drop a row.
+- A vector is a duplicate only if its exact similarity to a kept, earlier one reaches the threshold,
+  and the caller confirms the pair. The index merely proposes candidates, so its misses keep a
+  duplicate, and never drop a row.
 - No verdict depends on a later vector, so appending rows changes none.
 """
 
 import math
 import os
 from array import array
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from tempfile import TemporaryFile
 from typing import Any
@@ -21,60 +23,59 @@ Vectors = NDArray[np.float32]
 Integers = NDArray[np.int64]
 
 BLOCK_ROWS = 1024  # for each call of `add`
+_CANDIDATES = 10  # the nearest, of which the first to be confirmed is the original
 EXACT_ROWS = 20_000  # up to this many kept vectors, all pairs are compared
 # The index has cells of nearby vectors, each vector in 2 bits a dimension. A search reads the
 # nearest cells. Their number grows with the rows, so that a search costs about the same.
 _CELL_ROWS = 256
 _CELLS_READ = 48
-_CANDIDATES = 10
 _TRAINING_ROWS_A_CELL = 16
 _TRAINING_ROUNDS = 5
 
 
 class DuplicateFinder:
-    def __init__(self, threshold: float, folder: Path | None = None) -> None:
-        """The kept vectors wait in a nameless file in `folder`."""
-        self._threshold = threshold
+    def __init__(
+        self,
+        threshold: float,
+        folder: Path | None = None,
+        confirm: Callable[[int, int], bool] = lambda *_: True,
+    ) -> None:
+        """The kept vectors wait in a nameless file in `folder`. `confirm` takes two positions."""
+        self._threshold, self._confirm = threshold, confirm
         self._file = TemporaryFile(dir=folder)  # noqa: SIM115
-        # Of each kept vector. A vector's number is its place in these, and in the file.
-        self._positions, self._keys = array("q"), array("q")
+        # Of each kept vector. A vector's number is its place in this, and in the file.
+        self._positions = array("q")
         self._dimensions = 0
         self._index: Any = None
         self._trained_rows = 0
 
-    def add(self, positions: Integers, vectors: Vectors, keys: Integers) -> Integers:
-        """For each unit vector, the position of the nearest that it duplicates, or 0 if it is kept.
-
-        Equal `keys` mean equal texts. Their similarity is 1, though rounding makes vectors differ.
-        """
+    def add(self, positions: Integers, vectors: Vectors) -> Integers:
+        """For each unit vector, the position of the nearest that it duplicates, or else 0."""
         self._dimensions = vectors.shape[1]
-        best, numbers = self._nearest_kept(vectors, keys)
+        near, within = self._near_kept(vectors), np.tril(vectors @ vectors.T, -1)
         originals = np.zeros(len(vectors), np.int64)
-        near = np.flatnonzero(best >= self._threshold)
-        originals[near] = [self._positions[number] for number in numbers[near]]
-        within = np.tril(np.where(keys[:, None] == keys, 1, vectors @ vectors.T), -1)
-        for at in np.flatnonzero(within.max(1) >= self._threshold):
+        for at in sorted({*near, *np.flatnonzero(within.max(1) >= self._threshold).tolist()}):
             to_kept = np.where(originals[:at] == 0, within[at, :at], -1)
-            if to_kept.max() >= self._threshold and to_kept.max() > best[at]:
-                originals[at] = positions[to_kept.argmax()]
+            near[at] += [(to_kept[each], int(positions[each])) for each in self._nearest(to_kept)]
+            candidates = sorted(near[at], key=lambda each: (-each[0], each[1]))[:_CANDIDATES]
+            confirmed = (each for _, each in candidates if self._confirm(int(positions[at]), each))
+            originals[at] = next(confirmed, 0)
         kept = originals == 0
-        self._keep(positions[kept], vectors[kept], keys[kept])
+        self._keep(positions[kept], vectors[kept])
         return originals
 
     def close(self) -> None:
         self._file.close()
 
-    def _nearest_kept(self, vectors: Vectors, keys: Integers) -> tuple[Vectors, Integers]:
-        """Each vector's highest similarity, and the number of the kept one that has it."""
-        best, numbers = np.full(len(vectors), -1, np.float32), np.zeros(len(vectors), np.int64)
-        kept_keys = np.frombuffer(self._keys, np.int64)
+    def _near_kept(self, vectors: Vectors) -> defaultdict[int, list[tuple[float, int]]]:
+        """By its place in `vectors`, the similarities and positions of a vector's candidates."""
+        near: defaultdict[int, list[tuple[float, int]]] = defaultdict(list)
 
-        def consider(candidates: Integers, similarity: Vectors) -> None:
-            similarity[kept_keys[candidates] == keys[:, None]] = 1
-            chosen = np.arange(len(vectors)), similarity.argmax(1)
-            better = similarity[chosen] > best
-            best[better] = similarity[chosen][better]
-            numbers[better] = np.broadcast_to(candidates, similarity.shape)[chosen][better]
+        def consider(numbers: Integers, similarity: Vectors) -> None:
+            numbers = np.broadcast_to(numbers, similarity.shape)
+            for at in np.flatnonzero(similarity.max(1) >= self._threshold).tolist():
+                for each in self._nearest(similarity[at]):
+                    near[at].append((similarity[at, each], self._positions[numbers[at, each]]))
 
         if self._index is None:
             for start, stretch in self._stretches():
@@ -82,16 +83,20 @@ class DuplicateFinder:
         else:
             # A place that the index cannot fill has -1. Any kept vector does no harm there.
             proposed = self._index.search(vectors, _CANDIDATES)[1].clip(min=0)
-            for candidates in proposed.T:
-                similarity = np.einsum("ij,ij->i", vectors, self._read(candidates.tolist()))
-                consider(candidates[:, None], similarity[:, None])
-        return best, numbers
+            columns = (self._read(numbers.tolist()) for numbers in proposed.T)
+            consider(proposed, np.stack([np.einsum("ij,ij->i", vectors, c) for c in columns], 1))
+        return near
 
-    def _keep(self, positions: Integers, vectors: Vectors, keys: Integers) -> None:
+    def _nearest(self, similarity: Vectors) -> Integers:
+        places = np.flatnonzero(similarity >= self._threshold)
+        if len(places) > _CANDIDATES:
+            places = places[np.argpartition(-similarity[places], _CANDIDATES)[:_CANDIDATES]]
+        return places
+
+    def _keep(self, positions: Integers, vectors: Vectors) -> None:
         self._file.write(vectors.tobytes())
         self._file.flush()
         self._positions.extend(positions.tolist())
-        self._keys.extend(keys.tolist())
         if len(self._positions) > max(EXACT_ROWS, 2 * self._trained_rows):
             self._build_index()
         elif self._index is not None:

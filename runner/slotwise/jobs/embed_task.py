@@ -36,6 +36,8 @@ class RowEmbedding(NamedTuple):
     vector: Vectors | None = None  # of length 1
     truncated_tokens: int = 0
     error: str = ""
+    prompt_tokens: int = 0
+    unknown_tokens: int = 0
 
 
 class _Settings(msgspec.Struct):
@@ -80,13 +82,22 @@ class EmbedTask:
     async def answerer(self, model: JobModel) -> Answerer:
         if model.info.reranks:
             raise job_error("this is a reranker, which makes no embeddings")
+        if (self._window or 0) > (most := model.info.embedding_window):
+            raise job_error(
+                f"{spelled('--ctx')}: this model embeds at most {most:,} tokens at once"
+            )
         return partial(self._answer, model)
+
+    async def _embed(self, model: JobModel, text: str) -> RowEmbedding:
+        reply = await model.embed(Text(text), truncate=self._truncate, window=self._window)
+        vector = unit(np.frombuffer(reply.vector, "<f4"))
+        counts = reply.prompt_tokens, reply.unknown_tokens
+        return RowEmbedding(text, vector, reply.truncated_tokens, "", *counts)
 
     async def _answer(self, model: JobModel, attempt: Attempt) -> Result:
         row, by_chance = attempt.row, False
         try:
-            text = self._text(row)
-            reply = await model.embed(Text(text), truncate=self._truncate, window=self._window)
+            found = await self._embed(model, self._text(row))
         except RowError as error:
             cause, message = error.cause, str(error)
         except SlotwiseError as error:
@@ -95,10 +106,7 @@ class EmbedTask:
             cause, message = error.code.value, error.message
             by_chance = error.code.blame == "chance"
         else:
-            vector = np.frombuffer(reply.vector, "<f4")
-            vector = vector / (np.sqrt(vector @ vector) or np.float32(1))
-            line = self._line(row, RowEmbedding(text, vector, reply.truncated_tokens))
-            return Result(line, reply.prompt_tokens)
+            return Result(self._line(row, found), found.prompt_tokens)
         failed = RowEmbedding(error=f"row {row.position}: {message}")
         return Result(self._line(row, failed), 0, 0, cause, failed.error, by_chance)
 
@@ -136,6 +144,10 @@ class EmbedTask:
         if not text.strip():
             raise RowError("bad_column", f"`{name}` is empty")
         return text
+
+
+def unit(vector: Vectors) -> Vectors:
+    return vector / (np.sqrt(vector @ vector) or np.float32(1))
 
 
 def _chat_text(row: Row, column: str) -> str:

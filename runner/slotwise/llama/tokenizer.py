@@ -20,6 +20,8 @@ from slotwise_protocol.request import MAX_PROMPT_BYTES
 
 HIDDEN = llama_cpp.LLAMA_TOKEN_ATTR_CONTROL | llama_cpp.LLAMA_TOKEN_ATTR_UNKNOWN
 SPECIAL = HIDDEN | llama_cpp.LLAMA_TOKEN_ATTR_USER_DEFINED
+# libllama's own, for a file that names none.
+_USUAL_UNKNOWN = {llama_cpp.LLAMA_VOCAB_TYPE_WPM: 100, llama_cpp.LLAMA_VOCAB_TYPE_UGM: 2}
 
 # Lone surrogates: no prompt holds one, and encoding to UTF-8 drops them.
 _TYPED = "\ud800"
@@ -156,6 +158,10 @@ class LlamaTokenizer:
         listed = llama_cpp.llama_vocab_get_suppress_tokens(vocab, count)
         self.suppressed: tuple[int, ...] = tuple(listed[: count[0]]) if listed else ()
         self._read_pieces()
+        # Byte-level vocabularies spell any text, and may give this role to their end token.
+        named = metadata(model, "tokenizer.ggml.unknown_token_id")
+        usual = _USUAL_UNKNOWN.get(llama_cpp.llama_vocab_type(vocab))
+        self.unknown = None if usual is None else int(named or usual)
 
         bos, eos = llama_cpp.llama_vocab_bos(vocab), llama_cpp.llama_vocab_eos(vocab)
         self.bos: int | None = bos if bos in tokens else None
