@@ -54,7 +54,7 @@ def wait_for(path):
 
 
 class FaultyBackend:
-    """It wraps the real backend, and is its own step output."""
+    """It wraps the real backend, and is its own step."""
 
     def __init__(self, path, settings):
         self.fault, _, self.argument = os.environ["SLOTWISE_FAULT"].partition("=")
@@ -72,18 +72,18 @@ class FaultyBackend:
         self.marks = not self.fault.startswith(("crash", "no-cells"))
         self.calls, self.dropped = itertools.count(), {0}
 
-    def execute(self, operations, runs):
+    def launch(self, operations, runs):
         if self.fault == "hold":
             wait_for(self.argument)
         if self.fault == "no-cells" and next(self.calls) % 5 == 4:
-            self.real.execute(operations, ())
+            self.real.launch(operations, ())
             raise DecodeError("llama_decode returned 1", damaged=False)
         if self.fault == "crash-at" and max(run.end for run in runs) > int(self.argument):
             crash_once()
         if self.marks:
             self.obey_marks({chr(token) for run in runs for token in run.tokens})
-        self.output = self.real.execute(operations, runs)
-        self.decode_s, self.logprobs = self.output.decode_s, self.output.logprobs
+        self.step = self.real.launch(operations, runs)
+        self.decode_s = self.step.decode_s
         self.rows = [(run, at) for run in runs for at in range(run.end - run.outputs, run.end)]
         return self
 
@@ -97,7 +97,7 @@ class FaultyBackend:
                 Stopwatch.elapsed_s = 3600.0
             time.sleep(3600)
 
-    def sample(self, rows, states, keep):
+    def ask(self, rows, states, scorings, keep):
         for row, state in zip(rows, states, strict=True):
             run, position = self.rows[row]
             if (
@@ -111,7 +111,7 @@ class FaultyBackend:
                 self.dropped.add(len(state.prompt) + len(state.output) - position - 1)
                 if len(self.dropped) > int(self.argument):
                     crash_once()
-        return self.output.sample(rows, states, keep)
+        return self.step.ask(rows, states, scorings, keep)
 
 
 class FaultyTokenizer:

@@ -134,7 +134,7 @@ def test_broken_logits_fail_their_request_alone(bench, monkeypatch):
     bench.submit(1, 10)
     bench.submit(2, 10)
     monkeypatch.setattr(bench.backend.context, "execute", first_row_broken)
-    delta, failed = bench.step(Failed, Delta)
+    failed, delta = bench.step(Failed, Delta)
     assert (delta.id, failed.id, failed.problem.code) == (2, 1, ErrorCode.DECODE_FAILED)
 
 

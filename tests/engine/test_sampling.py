@@ -1,4 +1,5 @@
 import ctypes
+import dataclasses
 import tracemalloc
 from array import array
 
@@ -33,7 +34,9 @@ def sample(logits, rows, end_tokens=(), suppressed=()):
 
 
 def draws(logits, template, count, **bans):
-    return sample(logits, [template._replace(seed=seed) for seed in range(count)], **bans)
+    return sample(
+        logits, [dataclasses.replace(template, seed=seed) for seed in range(count)], **bans
+    )
 
 
 @pytest.fixture

@@ -30,9 +30,13 @@ def alone(context, tokens):
     return context.execute([Trim(0, 0)], [Run(0, 0, tokens, 1)])[0].copy()
 
 
+def sampling(plan):
+    return [s for s, run in zip(plan.sequences, plan.runs, strict=True) if run.outputs]
+
+
 def commit(scheduler, plan, rng):
     scheduler.commit(plan)
-    for sequence in plan.sampling:
+    for sequence in sampling(plan):
         scheduler.advance(sequence, rng.randrange(256), stops=False)
 
 
@@ -79,7 +83,7 @@ def test_logits_under_load_match_logits_alone(tiny_model, family):
                     submit_load(scheduler, rng, count=2, priority=-1)
                 plan = scheduler.plan()
                 logits = loaded.context.execute(plan.operations, plan.runs)
-                sequences = plan.sampling
+                sequences = sampling(plan)
                 for sequence, row in zip(sequences, logits, strict=True):
                     worst = max(worst, np.abs(row - alone(reference, sequence.tokens)).max())
                     seen["shifted"] += sequence.shifts
@@ -180,8 +184,8 @@ def test_shifts_leave_a_yarn_bystander_alone(tiny_model):
             while len(scheduler):
                 plan = scheduler.plan()
                 logits = loaded.context.execute(plan.operations, plan.runs)
-                if bystander in plan.sampling:
-                    row = logits[plan.sampling.index(bystander)]
+                if bystander in sampling(plan):
+                    row = logits[sampling(plan).index(bystander)]
                     worst = max(worst, np.abs(row - alone(reference, bystander.tokens)).max())
                 commit(scheduler, plan, rng)
     assert shifter.shifts >= 10 and not bystander.shifts

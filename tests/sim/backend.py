@@ -8,8 +8,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from slotwise.engine.backend import EmbeddingLimits
-from slotwise.engine.core.step import DecodeError, Fork
+from slotwise.engine.backend import DRAWN, Answers, EmbeddingLimits, Scores
+from slotwise.engine.core.step import PENDING, DecodeError, Fork
 
 END = 255
 
@@ -62,26 +62,46 @@ def vector_of(tokens):
     return np.float32(values_of(tokens)[-1] % 2**24).tobytes()
 
 
-class SimOutput:
-    def __init__(self, values, draw, decode_s):
-        self.values, self.draw, self.decode_s = values, draw, decode_s
+class SimStep:
+    """It does its work when asked, in the order that a device would. It checks how it is used."""
 
-    def sample(self, rows, states, keep):
-        tokens = []
-        for row, state in zip(rows, states, strict=True):
-            assert self.values[row] is not None, "a spent row is sampled"
-            token, stops = self.draw(self.values[row], state.choice, len(state.output))
-            if state.allowed:
-                tokens.append(token if state.allowed[0] >> token & 1 else 1 - token)
-            else:
-                tokens.append(END if stops else token)
-            if not keep:
-                self.values[row] = None
-        return tokens
+    def __init__(self, backend, values, slots):
+        self.backend, self.values, self.slots = backend, values, slots
+        self.unread, self.asked = 0, False
 
-    def logprobs(self, row, tokens, top):
+    def ask(self, rows, states, scorings, keep):
+        assert self is self.backend.steps[-1], "logits are asked for that were overwritten"
+        drawn = {row: self._draw(row, state) for row, state in zip(rows, states, strict=True)}
+        self.backend.drawn.update({self.slots[row]: token for row, token in drawn.items()})
+        for row in () if keep else rows:
+            self.values[row] = None
+        scores = [
+            self._score(row, [drawn[row] if token == DRAWN else token for token in tokens])
+            for row, tokens, _ in scorings
+        ]
+        self.unread, self.asked = self.unread + 1, True
+
+        def wait():
+            random = self.backend.random
+            self.unread, self.decode_s = (
+                self.unread - 1,
+                random.lognormvariate(0, 2) if random else 0,
+            )
+            self.backend.overlapped += self is not self.backend.steps[-1]
+            return Answers(list(drawn.values()), scores)
+
+        return wait
+
+    def _draw(self, row, state):
+        assert self.values[row] is not None, "a spent row is sampled"
+        token, stops = self.backend.draw(self.values[row], state.choice, len(state.output))
+        if state.allowed:
+            return token if state.allowed[0] >> token & 1 else 1 - token
+        return END if stops else token
+
+    def _score(self, row, tokens):
         assert self.values[row] is not None, "a spent row is scored"
-        return np.array([logprob(self.values[row], token) for token in tokens]), []
+        return Scores(np.array([logprob(self.values[row], token) for token in tokens]), [])
 
 
 class SimBackend:
@@ -93,6 +113,10 @@ class SimBackend:
         self.embedding_limits = EmbeddingLimits(64, limits.batch_tokens, 3, True, [], [])
         self.slots = [[] for _ in range(limits.slots)]
         self.embedding = []
+        # The last two steps, and the token that the last drew for each slot.
+        self.steps, self.drawn = [], {}
+        # How many waits came after the next launch.
+        self.overlapped = 0
         # For the next call: None, "no cells" or "damaged".
         self.fault = None
 
@@ -113,7 +137,10 @@ class SimBackend:
                 assert anywhere or operation.length == 0, "memory was rewound that cannot be"
                 del self.slots[operation.slot][operation.length :]
 
-    def execute(self, operations, runs):
+    def launch(self, operations, runs):
+        assert all(step.asked for step in self.steps), "a step is never asked"
+        overdue = self.steps[:-1] if self.limits.overlaps else self.steps
+        assert not any(step.unread for step in overdue), "a step is not waited for in time"
         self.apply(operations)
         tokens = sum(len(run.tokens) for run in runs)
         assert 0 < tokens <= self.limits.batch_tokens, "the batch is empty or too large"
@@ -127,7 +154,9 @@ class SimBackend:
         if self.fault:
             raise DecodeError(self.fault, damaged=self.fault == "damaged")
         values = [value for run in runs for value in self._decode(run)]
-        return SimOutput(values, self.draw, self.random.lognormvariate(0, 2) if self.random else 0)
+        step = SimStep(self, values, [run.slot for run in runs for _ in range(run.outputs)])
+        self.steps, self.drawn = [*self.steps[-1:], step], {}
+        return step
 
     def embed(self, runs):
         assert sum(len(run.tokens) for run in runs) <= self.embedding_limits.batch_tokens
@@ -140,6 +169,11 @@ class SimBackend:
         cells = self.slots[run.slot]
         assert run.tokens and run.position == len(cells), "positions must be consecutive"
         assert run.outputs <= len(run.tokens)
-        for token in run.tokens:
+        tokens = list(run.tokens)
+        if PENDING in tokens:
+            assert self.limits.overlaps and len(tokens) == 1, "PENDING is not a run's one token"
+            assert run.slot in self.drawn, "no token was drawn for the slot"
+            tokens = [self.drawn[run.slot]]
+        for token in tokens:
             cells.append(Cell(token, attend([cell.value for cell in cells], token)))
         return [cell.value for cell in cells[run.end - run.outputs :]]

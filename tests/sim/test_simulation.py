@@ -7,13 +7,14 @@ import pytest
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
+from slotwise.engine import forced
 from slotwise.engine.core.costs import Costs, Work
 from slotwise.engine.core.ledger import Ledger, Match
 from slotwise.engine.core.limits import Limits
 from slotwise.engine.core.pool import Pool
 from slotwise.engine.core.scheduler import Scheduler
-from slotwise.engine.labels import Prober
-from slotwise.engine.request_state import RequestState
+from slotwise.engine.core.step import PENDING
+from slotwise.engine.prober import Prober
 from tests.sim.world import LABELS, PATTERN, World
 
 EXAMPLES = int(os.environ.get("SLOTWISE_SIM_EXAMPLES", "250"))
@@ -32,6 +33,7 @@ def limits(draw):
         batch_tokens=draw(st.integers(outputs, 48)),
         costs=Costs(Work(draw(st.sampled_from([0.1, 1000.0])), 1, 0.1, 0.1, 0.03, 0.005), tile),
         forks=draw(st.sampled_from(["anywhere", "anywhere", "at its end", "at its end", "never"])),
+        overlaps=draw(st.booleans()),
         cache_cells=draw(st.sampled_from([cells, cells, cells // 2])),
         queue_sequences=draw(st.sampled_from([5, 100, 100])),
         aging_arrivals=draw(st.integers(1, 8)),
@@ -115,7 +117,7 @@ def leak_a_slot(monkeypatch):
     def leaky(self, sequence):
         release(self, sequence)
         if sequence.finish_reason and len(self.cached) > 1:
-            self.cached.pop()
+            self.cached.popitem()
 
     monkeypatch.setattr(Pool, "release", leaky)
 
@@ -140,8 +142,12 @@ def keep_the_tail_after_a_shift(monkeypatch):
 
 
 def accept_a_wrong_draft(monkeypatch):
-    token_at = Pool.token_at
-    monkeypatch.setattr(Pool, "token_at", lambda *args: token_at(*args) and 0)
+    confirm = Ledger.confirm
+
+    def credulous(self, slot, position, token):
+        return PENDING if confirm(self, slot, position, token) == PENDING else token
+
+    monkeypatch.setattr(Ledger, "confirm", credulous)
 
 
 def count_shared_cells_twice(monkeypatch):
@@ -155,8 +161,14 @@ def count_shared_cells_twice(monkeypatch):
 
 
 def count_sharing_with_the_cache(monkeypatch):
-    shared = Ledger.shared_cells
-    monkeypatch.setattr(Ledger, "shared_cells", lambda self, _: shared(self, set(self.tips)))
+    release = Pool.release
+
+    def still_shared(self, sequence):
+        shared_cells = self.ledger.shared_cells
+        release(self, sequence)
+        self.ledger.shared_cells = shared_cells
+
+    monkeypatch.setattr(Pool, "release", still_shared)
 
 
 def share_between_salts(monkeypatch):
@@ -170,23 +182,23 @@ def fork_a_state_short_of_its_end(monkeypatch):
 
 
 def forget_a_forced_token(monkeypatch):
-    forced = RequestState.forced
+    forced_token = forced.forced_token
 
-    def twice(self, sequence):
-        if (token := forced(self, sequence)) is not None:
-            self.parse(sequence, token)
-        return forced(self, sequence)
+    def twice(choice):
+        if (token := forced_token(choice)) is not None:
+            choice.parse(token)
+        return forced_token(choice)
 
-    monkeypatch.setattr(RequestState, "forced", twice)
+    monkeypatch.setattr(forced, "forced_token", twice)
 
 
 def score_a_label_by_the_wrong_row(monkeypatch):
-    learn = Prober.learn
+    score = Prober.score
 
-    def from_row_0(self, sequence, position, output, rows):
-        learn(self, sequence, position, output, range(len(rows)))
+    def from_row_0(self, ask, sequence, position, rows):
+        score(self, ask, sequence, position, range(len(rows)))
 
-    monkeypatch.setattr(Prober, "learn", from_row_0)
+    monkeypatch.setattr(Prober, "score", from_row_0)
 
 
 @pytest.mark.parametrize(

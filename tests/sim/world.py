@@ -129,7 +129,7 @@ class World:
 
     def step(self, fault=lambda plan: None):
         """Returns its plan. `fault` says how the backend fails that plan, if it does."""
-        self._fault, self._plan = fault, StepPlan((), (), (), ())
+        self._fault, self._plan = fault, StepPlan((), (), (), None, False)
         self.engine.step()
         for sequence, run in zip(self._plan.sequences, self._plan.runs, strict=True):
             for cell in self.backend.slots[run.slot]:
@@ -140,7 +140,7 @@ class World:
 
     def drain(self, fault=lambda plan: None):
         for _ in range(PATIENCE_STEPS):
-            if not (self.requests or self.inputs):
+            if not (self.requests or self.inputs or self.engine.busy):
                 break
             self.step(fault)
         assert not (self.requests or self.inputs or self.live), "the queue does not drain"
@@ -161,7 +161,9 @@ class World:
         raise AssertionError("a request starves")
 
     def _audited_plan(self):
-        first, running = min(self.live, key=lambda s: s.rank), self.scheduler.pool.running
+        running = self.scheduler.pool.running
+        # The events of a step that has just been read have not been heard yet.
+        first = min([*running, *self.scheduler.waiting], key=lambda s: s.rank, default=None)
         first_was_running = first in running
         self._plan = plan = self._real_plan()
         assert not first_was_running or first in running
@@ -169,7 +171,7 @@ class World:
             # A label is also scored by what follows its last token.
             assert run.end < sequence.request.window + bool(sequence.stem)
         audit_holdup(self.scheduler)
-        self.backend.fault = self._fault and self._fault(plan)
+        self.backend.fault = plan.runs and self._fault and self._fault(plan)
         if self.backend.fault:
             self._faults_since_token.update(plan.sequences)
         return plan
@@ -223,6 +225,6 @@ class World:
     def _audit(self):
         ledger = self.scheduler.pool.ledger
         self.backend.apply(ledger.take_operations())
-        audit_ledger(ledger, self.backend)
+        audit_ledger(ledger, self.backend, self.scheduler.pool.running.values())
         audit_sharing(self.scheduler.pool, self.backend)
         audit_scheduler(self.scheduler, self.live)

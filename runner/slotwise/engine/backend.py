@@ -1,7 +1,11 @@
 """What the engine asks of a backend. `llama/backend.py` is one, and the simulator has another.
 
-A step is one `execute`, and then calls on its output. Logits never cross this interface, so a
-backend may sample on its device. One that has them on the host returns a `sampling.HostOutput`.
+A step is one `launch`, and then asks of it. Logits never cross this interface, so a backend may
+sample on its device. One that has them on the host returns a `sampling.HostStep`.
+
+Where `limits.overlaps`, `launch` and `ask` only queue work, and the engine launches a step before
+it waits for the answers of the last. Each step is asked at least once, and each ask is waited for
+before the launch after the next. An error in a wait ends the runner.
 """
 
 from collections.abc import Callable, Hashable, Sequence
@@ -109,23 +113,6 @@ class Step(Protocol):
         """
 
 
-class StepOutput(Protocol):
-    """The rows of logits of all runs, numbered in their order. It lasts until the next step."""
-
-    decode_s: float
-
-    def sample(self, rows: list[int], states: list[SamplingState], keep: bool) -> list[int | None]:
-        """A token for each row, or None if it is unusable. Without `keep`, the rows are spent."""
-
-    def logprobs(
-        self, row: int, tokens: list[int], top: int
-    ) -> tuple[NDArray[np.float64], list[int]]:
-        """The log-probabilities of `tokens` and of the `top` likeliest, and those, best first.
-
-        They are the model's own, before any bias or grammar. An unusable row gives NaN.
-        """
-
-
 class PairFrame(NamedTuple):
     """The tokens that a cross-encoder was trained to see around a query and a document."""
 
@@ -157,11 +144,14 @@ class Backend(Protocol):
     # With the first estimate of step costs.
     limits: Limits
     embedding_limits: EmbeddingLimits
-    # What the supervisor is told. An embedding model has no `pool`, and `execute` is never called.
+    # What the supervisor is told. An embedding model has no `pool`, and `launch` is never called.
     ready: Ready
 
-    def execute(self, operations: Sequence[Operation], runs: Sequence[Run]) -> StepOutput:
-        """Applies the operations in order, and then decodes the runs as one batch."""
+    def launch(self, operations: Sequence[Operation], runs: Sequence[Run]) -> Step:
+        """Applies the operations in order, and then decodes the runs as one batch.
+
+        A PENDING token may turn out to have been UNUSABLE. Nothing then reads its row or cell.
+        """
 
     def embed(self, runs: Sequence[Run]) -> list[bytes]:
         """Each input's float32 vector so far. A lone run may go on from the last call's.

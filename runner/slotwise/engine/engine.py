@@ -1,38 +1,36 @@
-"""The step loop: plan, execute, commit and sample. It waits for work and for the backend alone."""
+"""The step loop: plan, launch, collect the step before, ask. It waits only for work and answers.
 
-from collections.abc import Callable
+Where the backend overlaps, a step's tokens are read while the next one runs, which takes them on
+the device. That step is asked for its own only then, so its masks and penalties are exact.
+"""
+
 from queue import SimpleQueue
-from typing import NoReturn
+from typing import NamedTuple, NoReturn
 
-from slotwise.engine.backend import Backend, StepOutput
+from slotwise.engine.ask import Ask
+from slotwise.engine.backend import Backend, Step
 from slotwise.engine.core.scheduler import Scheduler
-from slotwise.engine.core.sequence import Sequence
 from slotwise.engine.core.step import DecodeError, StepPlan
 from slotwise.engine.embeddings import EmbeddingInput, EmbeddingQueue
-from slotwise.engine.labels import Prober
+from slotwise.engine.forced import take_forced
+from slotwise.engine.outbox import Outbox, Send
+from slotwise.engine.prober import Prober
 from slotwise.engine.request_state import RequestState
+from slotwise.engine.requests import Requests
 from slotwise.engine.threads import Stopwatch
 from slotwise_protocol.errors import ErrorCode, Problem, SlotwiseError
-from slotwise_protocol.messages import (
-    Advanced,
-    Cancel,
-    Event,
-    Failed,
-    Finished,
-    Score,
-    Started,
-    Stats,
-)
+from slotwise_protocol.messages import Cancel, Failed, Started, Stats
 
-Send = Callable[[list[Event]], None]
 Submission = RequestState | EmbeddingInput
 
 CANCELLED = Problem(ErrorCode.CANCELLED, "the request was cancelled")
-_NO_LOGITS = Problem(
-    ErrorCode.DECODE_FAILED, "the model gave no usable logits: its weights may be damaged"
-)
-# For one request in one step, so that a long literal holds no one up and floods no reader.
-_FORCED_TOKENS = 256
+
+
+class _Unread(NamedTuple):
+    """A step that has been launched and asked."""
+
+    plan: StepPlan
+    ask: Ask
 
 
 class Engine:
@@ -42,19 +40,18 @@ class Engine:
         self.stats = Stats()
         self.stopwatch = Stopwatch()
         self._backend = backend
-        self._send = send
-        self._requests: dict[int, RequestState] = {}
+        self._outbox = Outbox(send)
+        self._requests = Requests(self.scheduler, self._outbox)
         self._embeddings = EmbeddingQueue(backend.embedding_limits, self.scheduler)
-        self._prober = Prober(self.scheduler.pool)
-        # A step's events leave in one frame.
-        self._outbox: list[Event] = []
+        self._prober = Prober(self.scheduler.pool, self._requests)
+        self._unread: _Unread | None = None
         self._last_step_failed = False
-        self._steps = self._computed_tokens = self._cached_tokens = self._generated_tokens = 0
+        self._steps = self._computed_tokens = 0
         self._decode_s = 0.0
 
     @property
     def busy(self) -> bool:
-        return bool(self._requests or self._embeddings)
+        return bool(self._requests.states or self._embeddings or self._unread)
 
     def run_forever(self) -> NoReturn:
         while True:
@@ -68,217 +65,135 @@ class Engine:
             self.obey(self.inbox.get())
         embedded = self._embeddings and self._embed()
         # Prompts wait for embeddings that are ahead of them. Streams never do.
-        if self._requests and (not embedded or self.scheduler.streams()):
+        if not embedded or self.scheduler.streams():
             self._generate()
         self.stats = self._count()
-        if not self.busy:
+        if not (self._requests.states or self._embeddings):
             # Whoever hears that the last request ended must not see it as running.
-            self._outbox.insert(0, self.stats)
-        self._flush()
+            self._outbox.lead_with(self.stats)
+        self._outbox.flush()
+
+    def _generate(self) -> None:
+        scheduler, prober = self.scheduler, self._prober
+        if self._unread and scheduler.would_draft():
+            self._collect()
+        # After a failure, a sequence must get to run alone, or it could never be blamed.
+        if prober.searches and not scheduler.waiting and not self._last_step_failed:
+            prober.start_helpers()
+        plan = scheduler.plan()
+        step = self._launch(plan) if plan.runs else None
+        self._collect()
+        if step:
+            self._unread = _Unread(plan, self._ask(plan, step))
+            if not scheduler.limits.overlaps or plan.has_drafts or prober.searches:
+                self._collect()
+        prober.end_helpers()
+
+    def _launch(self, plan: StepPlan) -> Step | None:
+        # This is sent first, so that the supervisor knows whom to suspect if the step crashes.
+        self._requests.announce(plan)
+        self._outbox.flush()
+        try:
+            step = self._backend.launch(plan.operations, plan.runs)
+        except DecodeError as error:
+            self._last_step_failed = True
+            if hopeless := self.scheduler.recover(plan, error.damaged):
+                problem = Problem(ErrorCode.DECODE_FAILED, str(error))
+                self._requests.fail(hopeless.request.id, problem)
+            return None
+        self._last_step_failed = False
+        self._steps += 1
+        self._computed_tokens += int(plan.work.tokens)
+        self.scheduler.commit(plan)
+        return step
+
+    def _ask(self, plan: StepPlan, step: Step) -> Ask:
+        """Gives each row its use. One has none if its choice has ended, or took forced tokens."""
+        ask, choices, end = Ask(step, {}), self._requests.choices, 0
+        for sequence, (_, position, tokens, outputs) in zip(plan.sequences, plan.runs, strict=True):
+            if not outputs:
+                continue
+            start, end = end, end + outputs
+            position += len(tokens) - outputs
+            if sequence.stem:
+                self._prober.score(ask, sequence, position, range(start, end))
+            elif choice := choices.get(sequence):
+                # How many of the rows are followed by tokens that are known.
+                known = len(sequence.tokens) - 1 - position
+                if known and not sequence.output:
+                    self._requests.score_prompt(ask, choice, position, range(start, end))
+                if known < outputs and sequence.computed >= len(sequence.tokens):
+                    ask.rows[choice] = start + known
+        return self._send(ask)
+
+    def _send(self, ask: Ask) -> Ask:
+        self._prober.begin(ask)
+        ask.send()
+        return ask
+
+    def _collect(self) -> None:
+        """Waits for the answers of the unread step, if there is one, and takes them in."""
+        if not self._unread:
+            return
+        (plan, ask), self._unread = self._unread, None
+        drew = ask.rows
+        while drafted := self._requests.take_drawn(ask):
+            ask = self._send(Ask(ask.step, drafted))
+        take_forced(self._requests, drew)
+        self._prober.advance()
+        self.scheduler.learn(plan.work, ask.step.decode_s)
+        self._decode_s += ask.step.decode_s
 
     def obey(self, command: Submission | Cancel) -> None:
         try:
-            if isinstance(command, Cancel):
-                self._fail(command.id, CANCELLED)
+            if isinstance(command, RequestState):
+                self._requests.submit(command)
             elif isinstance(command, EmbeddingInput):
                 self._embeddings.submit(command)
+            elif self._embeddings.pop(command.id):
+                self._outbox.add(Failed(command.id, CANCELLED))
             else:
-                if command.unfinished:
-                    self.scheduler.submit(list(command.unfinished))
-                self._requests[command.id] = command
-                self._finish_if_done(command)
+                self._requests.fail(command.id, CANCELLED)
         except SlotwiseError as refusal:
-            self._outbox.append(Failed(command.id, refusal.problem))
+            self._outbox.add(Failed(command.id, refusal.problem))
 
     def _embed(self) -> bool:
         """Returns whether it was their turn."""
         if not (batch := self._embeddings.plan()):
             return False
+        self._collect()
         for item in batch:
             if not item.started:
                 item.started = True
-                self._outbox.append(Started(item.id, cached_tokens=0))
-        self._flush()
+                self._outbox.add(Started(item.id, cached_tokens=0))
+        self._outbox.flush()
         try:
             vectors = self._backend.embed(list(batch.values()))
         except DecodeError as error:
             if hopeless := self._embeddings.recover(batch):
-                self._fail(hopeless.id, Problem(ErrorCode.DECODE_FAILED, str(error)))
+                self._embeddings.pop(hopeless.id)
+                self._outbox.add(Failed(hopeless.id, Problem(ErrorCode.DECODE_FAILED, str(error))))
             return True
         for (item, run), vector in zip(batch.items(), vectors, strict=True):
             if run.end == len(item.tokens):
                 self._embeddings.pop(item.id)
-                self._outbox.append(item.reply(vector))
+                self._outbox.add(item.reply(vector))
         return True
 
-    def _generate(self) -> None:
-        # After a failure, a sequence must get to run alone, or it could never be blamed.
-        if self._prober.searches and not self.scheduler.waiting and not self._last_step_failed:
-            self._prober.start_helpers()
-        plan = self.scheduler.plan()
-        self._announce(plan)
-        try:
-            output = self._backend.execute(plan.operations, plan.runs)
-        except DecodeError as error:
-            self._last_step_failed = True
-            if hopeless := self.scheduler.recover(plan, error.damaged):
-                self._fail(hopeless.request.id, Problem(ErrorCode.DECODE_FAILED, str(error)))
-        else:
-            self._last_step_failed = False
-            rows = self._score(plan, output)
-            self.scheduler.commit(plan, output.decode_s)
-            self._steps += 1
-            self._decode_s += output.decode_s
-            self._computed_tokens += sum([len(run.tokens) for run in plan.runs])
-            self._sample(rows, output)
-            if self._prober.searches:
-                self._advance_searches()
-        self._prober.end_helpers()
-
-    def _announce(self, plan: StepPlan) -> None:
-        """Sent before the decode, so that the supervisor knows whom to suspect if it crashes."""
-        for sequence, run in zip(plan.sequences, plan.runs, strict=True):
-            state = self._requests[sequence.request.id]
-            if not state.started:
-                state.started = True
-                cached_tokens = min(run.position, len(sequence.request.prompt))
-                self._cached_tokens += cached_tokens
-                self._outbox += Started(state.id, cached_tokens), *state.first_prompt_score()
-        self._flush()
-
-    def _score(self, plan: StepPlan, output: StepOutput) -> dict[Sequence, int]:
-        """Reads the rows of prompts and probes. Returns each sequence's first row to sample."""
-        if (
-            sum([run.outputs for run in plan.runs]) == len(plan.sampling)
-            and not self._prober.searches
-        ):
-            return {sequence: row for row, sequence in enumerate(plan.sampling)}
-        start, rows = 0, {}
-        for sequence, run in zip(plan.sequences, plan.runs, strict=True):
-            if not run.outputs:
-                continue
-            position = run.end - run.outputs
-            count = min(run.outputs, len(sequence.tokens) - 1 - position)
-            if sequence.stem:
-                count = run.outputs
-                self._prober.learn(sequence, position, output, range(start, start + count))
-            elif count:
-                state = self._requests[sequence.request.id]
-                self._outbox.append(state.scored(position, output, range(start, start + count)))
-                self._flush()
-            if count < run.outputs:
-                rows[sequence] = start + count
-            start += run.outputs
-        return rows
-
-    def _sample(self, rows: dict[Sequence, int], output: StepOutput) -> None:
-        """A sequence whose token is the one drafted for it goes on to its next row."""
-        broken = {}
-        while rows := {
-            sequence: row
-            for sequence, row in rows.items()
-            if not (sequence.request.probes and self._begins_search(sequence, output, row))
-        }:
-            owners = [(self._requests[sequence.request.id], sequence) for sequence in rows]
-            states = [state.sampling(sequence) for state, sequence in owners]
-            keep = any(state.wants_scores for state, _ in owners)
-            tokens, following = output.sample(list(rows.values()), states, keep), {}
-            for (state, sequence), token in zip(owners, tokens, strict=True):
-                try:
-                    if token is None:
-                        raise SlotwiseError.of(_NO_LOGITS)
-                    row = rows[sequence]
-                    score = state.score(output, row, token) if state.wants_scores else None
-                    if self._take(state, sequence, token, score):
-                        following[sequence] = row + 1
-                    elif state.constrained:
-                        self._take_forced(state, sequence)
-                except SlotwiseError as error:
-                    broken[state.id] = error.problem
-            rows = following
-        for request_id, problem in broken.items():
-            self._fail(request_id, problem)
-
-    def _take(
-        self, state: RequestState, sequence: Sequence, token: int, score: Score | None
-    ) -> bool:
-        """Returns whether the token was the one drafted."""
-        parsed, stops = state.parse(sequence, token)
-        drafted = self.scheduler.advance(sequence, token, stops)
-        text, reasoning, calls = parsed
-        if sequence.finish_reason or score or reasoning or calls:
-            self._outbox.append(state.delta(sequence, parsed, score))
-        else:
-            self._add_row(state.id, sequence.choice, token, text)
-        self._generated_tokens += 1
-        self._finish_if_done(state)
-        return drafted
-
-    def _add_row(self, request_id: int, choice: int, token: int, text: str) -> None:
-        if not self._outbox or not isinstance(rows := self._outbox[-1], Advanced):
-            self._outbox.append(rows := Advanced([], [], [], []))
-        rows.ids.append(request_id)
-        rows.choices.append(choice)
-        rows.tokens.append(token)
-        rows.texts.append(text)
-
-    def _take_forced(self, state: RequestState, sequence: Sequence) -> None:
-        """A token that a grammar forces needs no logits. The next batch computes a run of them."""
-        for _ in range(4 + _FORCED_TOKENS // (1 + len(state.unfinished))):
-            if sequence.finish_reason or (token := state.forced(sequence)) is None:
-                return
-            self._take(state, sequence, token, None)
-
-    def _begins_search(self, sequence: Sequence, output: StepOutput, row: int) -> bool:
-        if search := self._requests[sequence.request.id].search(sequence, output, row):
-            self._prober.begin(sequence, search, output, row)
-        return search is not None
-
-    def _advance_searches(self) -> None:
-        for sequence, label in self._prober.advance():
-            state = self._requests[sequence.request.id]
-            if label is None:
-                self._fail(state.id, _NO_LOGITS)
-                continue
-            delta = state.conclude(sequence, label)
-            self.scheduler.remove(sequence)
-            self._outbox.append(delta)
-            self._generated_tokens += len(delta.tokens)
-            self._finish_if_done(state)
-
-    def _finish_if_done(self, state: RequestState) -> None:
-        if not state.unfinished:
-            del self._requests[state.id]
-            self._outbox.append(Finished(state.id))
-
-    def _fail(self, request_id: int, problem: Problem) -> None:
-        if state := self._requests.pop(request_id, None):
-            for sequence in state.unfinished:
-                self.scheduler.remove(sequence)
-                self._prober.forget(sequence)
-        if state or self._embeddings.pop(request_id):
-            self._outbox.append(Failed(request_id, problem))
-
-    def _flush(self) -> None:
-        if self._outbox:
-            self._send(self._outbox)
-            self._outbox = []
-
     def _count(self) -> Stats:
-        scheduler, pool = self.scheduler, self.scheduler.pool
-        running_cells = pool.cells_held(pool.running)
+        scheduler, pool, ledger = self.scheduler, self.scheduler.pool, self.scheduler.pool.ledger
         return Stats(
             running=len(pool.running),
             waiting=len(scheduler.waiting) + len(self._embeddings),
             cached_slots=len(pool.cached),
-            running_cells=running_cells,
-            cached_cells=pool.ledger.used - running_cells,
-            shared_cells=pool.ledger.shared_cells(set(pool.running.values())),
+            running_cells=ledger.pinned_cells,
+            cached_cells=ledger.used - ledger.pinned_cells,
+            shared_cells=ledger.shared_cells,
             waiting_for=scheduler.holdup,
             steps=self._steps,
             computed_tokens=self._computed_tokens,
-            cached_tokens=self._cached_tokens,
-            generated_tokens=self._generated_tokens,
+            cached_tokens=self._requests.cached_tokens,
+            generated_tokens=self._requests.generated_tokens,
             preemptions=scheduler.preemptions,
             decode_s=self._decode_s,
         )

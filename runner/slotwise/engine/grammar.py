@@ -4,11 +4,12 @@ import threading
 from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cache, lru_cache
 from weakref import WeakValueDictionary, finalize
 
 import numpy as np
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
+from llguidance import LLExecutor, LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
+from llguidance.numpy import fill_next_token_bitmask_par
 
 from slotwise.engine.backend import Tokenizer
 from slotwise.engine.threads import deep_thread
@@ -24,6 +25,8 @@ _LEAST_SOURCE_BYTES = 2 << 10
 _MAX_TOKENIZED_BYTES = 256
 # llguidance keeps a token that starts with this byte out of every grammar.
 _NO_TEXT = b"\xff"
+# Fewer masks than this are not worth waking threads for.
+_PARALLEL_MASKS = 8
 _OPENERS = b"[", b" [", b"{", b" {"
 
 
@@ -45,6 +48,7 @@ class GrammarCompiler:
         self._vocabulary = LLTokenizer(
             TokenizerWrapper(vocabulary), eos_token=sorted(tokenizer.end_tokens)
         )
+        self.mask_words = -(-tokenizer.size // 32)
         self.openers = _Openers(vocabulary.tokens)
 
     def grammar(self, source: str) -> "Grammar":
@@ -181,6 +185,8 @@ class _Position:
     grammar: Grammar
     compiled: _Compiled
     matcher: LLMatcher
+    # The next mask, if `prepare_masks` has made it.
+    mask: bytes = b""
 
 
 class GrammarMatcher:
@@ -216,6 +222,9 @@ class GrammarMatcher:
         self._mask = self._mask or _without(self._computed_mask(), self.avoided)
         return self._mask
 
+    def unmasked(self) -> list[_Position]:
+        return [] if self._mask else self._positions
+
     def only_token(self) -> int | None:
         mask = self.allowed()
         if mask.count(0) != len(mask) - 1:
@@ -226,7 +235,7 @@ class GrammarMatcher:
     def _computed_mask(self) -> bytes:
         masks = []
         for position in self._positions:
-            mask = position.matcher.compute_bitmask()
+            mask, position.mask = position.mask or position.matcher.compute_bitmask(), b""
             while position.matcher.is_error() and self._mend(position):
                 mask = position.matcher.compute_bitmask()
             self._fault = self._fault or position.matcher.get_error()
@@ -255,6 +264,26 @@ class GrammarMatcher:
             position.compiled, position.matcher = fresh.compiled, fresh.matcher
             position.matcher.consume_tokens(self._tokens)
         return fresh is not None
+
+
+def prepare_masks(matchers: Sequence[GrammarMatcher]) -> None:
+    """Makes their next masks in parallel, and without the GIL."""
+    waiting = [matcher for matcher in matchers if matcher.unmasked()]
+    if len(waiting) < _PARALLEL_MASKS:
+        return
+    positions = [position for matcher in waiting for position in matcher.unmasked()]
+    masks = np.empty((len(positions), positions[0].grammar.grammars.mask_words), np.int32)
+    rows = [(position.matcher, row) for row, position in enumerate(positions)]
+    fill_next_token_bitmask_par(_executor(), rows, masks)
+    for position, mask in zip(positions, masks, strict=True):
+        position.mask = mask.tobytes()
+    for matcher in waiting:
+        matcher.allowed()
+
+
+@cache
+def _executor() -> LLExecutor:
+    return LLExecutor()
 
 
 class Dictation:

@@ -15,8 +15,9 @@ from msgspec.structs import replace
 from slotwise.engine.backend import Backend
 from slotwise.engine.constraints import ConstraintCompiler
 from slotwise.engine.core.queue import RankedQueue
-from slotwise.engine.engine import CANCELLED, Engine, Send, Submission
+from slotwise.engine.engine import CANCELLED, Engine, Submission
 from slotwise.engine.inputs import InputEncoder, only_reranks
+from slotwise.engine.outbox import Send
 from slotwise.engine.prompts import PromptEncoder
 from slotwise.engine.request_state import RequestState
 from slotwise.engine.threads import Stopwatch, deep_thread

@@ -16,15 +16,14 @@ from bisect import bisect_left
 from collections.abc import Iterable, Iterator
 from functools import lru_cache
 from hashlib import shake_128
-from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from slotwise.engine.backend import StepOutput, Tokenizer
-from slotwise.engine.core.pool import Pool
-from slotwise.engine.core.sequence import Sequence, TokenArray, common_length
+from slotwise.engine.backend import Scores, Scoring, Tokenizer
+from slotwise.engine.core.sequence import TokenArray, common_length
+from slotwise.engine.scores import FLOOR, candidates
 from slotwise_protocol.messages import Candidate, Score
 from slotwise_protocol.request import Options
 
@@ -34,8 +33,6 @@ END = -1
 MAX_SEQUENCES = 64
 # A helper's probe may prove needless, so a search gets this many, and one for each row it has had.
 FIRST_HELPERS = 2
-# The lowest log-probability, as JSON has no infinity.
-FLOOR = -9999.0
 # The most probability that the labels which are not scored in full may have together.
 NEGLIGIBLE = 1e-4
 
@@ -161,6 +158,8 @@ class LabelSearch:
         self._lengths = np.minimum(labels.lengths, room)
         self._known = np.zeros_like(labels.lengths)
         self._bounds = np.zeros(len(labels.lengths), np.float32)
+        # The prefixes whose rows have been asked for.
+        self._asked: set[bytes] = set()
         # The spellings under the probes handed out since the last row came in.
         self._claimed = np.zeros(len(labels.lengths), np.bool_)
         # Only for a request that wants scores: each token's, and the likeliest after each prefix.
@@ -168,20 +167,27 @@ class LabelSearch:
         self._logprobs = np.zeros(len(labels.tokens) if self._scoring else 0, np.float32)
         self._tops: dict[bytes, list[Candidate]] = {}
 
-    def learn(self, prefix: TokenArray, output: StepOutput, row: int) -> None:
-        """Takes in the row that follows `prefix`. Those of its own prefixes must be known."""
-        labels, under = self._labels, self._labels.under(prefix)
-        if self._known[under.start] > len(prefix):
-            return
-        places = labels.starts[under] + len(prefix)
-        tokens, top = labels.tokens[places], self._options.logprobs or 0
+    def scoring(self, prefix: TokenArray, row: int) -> Scoring | None:
+        """What it needs of the row that follows `prefix`, unless it has asked for that before."""
+        if (key := prefix.tobytes()) in self._asked:
+            return None
+        self._asked.add(key)
+        labels = self._labels
+        tokens = labels.tokens[labels.starts[labels.under(prefix)] + len(prefix)]
         # END sorts first, and stands for all the endings together.
         ends = self._endings if tokens[0] == END else []
-        values, likeliest = output.logprobs(row, tokens.clip(0).tolist() + ends, top)
+        return Scoring(row, tokens.clip(0).tolist() + ends, self._options.logprobs or 0)
+
+    def learn(self, prefix: TokenArray, answers: list[Scores]) -> None:
+        """Takes in the answer to `scoring`. Those for the prefix's own prefixes must be known."""
+        ((values, likeliest),) = answers
         if np.isnan(values).any():
             self.broken = True
             return
-        logprobs, of_ends, of_top = np.split(values, [len(tokens), len(tokens) + len(ends)])
+        labels, under = self._labels, self._labels.under(prefix)
+        places = labels.starts[under] + len(prefix)
+        tokens = labels.tokens[places]
+        logprobs, of_ends, of_top = np.split(values, [len(tokens), len(values) - len(likeliest)])
         if tokens[0] == END:
             logprobs[0] = np.logaddexp.reduce(of_ends)
         logprobs = np.maximum(logprobs, FLOOR)
@@ -271,78 +277,7 @@ class LabelSearch:
         return Label(text, tokens, pieces, scores, probabilities)
 
 
-class Prober:
-    """Runs the probes of searches, as sequences that the scheduler treats like any other.
-
-    A sequence that has come to its label tries one probe after another in its own slot, and so
-    keeps its rank and its prompt's cells. While nobody waits, idle slots try more probes beside it.
-    Those helpers last for one step, so no queue, limit or status ever counts them.
-    """
-
-    def __init__(self, pool: Pool) -> None:
-        self._pool = pool
-        self.searches: dict[Sequence, LabelSearch] = {}
-        self._helpers: dict[Sequence, LabelSearch] = {}
-
-    def begin(self, sequence: Sequence, search: LabelSearch, output: StepOutput, row: int) -> None:
-        """The row follows the sequence's last token."""
-        self.searches[sequence] = search
-        self._pool.mark_stem(sequence)
-        search.learn(sequence.tokens[:0], output, row)
-
-    def forget(self, sequence: Sequence) -> None:
-        self.searches.pop(sequence, None)
-
-    def learn(self, sequence: Sequence, position: int, output: StepOutput, rows: range) -> None:
-        """Takes in the rows of a probe, from `position` on."""
-        search = self.searches.get(sequence) or self._helpers[sequence]
-        for end, row in enumerate(rows, position + 1):
-            search.learn(sequence.tokens[sequence.stem : end], output, row)
-
-    def advance(self) -> Iterator[tuple[Sequence, Label | None]]:
-        """Moves on those whose probe is done. Yields those that end, with None for bad logits."""
-        for sequence in list(self.searches):
-            # The end of one choice may have ended its whole request.
-            search = self.searches.get(sequence)
-            if search is None or sequence.computed < len(sequence.tokens):
-                continue
-            outcome = None if search.broken else search.advance(sequence.choice)
-            if isinstance(outcome, Probe):
-                sequence.probe(*outcome)
-                self._pool.reseat(sequence)
-            else:
-                self.forget(sequence)
-                yield sequence, outcome
-
-    def start_helpers(self) -> None:
-        pool = self._pool
-        idle = min(pool.idle_slots(), MAX_SEQUENCES - len(pool.running))
-        share = -(-idle // len(self.searches))
-        for sequence, search in self.searches.items():
-            count = min(share, idle - len(self._helpers), search.most_helpers)
-            for probe in islice(search.probes(sequence.choice), max(0, count)):
-                helper = sequence.helper()
-                helper.probe(*probe)
-                match = pool.match(helper)
-                if match.length < helper.stem:
-                    break
-                pool.acquire(helper, match)
-                self._helpers[helper] = search
-
-    def end_helpers(self) -> None:
-        for helper in self._helpers:
-            # One that was preempted is gone already.
-            if helper in self._pool.running:
-                self._pool.release(helper)
-        self._helpers.clear()
-
-
 def _gumbel_noise(seed: int, choice: int, count: int) -> NDArray[np.float32]:
     """Add it to log-weights, and the largest is a draw by those weights."""
     bits = np.frombuffer(shake_128(b"%d %d" % (seed, choice)).digest(4 * count), "<u4")
     return np.asarray(-np.log(-np.log((bits + 0.5) * 2.0**-32)), np.float32)
-
-
-def candidates(tokenizer: Tokenizer, ids: list[int], logprobs: Iterable[float]) -> list[Candidate]:
-    pairs = zip(ids, logprobs, strict=True)
-    return [Candidate(t, tokenizer.shown(t), max(FLOOR, float(value))) for t, value in pairs]

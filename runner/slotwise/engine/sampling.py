@@ -7,7 +7,7 @@ A score is a logit less its row's best: it is at most 0, so its exponential cann
 
 from bisect import bisect_left, bisect_right
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from hashlib import blake2b
@@ -17,7 +17,7 @@ from math import exp, isfinite, isnan, isqrt
 import numpy as np
 from numpy.typing import NDArray
 
-from slotwise.engine.backend import SamplingState
+from slotwise.engine.backend import DRAWN, UNUSABLE, Answers, SamplingState, Scores, Scoring
 
 # Rows are taken in chunks of about this many blocks, which bounds the temporaries.
 _CHUNK_BLOCKS = 1 << 17
@@ -90,14 +90,26 @@ class Sampler:
 
 
 @dataclass(slots=True)
-class HostOutput:
-    """A `StepOutput` over an array of logits."""
+class HostStep:
+    """A `Step` over an array of logits. It answers as it is asked."""
 
     logits: Logits
     sampler: Sampler
     decode_s: float
 
-    def sample(self, rows: list[int], states: list[SamplingState], keep: bool) -> list[int | None]:
+    def ask(
+        self, rows: list[int], states: list[SamplingState], scorings: list[Scoring], keep: bool
+    ) -> Callable[[], Answers]:
+        sampled = self._sample(rows, states, keep) if rows else []
+        tokens = [UNUSABLE if token is None else token for token in sampled]
+        drawn = dict(zip(rows, tokens, strict=True))
+        scores = [
+            self._score(row, [drawn[row] if token == DRAWN else token for token in wanted], top)
+            for row, wanted, top in scorings
+        ]
+        return lambda: Answers(tokens, scores)
+
+    def _sample(self, rows: list[int], states: list[SamplingState], keep: bool) -> list[int | None]:
         logits = self.logits
         if not keep:
             return self.sampler.sample(logits if len(rows) == len(logits) else logits[rows], states)
@@ -105,15 +117,13 @@ class HostOutput:
         return [t for part in parts for t in self.sampler.sample(logits[rows[part]], states[part])]
 
     @np.errstate(all="ignore")
-    def logprobs(
-        self, row: int, tokens: list[int], top: int
-    ) -> tuple[NDArray[np.float64], list[int]]:
+    def _score(self, row: int, tokens: list[int], top: int) -> Scores:
         logits = self.logits[row]
         best, top = logits.max(), min(top, len(logits))
         likeliest = np.argpartition(logits, -top)[-top:].tolist() if top else []
         likeliest.sort(key=logits.item, reverse=True)
         values = logits[[*tokens, *likeliest]].astype(np.float64)
-        return values - float(best + np.log(np.exp(logits - best).sum())), likeliest
+        return Scores(values - float(best + np.log(np.exp(logits - best).sum())), likeliest)
 
 
 @lru_cache(_CACHED_MASKS)

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from slotwise.engine.backend import Tokenizer
 from slotwise.engine.core.limits import Forks, Limits
 from slotwise.engine.core.step import DecodeError, Operation, Run
-from slotwise.engine.sampling import HostOutput, Sampler
+from slotwise.engine.sampling import HostStep, Sampler
 from slotwise.llama.context import Context
 from slotwise.llama.embedder import Embedder
 from slotwise.llama.model import LlamaModel
@@ -84,9 +84,9 @@ class LlamaBackend:
     def load(cls, path: Path, settings: Settings) -> "LlamaBackend":
         return cls(LlamaModel(path, settings), settings)
 
-    def execute(self, operations: Sequence[Operation], runs: Sequence[Run]) -> HostOutput:
+    def launch(self, operations: Sequence[Operation], runs: Sequence[Run]) -> HostStep:
         logits = self.context.execute(operations, runs)
-        return HostOutput(logits, self.sampler, self.context.decode_s if runs else 0.0)
+        return HostStep(logits, self.sampler, self.context.decode_s if runs else 0.0)
 
     def embed(self, runs: Sequence[Run]) -> list[bytes]:
         return self.embedder.embed(runs)

@@ -286,7 +286,7 @@ def test_forced_tokens_neither_stall_their_stream_nor_starve_a_prompt(others, pr
         plan = world.step()
         gap_s += last_step_s(world)
         assert gap_s < 10 * ordinary_s
-        if stream in plan.sampling:
+        if stream in plan.sequences and stream.computed == len(stream.tokens) - 1:
             gap_s, samples = 0, samples + 1
             world.force(stream, 0 if samples % period else 3)
     assert samples > 5
@@ -371,6 +371,7 @@ def test_a_shaky_draft_is_left_out_where_one_token_has_a_faster_kernel(lone_pass
     world = make_world(costs=Costs(CPU.prices, CPU.tile_tokens, lone_pass))
     (sequence,) = world.submit(text(0, 50), max_tokens=40)
     world.step()
-    sequence.drafter = SimpleNamespace(hit_rate=0.65, draft=lambda tokens: tokens[:31])
+    drafter = SimpleNamespace(hit_rate=0.65, draft=lambda tokens: tokens[:31])
+    world.scheduler._shaper.drafts.drafters[sequence] = drafter
     (run,) = world.scheduler.plan().runs
     assert (len(run.tokens) > 1) == drafted

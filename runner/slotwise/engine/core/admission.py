@@ -5,11 +5,14 @@ Invariants:
   another, and each is overtaken a bounded number of times.
 - A sequence that waits for a prefix holds no slot and no cells. Once its turn has come, it lends
   its rank to the sequence that computes that prefix.
+- One that was preempted while its token was drawn does not start again until that is read.
+- The running sequences are counted once for a step, however many start in it.
 - `holdup` is why the first in the queue waits. It is reset when another takes that place.
 """
 
 from bisect import bisect_left, insort
 from collections.abc import Collection, Iterable
+from dataclasses import dataclass
 from itertools import islice
 from operator import attrgetter
 
@@ -27,9 +30,6 @@ LEARNING_RATE = 1 / 8
 # How many waiting sequences are searched for prefixes in common with running ones.
 LOOKAHEAD = 64
 
-# The running sequences, each with its own rank or with a better one that is lent to it.
-Ranks = dict[Sequence, Rank]
-
 _by_rank = attrgetter("rank")
 
 
@@ -44,13 +44,15 @@ class PrefixSharing:
         self._limits = limits
         self._pool = pool
 
-    def worth_waiting(self, sequence: Sequence, match: Match) -> tuple[Sequence, int] | None:
-        """A running sequence that is about to hold a longer prefix, and that prefix's length."""
+    def worth_waiting(
+        self, sequence: Sequence, match: Match, prefilling: list[Sequence]
+    ) -> tuple[Sequence, int] | None:
+        """One of `prefilling` that is about to hold a longer prefix, and that prefix's length."""
         wanted = min(match.length + self._limits.shared_tokens, sequence.reusable)
         if self._limits.forks == "never" or wanted == match.length:
             return None
         following = sequence.tokens[match.length : wanted]
-        for other in self._pool.running:
+        for other in prefilling:
             if other.tokens[match.length : wanted] != following:
                 continue
             length = self._shared(other, sequence)
@@ -100,11 +102,10 @@ class PrefixSharing:
 
 
 class CellBudget:
-    """Whether the pool has room for a sequence. It reserves a likely output, not the largest."""
+    """The cells to reserve for a sequence: those of a likely output, not of the largest."""
 
-    def __init__(self, limits: Limits, pool: Pool) -> None:
+    def __init__(self, limits: Limits) -> None:
         self._limits = limits
-        self._pool = pool
         self._likely_output = float(FIRST_GUESS_TOKENS)
 
     def learn(self, finished: Sequence) -> None:
@@ -112,18 +113,9 @@ class CellBudget:
 
     def demand(self, sequence: Sequence, computed: int) -> int:
         """The cells to set aside for a sequence that has its first `computed`."""
-        return len(sequence.tokens) - computed + self._growth([sequence])
+        return len(sequence.tokens) - computed + self.growth([sequence])
 
-    def fits(
-        self, sequence: Sequence, match: Match, beside: Collection[Sequence], reserved: int
-    ) -> bool:
-        """Whether it fits beside these running sequences, once all else is evicted."""
-        room = self._limits.cells - reserved - self.demand(sequence, match.length)
-        room -= sum([len(other.tokens) - other.computed for other in beside]) + self._growth(beside)
-        # Counting the cells that are held is slow, and the cells in use are a bound on them.
-        return self._pool.ledger.used <= room or self._pool.cells_held(beside, match) <= room
-
-    def _growth(self, sequences: Collection[Sequence]) -> int:
+    def growth(self, sequences: Collection[Sequence]) -> int:
         likely, least, cells = int(self._likely_output), self._limits.headroom_tokens, 0
         for sequence in sequences:
             # Half, since sequences are at all stages and do not peak together.
@@ -131,6 +123,77 @@ class CellBudget:
             growth = growth if growth > least else least
             cells += growth if growth < sequence.growth_left else sequence.growth_left
         return cells
+
+
+@dataclass(slots=True)
+class _Load:
+    """What some running sequences still need."""
+
+    slots: int = 0
+    cells: int = 0
+    # Prompt tokens to compute. Starting more than a batch's worth only pins cells.
+    backlog: int = 0
+
+
+class _Lineup:
+    """The running sequences, as the queue is gone through in order of rank."""
+
+    def __init__(self, limits: Limits, pool: Pool, budget: CellBudget, first: Rank) -> None:
+        self._limits, self._pool, self._budget = limits, pool, budget
+        self.prefilling = [s for s in pool.running if len(s.tokens) - s.computed > 1]
+        # Those that the sequence under consideration outranks, in order.
+        self.behind = sorted([s for s in pool.running if s.rank > first], key=_by_rank)
+        # The better ranks that are lent to some.
+        self.lent: dict[Sequence, Rank] = {}
+        self.everyone, self._behind = _Load(), _Load()
+        self._count(self.everyone, pool.running, 1)
+        self._count(self._behind, self.behind, 1)
+
+    def reach(self, rank: Rank) -> _Load:
+        """Moves on to a sequence of this rank. Returns the load of those ahead of it."""
+        if count := bisect_left(self.behind, rank, key=_by_rank):
+            self._count(self._behind, self.behind[:count], -1)
+            del self.behind[:count]
+        total, behind = self.everyone, self._behind
+        return _Load(
+            total.slots - behind.slots, total.cells - behind.cells, total.backlog - behind.backlog
+        )
+
+    def lend(self, owner: Sequence, rank: Rank) -> None:
+        if owner.rank > rank and owner not in self.lent:
+            self.lent[owner] = rank
+            self.behind.remove(owner)
+            self._count(self._behind, [owner], -1)
+
+    def add(self, sequence: Sequence) -> None:
+        self._count(self.everyone, [sequence], 1)
+        if len(sequence.tokens) - sequence.computed > 1:
+            self.prefilling.append(sequence)
+
+    def pop_last(self) -> Sequence:
+        last = self.behind.pop()
+        for load in self.everyone, self._behind:
+            self._count(load, [last], -1)
+        if last in self.prefilling:
+            self.prefilling.remove(last)
+        return last
+
+    def fits(self, cells: int, match: Match, preempting: bool = False) -> bool:
+        """Whether there is room for a fork and `cells` more, once all cache is evicted."""
+        room, pool = self._limits.cells - cells - self.everyone.cells, self._pool
+        if preempting:
+            room += self._behind.cells
+        if pool.cells_held(match) <= room:
+            return True
+        if not (preempting and self.behind):
+            return False
+        return pool.cells_held_by(pool.running.keys() - self.behind, match) <= room
+
+    def _count(self, load: _Load, sequences: Collection[Sequence], sign: int) -> None:
+        left = [len(s.tokens) - s.computed for s in sequences]
+        load.slots += sign * self._pool.slots_needed(sequences)
+        load.cells += sign * (sum(left) + self._budget.growth(sequences))
+        load.backlog += sign * (sum(left) - len(left) + left.count(0))
 
 
 class Admission:
@@ -144,7 +207,7 @@ class Admission:
         self.prompt_came_in = False
         self._limits = limits
         self._pool = pool
-        self._budget = CellBudget(limits, pool)
+        self._budget = CellBudget(limits)
         self._prefixes = PrefixSharing(limits, pool)
         # How many may run at once. A failed decode lowers it for a while.
         self._width = self._most_width = limits.slots - limits.spare_slots
@@ -182,50 +245,50 @@ class Admission:
 
     def admit(self) -> list[Sequence]:
         """Starts the sequences that may start. Returns all the running ones, in order."""
-        ranks = {sequence: sequence.rank for sequence in self._pool.running}
-        if not self.blocked:
-            self._admit_in_order(ranks)
-        if self.prompt_came_in:
-            self.prompt_came_in = False
-            self._admit_cached(ranks)
-        return sorted(ranks, key=ranks.__getitem__)
+        running, lent = self._pool.running, {}
+        if self.waiting and (self.prompt_came_in or not self.blocked):
+            lineup = _Lineup(self._limits, self._pool, self._budget, self.waiting[0].rank)
+            if not self.blocked:
+                self._admit_in_order(lineup)
+            if self.prompt_came_in:
+                self._admit_cached(lineup)
+            lent = lineup.lent
+        self.prompt_came_in = False
+        return sorted(running, key=(lambda s: lent.get(s, s.rank)) if lent else _by_rank)
 
-    def _admit_in_order(self, ranks: Ranks) -> None:
+    def _admit_in_order(self, lineup: _Lineup) -> None:
         # Sequences that wait for a prefix are passed over, but a slot and cells are kept for each.
         passed = reserved = 0
-        while passed < len(self.waiting):
-            sequence = self.waiting[passed]
-            ahead = [other for other, rank in ranks.items() if rank < sequence.rank]
-            if self._pool.slots_needed(ahead) + passed >= self._width:
+        while passed < len(self.waiting) and not (sequence := self.waiting[passed]).awaits_token:
+            ahead = lineup.reach(sequence.rank)
+            if ahead.slots + passed >= self._width:
                 self._note(passed, "slot")
                 self.blocked = not passed
                 return
-            if _backlog(ahead) >= self._limits.batch_tokens:
+            if ahead.backlog >= self._limits.batch_tokens:
                 self._note(passed, "prefill")
                 return
             match = self._pool.match(sequence)
-            if computing := self._prefixes.worth_waiting(sequence, match):
+            if computing := self._prefixes.worth_waiting(sequence, match, lineup.prefilling):
                 self._note(passed, "prefix")
                 owner, length = computing
-                ranks[owner] = min(ranks[owner], sequence.rank)
+                lineup.lend(owner, sequence.rank)
                 passed += 1
                 reserved += self._budget.demand(sequence, length)
                 continue
-            if not self._budget.fits(sequence, match, ahead, reserved):
+            cells = reserved + self._budget.demand(sequence, match.length)
+            if not lineup.fits(cells, match, preempting=True):
                 self._note(passed, "cells")
                 # A prefix that is still being computed may yet make it fit.
-                self.blocked = not passed and not _backlog(ahead)
+                self.blocked = not passed and not ahead.backlog
                 return
-            while len(ranks) > len(ahead) and (
-                self._pool.slots_needed(ranks) + passed >= self._width
-                or not self._budget.fits(sequence, match, ranks, reserved)
+            while lineup.behind and (
+                lineup.everyone.slots + passed >= self._width or not lineup.fits(cells, match)
             ):
-                last = max(ranks, key=ranks.__getitem__)
-                del ranks[last]
-                self.preempt(last)
-            self._start(passed, match, ranks, skipped=[])
+                self.preempt(lineup.pop_last())
+            self._start(passed, match, lineup, skipped=[])
 
-    def _admit_cached(self, ranks: Ranks) -> None:
+    def _admit_cached(self, lineup: _Lineup) -> None:
         """Starts sequences whose prefix has just been computed, if that preempts no other.
 
         Their tails then attend over it together, and they decode while other prompts prefill.
@@ -233,27 +296,28 @@ class Admission:
         skipped: list[Sequence] = []
         reserved = 0
         for sequence in self.waiting[:LOOKAHEAD]:
-            if self._pool.slots_needed(ranks) + len(skipped) >= self._width:
+            if lineup.everyone.slots + len(skipped) >= self._width or sequence.awaits_token:
                 return
             match = self._pool.match(sequence)
             cached = self._prefixes.may_overtake(sequence, match, skipped)
-            if cached and not self._prefixes.worth_waiting(sequence, match):
-                if not self._budget.fits(sequence, match, ranks, reserved):
+            demand = self._budget.demand(sequence, match.length)
+            if cached and not self._prefixes.worth_waiting(sequence, match, lineup.prefilling):
+                if not lineup.fits(reserved + demand, match):
                     return
-                self._start(len(skipped), match, ranks, skipped)
+                self._start(len(skipped), match, lineup, skipped)
             else:
                 skipped.append(sequence)
-                reserved += self._budget.demand(sequence, match.length)
+                reserved += demand
 
-    def _start(self, place: int, match: Match, ranks: Ranks, skipped: list[Sequence]) -> None:
+    def _start(self, place: int, match: Match, lineup: _Lineup, skipped: list[Sequence]) -> None:
         sequence = self._dequeue(place)
-        prefilling = [s for s in ranks if len(s.tokens) - s.computed > 1 and not s.favoured]
+        prefilling = [s for s in lineup.prefilling if not s.favoured]
         sequence.favoured = self._prefixes.may_overtake(sequence, match, prefilling)
         for other in skipped + prefilling if sequence.favoured else skipped:
             other.overtaken += 1
         self._pool.acquire(sequence, match)
         self._prefixes.plan_checkpoints(sequence, islice(self.waiting, LOOKAHEAD))
-        ranks[sequence] = sequence.rank
+        lineup.add(sequence)
 
     def _dequeue(self, place: int) -> Sequence:
         self._note(place, None)
@@ -266,8 +330,3 @@ class Admission:
     def _note(self, place: int, holdup: Holdup | None) -> None:
         if place == 0:
             self.holdup = holdup
-
-
-def _backlog(sequences: list[Sequence]) -> int:
-    """Prompt tokens still to compute. Starting more than a batch's worth only pins cells."""
-    return sum([len(s.tokens) - s.computed for s in sequences]) - len(sequences)

@@ -4,10 +4,11 @@ A cached slot keeps the cells of the sequence that left it, until someone needs 
 """
 
 from collections.abc import Collection, Iterable
+from heapq import heappop, heappush
 
 from slotwise.engine.core.ledger import NO_MATCH, Ledger, Match
 from slotwise.engine.core.limits import Limits
-from slotwise.engine.core.sequence import Sequence, TokenArray
+from slotwise.engine.core.sequence import Sequence
 
 
 class Pool:
@@ -16,7 +17,9 @@ class Pool:
         self.ledger = Ledger()
         self.running: dict[Sequence, int] = {}
         # Least recently used first.
-        self.cached: list[int] = []
+        self.cached: dict[int, None] = {}
+        # A heap. Recurrent memory takes an extra pass for every hole in the slot numbers.
+        self._empty = list(range(limits.slots))
 
     @property
     def free_cells(self) -> int:
@@ -33,17 +36,6 @@ class Pool:
     def idle_slots(self) -> int:
         return self._limits.slots - self._limits.spare_slots - self.slots_needed(self.running)
 
-    def token_at(self, sequence: Sequence, position: int) -> int | None:
-        """The token in a cell that the sequence has just computed, if it got that far."""
-        if position >= sequence.computed:
-            return None
-        tip = self.ledger.tips[self.running[sequence]]
-        return tip.tokens[position - tip.start]
-
-    def extend(self, sequence: Sequence, tokens: TokenArray) -> None:
-        self.ledger.extend(self.running[sequence], tokens)
-        sequence.computed += len(tokens)
-
     def match(self, sequence: Sequence) -> Match:
         """The longest prefix that it can fork."""
         return self._match(sequence, whole=self._limits.forks != "anywhere")
@@ -52,8 +44,13 @@ class Pool:
         """The longest prefix that any slot holds, whether it can be forked there or not."""
         return self._match(sequence, whole=False).length
 
-    def cells_held(self, sequences: Iterable[Sequence], match: Match = NO_MATCH) -> int:
-        """The cells that these running sequences, and a fork of `match`, keep from eviction."""
+    def cells_held(self, match: Match = NO_MATCH) -> int:
+        """The cells that the running sequences, and a fork of `match`, keep from eviction."""
+        shared = self.ledger.pinned_length(min(match.slots)) if match.length else 0
+        return self.ledger.pinned_cells + max(0, match.length - shared)
+
+    def cells_held_by(self, sequences: Iterable[Sequence], match: Match) -> int:
+        """The same for a part of the running sequences, which takes a count of them all."""
         slots = {self.running[sequence] for sequence in sequences}
         shared = self.ledger.shared_length(min(match.slots), slots) if match.length else 0
         return self.ledger.cells_of(slots, set()) + max(0, match.length - shared)
@@ -71,23 +68,24 @@ class Pool:
     def reseat(self, sequence: Sequence) -> None:
         """Brings its slot into line with a new probe."""
         slot, match = self.running[sequence], self.match(sequence)
-        if slot not in match.slots:
-            self.ledger.close(slot)
+        self.ledger.unpin(slot)
+        self._close_unless_matching(slot, match)
         self._seat(sequence, match)
 
     def release(self, sequence: Sequence) -> None:
         slot = self.running.pop(sequence)
+        self.ledger.unpin(slot)
         if self._limits.forks != "never" and self.ledger.length(slot) and not sequence.is_helper:
-            self.cached.append(slot)
+            self.cached[slot] = None
         else:
-            self.ledger.close(slot)
+            self._close(slot)
 
     def checkpoint(self, sequence: Sequence) -> None:
         """Caches the sequence as it is now, if a slot can be had."""
         if len(self.running) < self._limits.slots:
             slot = self._slot_for(NO_MATCH)
             self.ledger.fork(self.running[sequence], slot, sequence.computed)
-            self.cached.append(slot)
+            self.cached[slot] = None
 
     def rewind(self, sequence: Sequence, length: int) -> None:
         """Leaves the sequence at most `length` cells."""
@@ -103,26 +101,37 @@ class Pool:
         """Gives up as little cache as makes `cells` free, and says whether that was enough."""
         if self.free_cells >= cells:
             return True
-        running = set(self.running.values())
         for slot in list(self.cached):
             short, length = cells - self.free_cells, self.ledger.length(slot)
             if short <= 0:
                 break
             if self._limits.forks == "anywhere" and self.ledger.private_cells(slot) > short:
                 self.ledger.trim(slot, length - short)
-            elif self.ledger.shared_length(slot, running) < length:
-                self.cached.remove(slot)
-                self.ledger.close(slot)
+            elif self.ledger.pinned_length(slot) < length:
+                del self.cached[slot]
+                self._close(slot)
         return self.free_cells >= cells
+
+    def _close(self, slot: int) -> None:
+        self.ledger.close(slot)
+        heappush(self._empty, slot)
+
+    def _close_unless_matching(self, slot: int, match: Match) -> None:
+        """Readies a slot for `_seat`, which trims one that is open and forks into any other."""
+        rewinds = self._limits.forks == "anywhere"
+        shared = self.ledger.shared_length(slot, match.slots) if rewinds else 0
+        if not (slot in match.slots or 0 < match.length <= shared):
+            self.ledger.close(slot)
 
     def _seat(self, sequence: Sequence, match: Match) -> None:
         slot, sequence.computed = self.running[sequence], match.length
-        if slot in match.slots:
+        if slot in self.ledger.tips:
             self.ledger.trim(slot, match.length)
         elif match.length:
             self.ledger.fork(min(match.slots), slot, match.length)
         else:
             self.ledger.open(slot, sequence.request.salt)
+        self.ledger.pin(slot)
         if sequence.stem and self._limits.forks == "at its end":
             sequence.checkpoints = [sequence.stem] if match.length < sequence.stem else []
 
@@ -134,29 +143,28 @@ class Pool:
 
     def _slot_for(self, match: Match) -> int:
         """Takes an empty slot, or a cached one of the match where that loses least."""
-        ending_there = (s for s in match.slots if self.ledger.length(s) == match.length)
-        if (slot := next((s for s in ending_there if s in self.cached), None)) is not None:
-            self.cached.remove(slot)
+        slot = min(self.cached.keys() & match.slots, default=None)
+        if slot is not None and self.ledger.length(slot) == match.length:
+            del self.cached[slot]
             if self._limits.forks == "anywhere":
                 return slot
             # A checkpoint is the only way back to its position, so it is the last to go.
-            self.cached.append(slot)
-        # Recurrent memory takes an extra pass for every hole in the slot numbers.
-        for slot in range(self._limits.slots):
-            if slot not in self.ledger.tips:
-                return slot
+            self.cached[slot] = None
+        if self._empty:
+            return heappop(self._empty)
         slot = self._least_needed()
-        self.cached.remove(slot)
-        if slot not in match.slots:
-            self.ledger.close(slot)
+        del self.cached[slot]
+        self._close_unless_matching(slot, match)
         return slot
 
     def _least_needed(self) -> int:
         """The least recently used of the cached slots, sparing the checkpoints of stems."""
         if self._limits.forks == "at its end":
-            stems = {(slot, sequence.stem) for sequence, slot in self.running.items()}
             for slot in self.cached:
                 tip = self.ledger.tips[slot]
-                if stems.isdisjoint((owner, tip.end) for owner in tip.owners):
+                if not tip.pins or not any(
+                    sequence.stem == tip.end and owner in tip.owners
+                    for sequence, owner in self.running.items()
+                ):
                     return slot
-        return self.cached[0]
+        return next(iter(self.cached))

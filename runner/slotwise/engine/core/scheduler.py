@@ -4,18 +4,21 @@ Invariants:
 - A sequence keeps its rank for life.
 - The first runnable sequence is never preempted and always fits, as no window exceeds the pool.
 - A plan's runs fit in the cells that are free after its operations.
-- A plan with runs is followed at once by `recover`, or by `commit` and its calls of `advance`.
+- A plan with runs is followed at once by `commit`, or by `recover`.
+- A sequence that awaits its token is advanced or removed before the plan after the next. In the
+  next, it runs PENDING in the slot that the token is drawn for, or not at all.
 """
 
 import sys
 from itertools import count
 
 from slotwise.engine.core.admission import Admission
+from slotwise.engine.core.costs import Work
 from slotwise.engine.core.limits import Limits
 from slotwise.engine.core.pool import Pool
 from slotwise.engine.core.sequence import Sequence
 from slotwise.engine.core.shaping import Shaper
-from slotwise.engine.core.step import StepPlan
+from slotwise.engine.core.step import PENDING, StepPlan
 from slotwise_protocol.errors import SlotwiseError
 from slotwise_protocol.messages import Holdup
 
@@ -92,7 +95,12 @@ class Scheduler:
         self._admission.remove(sequence)
         self._queued_tokens -= len(sequence.request.prompt)
 
+    def would_draft(self) -> bool:
+        """A draft follows its sequence's last token, so that must be read before the plan."""
+        return self._shaper.would_draft()
+
     def plan(self) -> StepPlan:
+        """It has no runs if all wait for unread tokens. Its operations then go with the next."""
         order = self._admission.admit()
         self.pool.evict(self.limits.cells - self.limits.cache_cells)
         runs = self._shaper.shape(order)
@@ -102,42 +110,54 @@ class Scheduler:
             runs = self._shaper.shape(order)
         sequences = tuple(sorted(runs, key=self.pool.running.__getitem__))
         return StepPlan(
-            self.pool.ledger.take_operations(),
+            self.pool.ledger.take_operations() if runs else (),
             tuple(map(runs.__getitem__, sequences)),
             sequences,
-            sampling=tuple(
-                [s for s in sequences if s.computed + len(runs[s].tokens) >= len(s.tokens)]
-            ),
+            self._shaper.work,
+            self._shaper.has_drafts,
         )
 
-    def commit(self, plan: StepPlan, took_s: float | None = None) -> None:
-        """Takes in a decoded batch. Each sampling sequence must then be advanced or removed."""
-        self._shaper.charge(took_s)
+    def commit(self, plan: StepPlan) -> None:
+        """Takes in a launched batch. The next plan may count on its cells."""
+        self._shaper.note_launch()
         self._steps_since_turn += 1
-        for sequence, run in zip(plan.sequences, plan.runs, strict=True):
-            self.pool.extend(sequence, run.tokens)
+        extend = self.pool.ledger.extend
+        for sequence, (slot, _, tokens, _) in zip(plan.sequences, plan.runs, strict=True):
+            extend(slot, tokens)
+            sequence.computed += len(tokens)
             if not sequence.output and sequence.computed == len(sequence.tokens):
                 self._admission.prompt_came_in = True
             if sequence.request.scores_from is not None:
                 sequence.request.note_scored(sequence.computed)
-            if sequence.checkpoints and sequence.checkpoints[0] == run.end:
+            if sequence.checkpoints and sequence.checkpoints[0] == sequence.computed:
                 del sequence.checkpoints[0]
                 self.pool.checkpoint(sequence)
                 self._admission.prompt_came_in = True
 
+    def learn(self, work: Work, took_s: float) -> None:
+        """Corrects the prices by what a plan's work took."""
+        if took_s:
+            self._shaper.learn(work, took_s)
+
     def advance(self, sequence: Sequence, token: int, stops: bool) -> bool:
         """Appends a token. True if that was its draft, so that it must be advanced once more."""
-        length, shifts = len(sequence.tokens), sequence.shifts
-        drafted = self.pool.token_at(sequence, length)
+        pool, length, shifts = self.pool, len(sequence.tokens), sequence.shifts
+        slot, held = pool.running.get(sequence), None
+        if slot is None:
+            # It was preempted while its token was drawn.
+            sequence.computed = 0
+        elif length < sequence.computed:
+            held = pool.ledger.confirm(slot, length, token)
         sequence.append(token, stops)
         if sequence.shifts > shifts:
             # The tail is computed again: moving cells in place corrupts some models.
-            self.pool.rewind(sequence, sequence.request.keep)
+            if slot is not None:
+                pool.rewind(sequence, sequence.request.keep)
             self._admission.blocked = False
-        elif drafted == token and not sequence.finish_reason:
+        elif held == token and not sequence.finish_reason:
             return True
-        elif drafted is not None:
-            self.pool.rewind(sequence, length)
+        elif held is not None and held != PENDING:
+            pool.rewind(sequence, length)
         if sequence.finish_reason:
             self.remove(sequence)
         return False

@@ -10,7 +10,6 @@ from collections.abc import MutableSequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from slotwise.engine.core.drafts import Drafter
 from slotwise.engine.core.loops import CHECK_EVERY, LOOP_TOKENS_AT_LIMIT, ends_in_loop
 from slotwise_protocol.messages import FinishReason
 
@@ -64,7 +63,6 @@ class Sequence:
         # Whether its prompt is computed before longer ones, and how often it was itself overtaken.
         self.favoured = False
         self.overtaken = 0
-        self.drafter = Drafter()
         # Where others will want to fork from it, in memory that forks only at its end.
         self.checkpoints: list[int] = []
         # While it probes: the length of its own text, and the first position to yield logits.
@@ -77,6 +75,11 @@ class Sequence:
         """How many of its tokens may come from other slots. Cells hold no logits."""
         scores_from = self._probed_from or self.request.scores_from
         return len(self.tokens) - 1 if scores_from is None else scores_from
+
+    @property
+    def awaits_token(self) -> bool:
+        """Whether its next token is being drawn in a step that has not been read yet."""
+        return self.computed == len(self.tokens)
 
     def probe(self, tokens: TokenArray, known: int) -> None:
         """Puts `tokens` after the stem. The logits after `known` of them and more are wanted."""
@@ -150,6 +153,8 @@ class Sequence:
 def common_length(a: MutableSequence[int], b: MutableSequence[int]) -> int:
     """The length of the common prefix. Bisecting keeps the comparisons in C."""
     low, high = 0, min(len(a), len(b))
+    if a[:high] == b[:high]:
+        return high
     while low < high:
         middle = (low + high + 1) // 2
         if a[low:middle] == b[low:middle]:

@@ -6,14 +6,16 @@ ggml's attention often makes it, takes turns with the streams instead.
 """
 
 import math
+from array import array
 from collections.abc import Iterator
 
 from slotwise.engine.core.costs import BatchShape, Costs, Work
+from slotwise.engine.core.drafts import MAX_DRAFTING, Drafts
 from slotwise.engine.core.ledger import Span
 from slotwise.engine.core.limits import Limits
 from slotwise.engine.core.pool import Pool
-from slotwise.engine.core.sequence import Sequence, TokenArray
-from slotwise.engine.core.step import Run
+from slotwise.engine.core.sequence import Sequence
+from slotwise.engine.core.step import PENDING, Run
 
 # Prompts may add this many decode steps to a stream's wait, or `Limits.patience_s` if that is more.
 PREFILL_SHARE = 5
@@ -21,19 +23,18 @@ PREFILL_SHARE = 5
 MAX_TAIL_TOKENS = 256
 # A prompt is cut where the batch comes to a multiple of this, which suits every kernel's tiles.
 _CUT_TOKENS = 16
-# With more sequences than these, a batch is too full for drafts to pay.
-MAX_DRAFTING = 8
-MIN_HIT_RATE = 0.5
-DRAFT_TOKENS = (3, 7, 15, 31)
-# Drafts must promise this much, since the estimate of their cost is rough.
-MIN_GAIN = 1.25
+_PENDING = array("i", [PENDING])
 
 
 class _BatchBuilder:
     def __init__(self, limits: Limits, pool: Pool, costs: Costs, decoding: list[Sequence]) -> None:
         self._limits, self._pool, self._costs = limits, pool, costs
         slots = pool.running
-        self.runs = {s: Run(slots[s], s.computed, s.tokens[-1:], 1) for s in decoding}
+        # A named tuple's own constructor would take twice as long.
+        self.runs = {
+            s: tuple.__new__(Run, (slots[s], s.computed, s.tokens[s.computed :] or _PENDING, 1))
+            for s in decoding
+        }
         self.shape = (
             BatchShape.of_single_tokens([s.computed for s in decoding])
             if decoding
@@ -74,7 +75,7 @@ class _BatchBuilder:
         return added
 
     def _is_cheaper_alone(self, sequence: Sequence, count: int, held: int) -> bool:
-        if not self.runs:
+        if not self.runs or not self._costs.tile_tokens:
             return False
         apart_s = self.seconds() + self.seconds(
             _plus(BatchShape(), sequence, count, sequence.computed)
@@ -114,24 +115,28 @@ class Shaper:
         self._limits = limits
         self._pool = pool
         self._measured = limits.costs
+        self.drafts = Drafts(limits, pool)
         # Of the batch last shaped.
+        self.has_drafts = False
         self.work = Work(1, 0, 0, 0, 0, 0)
         self._leaves_streams_out = False
         self._streams_are_due = False
 
     def shape(self, order: list[Sequence]) -> dict[Sequence, Run]:
-        if not order:
+        self._leaves_streams_out = self.has_drafts = False
+        # One whose unread token will end or shift it has nothing to compute.
+        ready = [s for s in order if s.growth_left or s.computed < len(s.tokens)]
+        if not ready:
             return {}
         # Shapes change rounding, and a request that runs alone should give the same text each time.
         alone = len(order) == 1 or order[1].is_helper
         costs = self._limits.costs if alone else self._measured
-        decoding = [s for s in order if len(s.tokens) - s.computed == 1]
+        decoding = [s for s in ready if len(s.tokens) - s.computed <= 1]
         batch = _BatchBuilder(self._limits, self._pool, costs, decoding)
-        self._leaves_streams_out = False
-        if len(decoding) < len(order):
-            batch = self._with_longer_runs(batch, costs, [s for s in order if s not in batch.runs])
-        elif drafted := _choose_drafts(self._limits, self._pool, decoding):
-            drafts, batch.shape = drafted
+        if len(decoding) < len(ready):
+            batch = self._with_longer_runs(batch, costs, [s for s in ready if s not in batch.runs])
+        elif not any(s.awaits_token for s in order) and (drafted := self.drafts.choose(decoding)):
+            (drafts, batch.shape), self.has_drafts = drafted, True
             for sequence, draft in drafts.items():
                 tokens = batch.runs[sequence].tokens + draft
                 batch.runs[sequence] = batch.runs[sequence]._replace(
@@ -139,6 +144,13 @@ class Shaper:
                 )
         self.work = costs.work(batch.shape, self._pool.ledger.used)
         return batch.runs
+
+    def would_draft(self) -> bool:
+        """Whether drafts would pay, judging by the tokens that have been read."""
+        running = self._pool.running
+        if len(running) > MAX_DRAFTING or any(len(s.tokens) - s.computed > 1 for s in running):
+            return False
+        return self.drafts.choose(list(running)) is not None
 
     def bearable_tokens(self, streams: list[Sequence]) -> int:
         """How many tokens of other work may come between two steps of these streams."""
@@ -149,11 +161,12 @@ class Shaper:
     def _allowed_s(self, step_s: float) -> float:
         return max(PREFILL_SHARE * step_s, self._limits.patience_s)
 
-    def charge(self, took_s: float | None) -> None:
-        """Notes that the batch last shaped was decoded."""
+    def note_launch(self) -> None:
+        """Of the batch last shaped."""
         self._streams_are_due = self._leaves_streams_out
-        if took_s:
-            self._measured = self._measured.corrected(self.work, took_s)
+
+    def learn(self, work: Work, took_s: float) -> None:
+        self._measured = self._measured.corrected(work, took_s)
 
     def _with_longer_runs(
         self, batch: _BatchBuilder, costs: Costs, others: list[Sequence]
@@ -193,32 +206,3 @@ def _is_stream(sequence: Sequence) -> bool:
 def _chunk_limit(sequence: Sequence) -> int:
     """The tokens that it has left to compute before its next checkpoint, or in all."""
     return min([len(sequence.tokens), *sequence.checkpoints[:1]]) - sequence.computed
-
-
-def _choose_drafts(
-    limits: Limits, pool: Pool, decoding: list[Sequence]
-) -> tuple[dict[Sequence, TokenArray], BatchShape] | None:
-    """The drafts that give the most tokens a second, and the shape of the batch with them.
-
-    It goes by the first estimate of costs, not a measured one, so that a lone request repeats.
-    """
-    if limits.forks != "anywhere" or len(decoding) > MAX_DRAFTING:
-        return None
-    guesses = {s: s.drafter.draft(s.tokens)[: s.growth_left] for s in decoding if s.output}
-    drafts = {s: ids for s, ids in guesses.items() if ids and s.drafter.hit_rate > MIN_HIT_RATE}
-    if not drafts:
-        return None
-    # A draft may evict cache, but is never worth a preemption.
-    room = min(limits.batch_outputs, limits.cells - pool.cells_held(decoding))
-    offers = []
-    for size in (0, *DRAFT_TOKENS):
-        shape, likely_tokens = BatchShape(), 0.0
-        for sequence in decoding:
-            count = 1 + min(size, len(drafts.get(sequence, ())))
-            shape = shape.plus(sequence.computed, count, count, sequence.computed)
-            likely_tokens += sum(sequence.drafter.hit_rate**ahead for ahead in range(count))
-        if not size or shape.tokens <= room:
-            seconds = limits.costs.seconds(limits.costs.work(shape, pool.ledger.used))
-            offers.append((seconds / likely_tokens * (MIN_GAIN if size else 1), size, shape))
-    _, size, shape = min(offers)
-    return {sequence: draft[:size] for sequence, draft in drafts.items()}, shape

@@ -1,8 +1,9 @@
-"""A step is plan, execute, commit. The core makes the plan, and the backend executes it."""
+"""A step's plan. The core makes it, and the backend launches it."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from slotwise.engine.core.costs import Work
 from slotwise.engine.core.sequence import Sequence, TokenArray
 
 
@@ -49,9 +50,11 @@ class StepPlan:
 
     operations: tuple[Operation, ...]
     runs: tuple[Run, ...]
-    # Whose each run is, and those among them whose run reaches their last token.
+    # Whose each run is.
     sequences: tuple[Sequence, ...]
-    sampling: tuple[Sequence, ...]
+    # What it is expected to cost, and whether any of its runs has a draft.
+    work: Work
+    has_drafts: bool
 
 
 class DecodeError(Exception):
