@@ -11,8 +11,9 @@ import pytest
 PAGE = (Path(__file__).parent.parent / "docs/tutorial.md").read_text().replace("-1.7B-", "-135M-")
 SHELL = re.findall(r"```sh\n(.*?)```", PAGE, re.DOTALL)
 LOAD, PROGRAM = re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)
+ROWS_MAY_FAIL = 'slotwise() { command slotwise "$@" || [ $? = 3 ]; }\n'
 WAYS = {
-    "shell": ["bash", "-ec", "".join(SHELL)],
+    "shell": ["bash", "-ec", ROWS_MAY_FAIL + "".join(SHELL)],
     "python": ["bash", "-ec", f'{SHELL[0]}"$0" -c "$1"', sys.executable, PROGRAM],
 }
 

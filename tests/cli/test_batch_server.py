@@ -117,3 +117,20 @@ def test_a_job_gives_way_outlives_restarts_and_stops_for_another_model(tiny_mode
     rows = read_rows(output)
     assert [row["prompt"] for row in rows] == [f"row {at}" for at in range(len(rows))]
     assert {(row["response"], row["error"]) for row in rows} == {("A" * 16, "")}
+
+
+def test_a_server_that_comes_back_too_small_stops_the_job_and_fails_no_row(tiny_model, tmp_path):
+    source, output = prompts(tmp_path, 5000), tmp_path / "out.jsonl"
+    with serving(tiny_model(), *SMALL[:-1], 64) as server:
+        flags = *SAY_A, "--max-tokens", 4, "-n", 8, "--server", server.url
+        job = start("batch", "m", source, "-o", output, *flags)
+        try:
+            wait_for_rows(job, output, 8)
+            server.process.kill()
+            server.process.wait()
+            with serving(tiny_model(), *SMALL, "--port", server.port):
+                done = finish(job)
+        finally:
+            job.kill()
+    assert done.returncode == 1 and "a quarter of the server's --max-queue" in done.stderr
+    assert {row["error"] for row in read_rows(output)} == {""}

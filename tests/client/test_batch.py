@@ -24,13 +24,14 @@ from tests.waiting import block_until
 # Token 65 is "A" in the tiny models.
 SAY_A = {"logit_bias": {65: 100}, "max_tokens": 2, "progress": False}
 ASK = SAY_A | {"prompt": "{{text}}"}
+WHOLE = {"prompt": "{{text}}", "choices": ["AA"], "progress": False}
 NEW = ["response", "finish_reason", "usage", "error"]
 
 
 def test_dicts_keep_their_own_values_and_steps_chain(blocking, tmp_path):
     odd = {"thing": object(), "price": Decimal("1.10"), "ids": np.arange(2), "tags": {"a", "b"}}
     rows = [{"text": "one \ud83d", "reasoning": "mine", 7: b"\xff"} | odd, {"usage": 1}]
-    drafts = blocking.batch(rows, output=tmp_path / "1.csv", output_column="draft", **ASK)
+    drafts = blocking.batch(rows, output=tmp_path / "1.csv", output_column="draft", **WHOLE)
     assert all(drafts[0][name] is value for name, value in rows[0].items())
     assert [row["draft"] for row in drafts] == ["AA", None]
     assert drafts[1]["input_usage"] == 1 and drafts[1]["error"].startswith("row 2: ")
@@ -38,7 +39,7 @@ def test_dicts_keep_their_own_values_and_steps_chain(blocking, tmp_path):
     judged = blocking.batch(
         drafts, prompt="{{draft}}", choices=["y", "n"], probabilities=True, output=tmp_path / "2"
     )
-    assert judged[0]["draft_finish_reason"] == "length" and judged[0]["finish_reason"] == "stop"
+    assert judged[0]["draft_finish_reason"] == judged[0]["finish_reason"] == "stop"
     assert sum(judged[0]["probabilities"].values()) == pytest.approx(1)
     assert "failed in an earlier job" in judged[1]["error"]
 
@@ -69,10 +70,10 @@ def test_a_polars_frame_gets_types_that_hold_every_row(blocking, tmp_path):
     pl = pytest.importorskip("polars")
     days = [datetime.date(2024, 1, 2)] * 121
     frame = pl.DataFrame({"text": [None] * 120 + ["one"], "day": days})
-    found = blocking.batch(frame, append_to="chat", output=tmp_path / "out.jsonl", **ASK)
+    found = blocking.batch(frame, append_to="chat", output=tmp_path / "out.jsonl", **WHOLE)
     assert found.select(frame.columns).equals(frame)
-    assert found["usage"][-1]["completion_tokens"] == 2
-    second = blocking.batch(found[-1:], append_to="chat", output=tmp_path / "2.jsonl", **ASK)
+    assert found["usage"][-1]["completion_tokens"] >= 2
+    second = blocking.batch(found[-1:], append_to="chat", output=tmp_path / "2.jsonl", **WHOLE)
     assert [turn["content"] for turn in second["chat"][0]] == ["one", "AA"] * 2
     kept = slotwise.select(found, "SELECT text, response FROM input WHERE error = ''")
     assert kept.equals(pl.DataFrame({"text": ["one"], "response": ["AA"]}))
@@ -211,7 +212,7 @@ async def test_a_mistake_is_named_and_writes_nothing(model, tmp_path, rows, keyw
 def test_a_chat_grows_in_a_column_of_another_letter_case(blocking, tmp_path):
     chat = [{"role": "user", "content": "hi"}, {"role": "assistant", "content": "ho"}]
     rows = [{"text": "more", "Messages": chat}]
-    (row,) = blocking.batch(rows, append_to="messages", output=tmp_path / "out.jsonl", **ASK)
+    (row,) = blocking.batch(rows, append_to="messages", output=tmp_path / "out.jsonl", **WHOLE)
     assert [turn["content"] for turn in row["Messages"]] == ["hi", "ho", "more", "AA"]
 
 

@@ -2,10 +2,13 @@
 
 import csv
 import json
+from itertools import product, takewhile
+from pathlib import Path
 
 import pytest
 from msgspec.structs import replace
 
+import slotwise
 from slotwise_protocol.errors import ErrorCode, SlotwiseError
 from slotwise_protocol.request import JsonSchema, ToolCall
 from tests.cli.command import read_rows
@@ -75,15 +78,15 @@ async def test_a_table_holds_a_chat_as_text(tmp_path):
     assert bench.asked == ['[{"']
 
 
-async def test_turns_come_out_in_one_form_that_datasets_loads(bench, tmp_path):
+async def test_earlier_turns_stay_as_they_were_and_datasets_loads_them(bench, tmp_path):
     datasets = pytest.importorskip("datasets")
     parts = [{"type": "text", "text": "a"}]
     odd = [{"role": "User", "content": parts, "name": None}, {"role": "assistant", "content": None}]
     chats = [odd, json.dumps(turns("a", "")), None, "no chat"]
     await bench.given([{"chat": chat} for chat in chats]).run(prompt="go", append_to="chat")
     loaded = datasets.Dataset.from_json(str(bench.output), cache_dir=str(tmp_path / "cache"))
-    whole = turns("a", "", "go", "GO")
-    assert list(loaded["chat"]) == [whole, whole, turns("go", "GO"), None]
+    new = turns("go", "GO")
+    assert list(loaded["chat"]) == [odd + new, turns("a", "") + new, new, "no chat"]
 
 
 async def test_a_turn_keeps_its_other_keys(bench):
@@ -93,35 +96,35 @@ async def test_a_turn_keeps_its_other_keys(bench):
 
 
 @pytest.mark.parametrize(
-    ("chat", "prompt", "cause", "is_kept"),
+    ("chat", "prompt", "cause"),
     [
-        (turns("a"), "{{q}}", "leave --prompt out", True),
-        (turns("a", "b"), None, "--prompt gives the next", True),
-        (turns("a", "b"), "{{blank}}", "the prompt is empty", True),
-        ("text", "{{q}}", "must be a list of messages", False),
-        ("[cut", "{{q}}", "must be a list of messages", False),
-        ([{"from": "human", "value": "a"}], "{{q}}", "each with a role and content", False),
-        ([{"role": "user"}], None, 'has no "content"', False),
+        (turns("a"), "{{q}}", "leave --prompt out"),
+        (turns("a", "b"), None, "--prompt gives the next"),
+        (turns("a", "b"), "{{blank}}", "the prompt is empty"),
+        ("text", "{{q}}", "must be a list of messages"),
+        ("[cut", "{{q}}", "must be a list of messages"),
+        ([{"from": "human", "value": "a"}], "{{q}}", "each with a role and content"),
+        ([{"role": "user"}], None, 'has no "content"'),
     ],
 )
-async def test_a_chat_that_cannot_go_on_fails_its_row(bench, chat, prompt, cause, is_kept):
+async def test_a_chat_that_cannot_go_on_fails_its_row(bench, chat, prompt, cause):
     good = {"prompt": "p", "q": "q", "blank": "b"}
     await bench.given([{"chat": chat, "q": "q", "blank": " "}, good]).run(
         prompt=prompt, append_to="chat"
     )
     assert cause in bench.column("error")[0] and not bench.column("error")[1]
-    assert bench.column("chat")[0] == (chat if is_kept else None)
+    assert bench.column("chat")[0] == chat
 
 
 async def test_a_failed_row_gains_its_turns_once_when_it_is_retried(bench, tmp_path):
     async def fail(text, options):
         if text == "x":
             raise SlotwiseError(ErrorCode.DECODE_FAILED, "planted")
-        return [said("cut", "length")]
+        return [said("Y")]
 
     bench.given([{"chat": turns("a", "b"), "q": q} for q in "xy"]).script = fail
     await bench.run(prompt="{{q}}", append_to="chat")
-    assert bench.column("chat") == [turns("a", "b"), turns("a", "b", "y", "cut")]
+    assert bench.column("chat") == [turns("a", "b"), turns("a", "b", "y", "Y")]
     later = shouting(tmp_path, "out.jsonl", "later.jsonl")
     await later.run(prompt="go", append_to="chat")
     assert later.column("chat")[0] == turns("a", "b") and "earlier" in later.column("error")[0]
@@ -156,3 +159,60 @@ async def test_json_and_tool_calls_join_the_chat_as_a_model_reads_them(bench, tm
 def test_a_column_or_a_flag_that_cannot_hold_a_chat_is_refused(bench, fields):
     with pytest.raises(SlotwiseError, match="--append-to"):
         bench.open(**{"append_to": "chat"} | fields)
+
+
+WHOLE = "FROM input WHERE error = '' AND finish_reason IN ('stop', 'tool_calls')"
+
+
+def test_the_manual_gives_that_filter():
+    assert (
+        WHOLE.removeprefix("FROM input ")
+        in (Path(__file__).parents[2] / "docs/batch.md").read_text()
+    )
+
+
+@pytest.mark.parametrize("between", ["jsonl", "csv", "parquet"])
+async def test_one_filter_keeps_the_rows_that_are_whole_in_every_job(tmp_path, between):
+    async def end_as_told(text, options):
+        calls = [ToolCall("c1", "f", "{}")] * (text == "tool_calls")
+        return [replace(said("!", text), tool_calls=calls)]
+
+    ends = list(product(["stop", "length", "repetition", "tool_calls"], repeat=2))
+    first = Bench(tmp_path, output=f"1.{between}").given({"a": a, "b": b} for a, b in ends)
+    second = Bench(tmp_path, first.output.name, "2.jsonl")
+    first.script = second.script = end_as_told
+    await first.run(prompt="{{a}}", output_column="chosen", append_to="chat")
+    await second.run(prompt="{{b}}", output_column="rejected", append_to="chat")
+    whole = ("stop", "tool_calls")
+    kept = slotwise.select(second.output, f"SELECT a, b {WHOLE}")
+    assert [(row["a"], row["b"]) for row in kept] == list(product(whole, whole))
+    for (a, b), chat in zip(ends, second.column("chat"), strict=True):
+        chat = json.loads(chat) if chat and isinstance(chat, str) else chat or []
+        assert [turn["content"] for turn in chat[::2]] == list(
+            takewhile(whole.__contains__, (a, b))
+        )
+
+
+async def test_a_higher_limit_mends_a_row_down_the_chain(tmp_path):
+    async def three_tokens(text, options):
+        limit = options.max_tokens if text == "long" else 3
+        return [said("abc"[:limit], "stop" if limit >= 3 else "length")]
+
+    first = Bench(tmp_path, output="1.jsonl").given([{"prompt": "short"}, {"prompt": "long"}])
+    first.script, second = three_tokens, shouting(tmp_path, "1.jsonl")
+    for limit, answers in (2, ["ABC", None]), (3, ["ABC", "ABC"]):
+        await first.run(max_tokens=limit)
+        await second.run(prompt="{{response}}", output_column="next")
+        assert second.column("next") == answers
+
+
+async def test_a_new_call_has_its_arguments_in_the_form_of_the_earlier_ones(bench):
+    async def call(text, options):
+        return [replace(said("", "tool_calls"), tool_calls=[ToolCall("c2", "f", '{"n": 6}')])]
+
+    calls = [{"type": "function", "function": {"name": "f", "arguments": {"n": 5}}}]
+    chat = [*turns("a"), {"role": "assistant", "tool_calls": calls}]
+    bench.given([{"chat": chat}]).script = call
+    await bench.run(prompt="again", append_to="chat")
+    *earlier, _, new = bench.column("chat")[0]
+    assert (earlier, new["tool_calls"][0]["function"]["arguments"]) == (chat, {"n": 6})

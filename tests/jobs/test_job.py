@@ -139,13 +139,6 @@ async def test_an_unusable_journal_is_replaced_only_when_asked(bench):
     assert await bench.run(overwrite=True) == whole
 
 
-async def test_two_runs_cannot_share_an_output(bench):
-    with bench.open():
-        with pytest.raises(SlotwiseError, match="another run"):
-            await bench.run(overwrite=True)
-        assert bench.output.exists()
-
-
 async def test_a_full_queue_waits_and_a_lost_runner_stops_the_job_but_fails_no_row(bench):
     async def script(text, options):
         if len(bench.asked) == 2:

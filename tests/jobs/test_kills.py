@@ -70,7 +70,7 @@ def kill_repeatedly(folder):
         process.start()
         process.join()
         assert process.exitcode == -9
-        assert whole.startswith(bench.output.read_bytes())
+        assert not bench.output.exists() or whole.startswith(bench.output.read_bytes())
 
 
 if __name__ == "__main__":

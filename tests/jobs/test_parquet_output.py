@@ -5,6 +5,7 @@ import duckdb
 import pytest
 
 from slotwise.data.parquet import write_parquet
+from slotwise.jobs.claim import folder_of
 from tests.jobs.bench import Bench
 
 
@@ -72,7 +73,7 @@ async def test_a_failed_conversion_keeps_the_old_file_and_the_new_rows(bench, mo
         patch.setattr(Path, "replace", lambda *_: 1 / 0)
         await bench.run()
     assert bench.output.read_bytes() == old
-    lines = Path(f"{bench.output}.jsonl").read_text().splitlines()
+    lines = (folder_of(bench.output) / "rows.jsonl").read_text().splitlines()
     assert [json.loads(line)["prompt"] for line in lines] == list("abc")
     await bench.run()
     assert (len(table(bench.output)), bench.asked) == (3, [])

@@ -39,8 +39,6 @@ async def test_a_job_on_shards_resumes_and_never_reads_its_own_rows(tmp_path):
         write_rows(tmp_path / f"{name}.jsonl", [{"prompt": name}])
     bench = Bench(tmp_path, "*.jsonl", "out.csv")
     await bench.run(limit=1)
-    waiting = tmp_path / "other.parquet.jsonl"
-    write_rows(waiting, [{"prompt": "unfinished"}]).with_suffix(".journal").touch()
     write_rows(tmp_path / "c.jsonl", [{"prompt": "c"}])
     await bench.run()
     assert bench.asked == ["b", "c"]

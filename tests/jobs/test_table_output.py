@@ -71,10 +71,10 @@ async def test_values_keep_their_kind_and_late_columns_their_place(tmp_path):
 async def test_a_cell_over_excels_limit_is_refused_and_its_row_kept(tmp_path):
     fits = await answered(tmp_path, "fits.xlsx", ["a" * 32_766])
     assert len(values(fits.output)[0]["prompt"]) == 32_767
-    with pytest.raises(OSError, match=r"32,767 .*row 2, column 'prompt'.*safe in .*out.xlsx.jsonl"):
+    with pytest.raises(OSError, match=r"32,767 .*row 2, column 'prompt'.*safe in .*rows.jsonl"):
         await answered(tmp_path, "out.xlsx", ["a", "😀" * 16_384])
     assert not (tmp_path / "out.xlsx").exists()
-    assert values(tmp_path / "out.xlsx.jsonl")[1]["response"] == "😀" * 16_384
+    assert values(tmp_path / ".out.xlsx.slotwise/rows.jsonl")[1]["response"] == "😀" * 16_384
 
 
 async def test_too_many_rows_for_a_sheet_are_refused_before_any_runs(tmp_path, monkeypatch):

@@ -64,7 +64,10 @@ async def _answer(request: web.Request, call: calls.JobCall) -> object:
         raise SlotwiseError(ErrorCode.MODEL_NOT_FOUND, message, "model")
     if (choices := _choices(question)) > most:
         cause = f"it asks for {choices:,} answers, and a job may queue {most:,}"
-        raise refusal("n", f"{cause}, a quarter of the server's --max-queue")
+        cause += ", a quarter of the server's --max-queue"
+        if isinstance(question, calls.Generate):  # so it is for every row, and the job stops
+            raise SlotwiseError(ErrorCode.UNAVAILABLE, f"-n: {cause}", "n")
+        raise refusal("n", cause)
 
     async def ask(supervisor: Supervisor) -> object:
         return await _ask(replace(client, supervisor=lambda: supervisor), question)

@@ -16,6 +16,14 @@ _WILDCARD = re.compile(r"[*?\[]")
 _JOBS_OWN = (".journal", ".journal-wal", ".journal-shm", ".part")
 _SHOWN_FILES = 3
 
+Stamp = tuple[int, int, int]
+
+
+def stamp_of(file: Path | int) -> Stamp:
+    """It changes when the file is written or replaced."""
+    found = os.stat(file)  # noqa: PTH116
+    return found.st_ino, found.st_size, found.st_mtime_ns
+
 
 def name_of(source: Path) -> str:
     if source == STDIN:
@@ -42,7 +50,7 @@ def local_files(source: Path) -> list[Path]:
         return [source]
     found = glob.glob(str(source.expanduser()), recursive=True)  # noqa: PTH207
     paths = map(Path, sorted(set(found), key=_in_counting_order))
-    if not (files := [path for path in paths if path.is_file() and not _is_a_jobs_own(path)]):
+    if not (files := [path for path in paths if path.is_file() and path.suffix not in _JOBS_OWN]):
         raise data_error(f"no file matches {source}")
     return files
 
@@ -55,13 +63,6 @@ def would_match(source: Path, path: Path) -> bool:
 
 def _is_on_hub(source: Path) -> bool:
     return source.parts[:1] == (_HUB,)
-
-
-def _is_a_jobs_own(path: Path) -> bool:
-    """A journal or a draft, or the rows that wait in out.parquet.jsonl to become out.parquet."""
-    if path.suffix == ".jsonl" and Path(path.stem).suffix:
-        return path.with_suffix(".journal").exists() or not path.stat().st_size
-    return path.suffix in _JOBS_OWN
 
 
 def _in_counting_order(name: str) -> tuple[list[str | int], str]:

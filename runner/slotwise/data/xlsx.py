@@ -13,6 +13,7 @@ from zipfile import BadZipFile
 import openpyxl
 from msgspec import Raw
 from openpyxl.cell import WriteOnlyCell
+from openpyxl.worksheet._writer import ALL_TEMP_FILES, WorksheetWriter
 
 from slotwise.data.cells import cell_rows, unescaped
 from slotwise.data.rows import Row, data_error
@@ -111,6 +112,7 @@ def write_xlsx(lines: Path, target: Path, types: Mapping[str, Shape] = {}) -> No
     book = openpyxl.Workbook(write_only=True)
     sheet = book.create_sheet("rows")
     sheet.freeze_panes = "A2"
+    _stage_beside(sheet, target)
     try:
         for position, cells in enumerate(cell_rows(lines, types)):
             if not position:
@@ -130,6 +132,13 @@ def write_xlsx(lines: Path, target: Path, types: Mapping[str, Shape] = {}) -> No
         sheet.close()  # or else openpyxl complains when it is collected
         raise
     book.save(target)
+
+
+def _stage_beside(sheet: Any, target: Path) -> None:
+    """openpyxl would keep the rows in the system's temporary folder, where a kill leaves them."""
+    ALL_TEMP_FILES.append(staged := f"{target}.xml")
+    sheet._writer = WorksheetWriter(sheet, staged)
+    sheet._writer.write_top()
 
 
 def check_rows(count: int) -> None:

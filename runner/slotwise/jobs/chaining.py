@@ -9,7 +9,9 @@ from slotwise.data.rows import Row
 
 FIELDS = ("choice", "reasoning", "tool_calls", "finish_reason", "usage", "error")
 _PASSED_ON = "failed in an earlier job: "
-_OUTCOME = ["finish_reason", "usage", "error"]
+_REASON = "finish_reason"
+_OUTCOME = [_REASON, "usage", "error"]
+_NOT_WHOLE = {b'"length"': "was cut off", b'"repetition"': "looped"}
 
 
 def earlier_error(row: Row) -> str | None:
@@ -21,6 +23,15 @@ def earlier_error(row: Row) -> str | None:
         return None
     where, _, cause = error.partition(": ")
     return _PASSED_ON + cause.removeprefix(_PASSED_ON) if where.startswith("row ") else None
+
+
+def earlier_cut(row: Row) -> str | None:
+    """Says so if an earlier job's answer in this row is not whole, though the row did not fail."""
+    for name, reason in row.columns.items():
+        is_ours = name.endswith(_REASON) and name.replace(_REASON, "error") in row.columns
+        if is_ours and (what := _NOT_WHOLE.get(bytes(reason))):
+            return f"{_PASSED_ON}its answer {what}. To use that as it is, drop `{name}`"
+    return None
 
 
 def own_columns(row: Row, taken: Collection[str]) -> dict[str, Raw]:

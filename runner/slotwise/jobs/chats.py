@@ -1,8 +1,11 @@
 """A chat in a row's column: how it is read, and the turns that --append-to adds to it."""
 
+import re
+from contextlib import suppress
 from typing import Any
 
 import msgspec
+from msgspec import Raw
 
 from slotwise.data.rows import Row
 from slotwise.jobs.errors import RowError
@@ -13,6 +16,8 @@ from slotwise_protocol.request import Message
 Turn = dict[str, Any]
 
 decode_value = msgspec.json.Decoder(float_hook=float).decode
+_decode_turns = msgspec.json.Decoder(list[Raw] | None).decode
+_OBJECT_ARGUMENTS = re.compile(rb'"arguments"\s*:\s*\{')
 
 
 def listed(value: object) -> list[Any] | None:
@@ -44,6 +49,24 @@ def read_turns(row: Row, column: str) -> list[Turn]:
         raise RowError("bad_column", cause) from None
     except SlotwiseError as error:
         raise RowError("bad_column", error.message) from None
+
+
+def stored_turns(row: Row, column: str) -> list[Raw]:
+    """The turns of a chat that `read_turns` has read, as the row has them."""
+    raw = row.columns_as([column]).get(column, b"null")
+    if bytes(raw).startswith(b'"'):  # a table's cell, which may spread over lines
+        raw = msgspec.json.format(decode_value(raw).encode() or b"null", indent=-1)
+    return _decode_turns(raw) or []
+
+
+def answered(turns: list[object], answer: Message) -> list[object]:
+    """The chat with its answer. If its calls have objects as arguments, so do the new ones."""
+    turn = as_turn(answer)
+    if answer.tool_calls and _OBJECT_ARGUMENTS.search(msgspec.json.encode(turns)):
+        for call in turn["tool_calls"]:
+            with suppress(msgspec.DecodeError):
+                call["function"]["arguments"] = decode_value(call["function"]["arguments"])
+    return [*turns, turn]
 
 
 def as_turn(message: Message) -> Turn:

@@ -97,11 +97,11 @@ class DedupedOutput(ConvertedOutput):
     def waiting_path(self) -> None:
         return None
 
-    def follows(self, journal: Journal) -> bool:
-        return self.is_published_by(journal)
-
     def extend(self, journal: Journal) -> None:
         pass
+
+    def settle(self, journal: Journal) -> None:
+        journal.replace()
 
     def publish(self, journal: Journal) -> None:
         self._journal, self._rows = journal, sum(1 for _ in journal.lines_after(0))

@@ -10,10 +10,11 @@ import anyio
 
 from slotwise.data.rows import Line, Row
 from slotwise.data.source import Source, as_source
+from slotwise.jobs import migration
 from slotwise.jobs.agenda import Agenda
 from slotwise.jobs.errors import job_error
 from slotwise.jobs.journal import Journal, State
-from slotwise.jobs.output import Output, Recorder, open_output
+from slotwise.jobs.output import Output, Recorder, check_finished, open_output
 from slotwise.jobs.spelling import spelled
 from slotwise.jobs.survey import survey
 from slotwise.jobs.task import CUT_MARK, LOOP_MARK, Answerer, Attempt, Result, Task, TextTask
@@ -69,14 +70,18 @@ class Job:
         self.task, self._retries, source = task, retries, as_source(source)
         with ExitStack() as stack:
             self.output = output = stack.enter_context(open_output(source.path, target))
+            if limit is None:  # or else a part is what was asked for
+                check_finished(source.path)
             self._journal = journal = None if overwrite else Journal.find(output.journal_path)
             if journal:
                 stack.callback(journal.close)
                 self._refuse_if(journal.state.kind != task.kind and "it is another kind of job")
                 self._refuse_if(*task.resume(journal.state.settings))
+                migration.remove_waiting_rows(output, journal)
             elif not overwrite:
                 output.check_unused()
-            self._state = state = journal.state if journal else State(task.kind, "", "")
+            new = State(task.kind, "", "", reading=migration.READING)
+            self._state = state = journal.state if journal else new
             self._round = state.round + (state.round_retries != retries)
             self._agenda = stack.enter_context(closing(Agenda()))
             with closing(source.read(task.wanted_columns)) as unread:

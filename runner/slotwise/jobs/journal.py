@@ -6,7 +6,7 @@ A new result for a row waits in `replacements` until the output has given up the
 
 import sqlite3
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -53,6 +53,8 @@ class State(msgspec.Struct):
     round_retries: int | None = None  # None once the round is complete
     # The digests of the last files written at once, each with that of what it was made from.
     published: dict[str, str] = {}
+    # How the input's rows were read when the job began. See migration.py.
+    reading: int = 1
 
 
 class JournalEntry(NamedTuple):
@@ -146,17 +148,29 @@ class Journal:
                 return
             yield lines
 
-    def bytes_before(self, position: int) -> int:
-        return self._number("SELECT sum(length(lines)) FROM rows WHERE position < ?", position)
-
     def last_position(self) -> int:
         return self._number("SELECT max(position) FROM rows")
 
     def close(self) -> None:
         self._database.close()
 
-    def _number(self, query: str, *values: int) -> int:
-        return self._database.execute(query, values).fetchone()[0] or 0
+    def _number(self, query: str) -> int:
+        return self._database.execute(query).fetchone()[0] or 0
+
+
+def is_unfinished(path: Path) -> bool:
+    """Whether this is the journal of a job that runs, or was stopped. It takes no lock."""
+    if not path.is_file():
+        return False
+    with (
+        suppress(sqlite3.DatabaseError),  # someone else's file
+        closing(sqlite3.connect(f"{path.as_uri()}?immutable=1", uri=True)) as database,
+    ):
+        # A commit that is under way leaves the file's size at odds with its header.
+        database.execute("PRAGMA writable_schema = ON")
+        query = "SELECT 1 FROM job WHERE json_extract(state, '$.round_retries') IS NOT NULL"
+        return bool(database.execute(query).fetchall())
+    return False
 
 
 @contextmanager

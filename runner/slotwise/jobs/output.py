@@ -1,7 +1,7 @@
 """The output file. As JSONL it is a prefix of the journal's lines, which is all its state."""
 
-import fcntl
 import os
+import re
 import shutil
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from contextlib import asynccontextmanager, closing, contextmanager, suppress
@@ -14,45 +14,37 @@ import anyio
 from slotwise.data.formats import writer_for
 from slotwise.data.rows import counted
 from slotwise.data.shapes import Shape
-from slotwise.data.shards import STDIN, local_files, would_match
+from slotwise.data.shards import STDIN, Stamp, local_files, stamp_of, would_match
+from slotwise.jobs.claim import Claim, folder_of
 from slotwise.jobs.errors import job_error, occupied
-from slotwise.jobs.journal import Journal
+from slotwise.jobs.journal import Journal, is_unfinished
 from slotwise.jobs.spelling import spelled
 from slotwise.jobs.task import Attempt, Result
 from slotwise_protocol.errors import SlotwiseError
 
 SAVE_EVERY_S = 0.2
 MAX_UNSAVED = 1024
-_NOT_WRITTEN = {".xls", ".xlsm", ".xlsb", ".ods", ".gz", ".zst"}
+_NOT_WRITTEN = {".xls", ".xlsm", ".xlsb", ".ods", ".gz", ".bz2", ".xz", ".zst"}
+# A shell may have pointed one of these at a file, which then looks regular.
+_STREAM = re.compile(r"-|/dev/(std(in|out|err)|fd/\d+)|/proc/.*")
 
 
 class Output:
     """Holds the file's lock. Until `clear` or `extend`, opening and closing leave no trace."""
 
-    def __init__(self, path: Path, lines_path: Path | None = None) -> None:
+    def __init__(self, path: Path) -> None:
         self.path = path
-        self.lines_path = lines_path or path
-        self._target = Path(os.path.realpath(path))
-        self.journal_path = Path(f"{self._target}.journal")
-        self._provisional = not self.lines_path.exists()
+        self.lines_path = self._target = Path(os.path.realpath(path))
+        self.journal_path = journal_path_of(path)
+        self.claim = Claim(path)
         # What is in the file. An input row gives a line for each of its answers.
         self._rows = self._line_count = self._offset = 0
-        self._descriptor = os.open(self.lines_path, os.O_RDWR | os.O_CREAT, 0o666)
-        try:
-            fcntl.flock(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            os.close(self._descriptor)
-            raise job_error(f"another run is writing {path}") from None
-
-    @property
-    def files(self) -> list[Path]:
-        """All that a run may replace, but for the journal."""
-        return [self.lines_path]
+        self._stamp: Stamp | None = None  # of the file, as it was last read or written here
 
     @property
     def waiting_path(self) -> Path | None:
         """Where finished rows can be read until the job is complete, if not in the output."""
-        return None if self.lines_path == self.path else self.lines_path
+        return None
 
     @property
     def input_rows(self) -> int:
@@ -64,58 +56,57 @@ class Output:
 
     def check_unused(self) -> None:
         """For an output that has no journal."""
-        for path in self.files:
-            if path.exists() and path.stat().st_size:
-                raise occupied(f"{path} exists and is not this job's")
+        if self.path.exists() and self.path.stat().st_size:
+            raise occupied(f"{self.path} exists and is not this job's")
 
     def follows(self, journal: Journal) -> bool:
         """Whether the file holds only the journal's rows. `extend` starts at the first torn one."""
-        offset, size = 0, os.fstat(self._descriptor).st_size
-        for lines in journal.lines_after(0):
-            if offset >= size:
-                break
-            found = os.pread(self._descriptor, len(lines), offset)
-            if found == lines and offset == self._offset:
-                self._rows += 1
-                self._line_count += lines.count(b"\n")
-                self._offset += len(lines)
-            # A power cut leaves zeros for any page that had not reached the disk.
-            elif found != lines and any(
-                a not in (0, b) for a, b in zip(found, lines, strict=False)
-            ):
-                return False
-            offset += len(lines)
-        return offset >= size
+        if not self.lines_path.exists():
+            return True
+        with self.lines_path.open("rb") as file:
+            self._stamp, offset = stamp_of(file.fileno()), 0
+            for lines in journal.lines_after(0):
+                if not (found := file.read(len(lines))):
+                    break
+                if found == lines and offset == self._offset:
+                    self._count(lines)
+                # A power cut leaves zeros for any page that had not reached the disk.
+                elif found != lines and any(
+                    a not in (0, b) for a, b in zip(found, lines, strict=False)
+                ):
+                    return False
+                offset += len(lines)
+            return not file.read(1)
 
     def extend(self, journal: Journal) -> None:
-        self._provisional = False
-        for lines in journal.lines_after(self._rows):
-            written = 0
-            try:
-                while written < len(lines):
-                    written += os.pwrite(self._descriptor, lines[written:], self._offset + written)
-            except OSError as error:
-                os.ftruncate(self._descriptor, self._offset)  # readers get whole lines
-                raise OSError(error.errno, error.strerror, str(self.lines_path)) from None
-            self._rows += 1
-            self._line_count += lines.count(b"\n")
-            self._offset += written
+        with self._opened() as descriptor:
+            for lines in journal.lines_after(self._rows):
+                written = 0
+                try:
+                    while written < len(lines):
+                        written += os.pwrite(descriptor, lines[written:], self._offset + written)
+                except OSError as error:
+                    os.ftruncate(descriptor, self._offset)  # readers get whole lines
+                    raise OSError(error.errno, error.strerror, str(self.path)) from None
+                self._count(lines)
 
     def settle(self, journal: Journal) -> None:
         """Brings in the rows that were replaced, and puts the file on the disk."""
         if position := journal.first_replaced():
             # The old lines must be off the disk before the journal forgets them.
             if position <= self._rows:
-                self._rows, self._offset = position - 1, journal.bytes_before(position)
-                before = islice(journal.lines_after(0), self._rows)
-                self._line_count = sum(lines.count(b"\n") for lines in before)
+                self._rows = self._line_count = self._offset = 0
+                for lines in islice(journal.lines_after(0), position - 1):
+                    self._count(lines)
             self._cut()
             journal.replace()
         self.extend(journal)
-        os.fsync(self._descriptor)
+        with self._opened() as descriptor:
+            os.fsync(descriptor)
 
     def publish(self, journal: Journal) -> None:
-        """Called once every row is in. Lines need nothing more."""
+        """Called once every row is in."""
+        self.settle(journal)
 
     def state(self) -> str:
         """How far `publish` has come, for another thread to show."""
@@ -147,38 +138,53 @@ class Output:
         with suppress(FileNotFoundError):
             shutil.copymode(self._target, draft)
         draft.replace(self._target)
-        self._provisional = self.lines_path != self.path
         sync_path(self._target.parent)
 
     def clear(self) -> None:
-        self._provisional = False
         self._cut()
 
     def close(self) -> None:
-        if self._provisional:
-            self.lines_path.resolve().unlink(missing_ok=True)
-        os.close(self._descriptor)
+        self.claim.close()
+
+    @contextmanager
+    def _opened(self) -> Iterator[int]:
+        """A file that something else has changed, as an editor does when it saves, begins anew."""
+        descriptor = os.open(self.lines_path, os.O_WRONLY | os.O_CREAT, 0o666)
+        try:
+            if stamp_of(descriptor) != self._stamp:
+                self._rows = self._line_count = self._offset = 0
+                os.ftruncate(descriptor, 0)
+            yield descriptor
+        finally:
+            self._stamp = stamp_of(descriptor)
+            os.close(descriptor)
+
+    def _count(self, lines: bytes) -> None:
+        self._rows += 1
+        self._line_count += lines.count(b"\n")
+        self._offset += len(lines)
 
     def _cut(self) -> None:
-        os.ftruncate(self._descriptor, self._offset)
-        os.fsync(self._descriptor)
+        with self._opened() as descriptor:
+            os.ftruncate(descriptor, self._offset)
+            os.fsync(descriptor)
 
 
 class ConvertedOutput(Output):
-    """A format that cannot grow. The rows gather as JSONL beside it, and are converted at the end.
+    """A format that cannot grow. The rows gather as JSONL, and are converted at the end.
 
     A table cannot either, as a late row may bring a new column.
     """
 
     def __init__(self, path: Path, types: Mapping[str, Shape] = {}) -> None:
         """`types` are those of the columns that the job adds, where their values do not tell."""
-        target = os.path.realpath(path)
-        super().__init__(path, Path(f"{target}.jsonl"))
-        self._types, self._draft = types, Path(f"{target}.part")
+        super().__init__(path)
+        self.lines_path = self.claim.waiting_rows
+        self._types, self._draft = types, self.claim.folder / "draft"
 
     @property
-    def files(self) -> list[Path]:
-        return [self.path, self.lines_path, self._draft]
+    def waiting_path(self) -> Path | None:
+        return self.lines_path
 
     def check_room(self, rows: int) -> None:
         if self.path.suffix.lower() == ".xlsx":
@@ -187,16 +193,14 @@ class ConvertedOutput(Output):
             check_rows(rows)
 
     def follows(self, journal: Journal) -> bool:
-        return super().follows(journal) and self.is_published_by(journal)
+        return self.is_published_by(journal)
 
     def publish(self, journal: Journal) -> None:
+        super().publish(journal)
         if self.made_from(journal) != (origin := self._origin(journal)):
-            try:
-                self._write_draft(journal)
-                self.replace(journal, self._draft, origin)
-            finally:
-                self._draft.unlink(missing_ok=True)
-        self._provisional = True  # the lines have served
+            self._write_draft(journal)
+            self.replace(journal, self._draft, origin)
+        self.lines_path.unlink(missing_ok=True)
 
     def clear(self) -> None:
         super().clear()
@@ -225,8 +229,8 @@ def open_output(
     source: Path | None, target: Path, kind: Callable[[Path], Output] | None = None
 ) -> Iterator[Output]:
     """Refuses a target that cannot be written, or only at the cost of the `source` file."""
-    if target == Path("-") or (target.exists() and not target.is_file()):
-        raise job_error(f"the output must be a regular file, and {target} is not")
+    if _STREAM.fullmatch(str(target)) or (target.exists() and not target.is_file()):
+        raise job_error(f"the output must be a regular file with a journal beside it, not {target}")
     if target.parts[0] == "hf:":
         raise job_error("the output must be a file on this machine; `hf upload` can publish it")
     if (suffix := target.suffix.lower()) in _NOT_WRITTEN:
@@ -237,13 +241,28 @@ def open_output(
     read = [path.stat() for path in local_files(source)] if source else []
     read += [os.fstat(0)] if source == STDIN else []
     kind = kind or (ConvertedOutput if writer_for(target) else Output)
-    with closing(kind(target)) as output:
-        for path in (*output.files, output.journal_path):
-            if path.exists() and any(os.path.samestat(path.stat(), each) for each in read):
+    for path in (target, journal_path_of(target), *folder_of(target).glob("*")):
+        with suppress(FileNotFoundError):
+            if any(os.path.samestat(path.stat(), each) for each in read):
                 raise job_error(f"writing {path} would destroy the input; {elsewhere}")
-        if not os.access(output.journal_path.parent, os.W_OK):
-            raise job_error(f"cannot write the journal {output.journal_path}: permission denied")
+    if target.exists() and not os.access(target, os.W_OK):
+        raise job_error(f"cannot write {target}: permission denied")
+    with closing(kind(target)) as output:
         yield output
+
+
+def check_finished(source: Path | None) -> None:
+    """Refuses to take a part of a job's rows for all of them."""
+    for path in local_files(source) if source else ():
+        if is_unfinished(journal := journal_path_of(path)):
+            raise job_error(
+                f"the job that writes {path} has not finished, so rows are missing. Let it end, or "
+                f"run it again. If you mean to use a part, copy the file, or delete {journal.name}"
+            )
+
+
+def journal_path_of(output: Path) -> Path:
+    return Path(f"{os.path.realpath(output)}.journal")
 
 
 def digest_of(path: Path) -> str:

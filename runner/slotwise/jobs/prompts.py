@@ -9,8 +9,16 @@ from typing import Any, cast
 import msgspec
 
 from slotwise.data.rows import Row
-from slotwise.jobs.chaining import earlier_error
-from slotwise.jobs.chats import Turn, as_turn, decode_value, listed, read_turns, without_nulls
+from slotwise.jobs.chaining import earlier_cut, earlier_error
+from slotwise.jobs.chats import (
+    Turn,
+    as_turn,
+    decode_value,
+    listed,
+    read_turns,
+    stored_turns,
+    without_nulls,
+)
 from slotwise.jobs.errors import RowError, job_error
 from slotwise.jobs.recipe import Recipe
 from slotwise.jobs.spelling import spelled
@@ -56,26 +64,28 @@ class RowPrompter:
     def __call__(self, row: Row) -> RowPrompt:
         return self.with_turns(row)[0]
 
-    def with_turns(self, row: Row) -> tuple[RowPrompt, list[Turn]]:
+    def with_turns(self, row: Row) -> tuple[RowPrompt, list[object]]:
         """Under --append-to, also the chat that is to be answered, as the output will hold it."""
         if row.broken:
             raise RowError("broken_row", row.broken)
-        if error := earlier_error(row):
+        if error := earlier_error(row) or earlier_cut(row):
             raise RowError("failed_earlier", error)
         try:
-            turns = self._turns(row, column) if (column := self._recipe.append_to) else []
+            column = self._recipe.append_to
+            turns, stored = self._turns(row, column) if column else ([], [])
             given = _own_chat(turns) if turns else self._given(row)
             if self._is_constant and self._recipe.version > 1:
                 self._check_no_chat(row)
             prompt = self._shaped(row, given)
             if (self._template and not turns) or self._recipe.version == 1:
-                return prompt, turns
-            return _with_own_fields(row, prompt), turns
+                return prompt, stored
+            return _with_own_fields(row, prompt), stored
         except (msgspec.DecodeError, RecursionError) as error:
             raise RowError("bad_column", f"a value cannot be read: {error}") from None
 
-    def _turns(self, row: Row, column: str) -> list[Turn]:
-        turns = read_turns(row, column)
+    def _turns(self, row: Row, column: str) -> tuple[list[Turn], list[object]]:
+        """The chat in one form, and with the row's own turns as they were."""
+        turns, stored = read_turns(row, column), list[object](stored_turns(row, column))
         last_role = turns[-1]["role"] if turns else None
         if self._template and last_role == "user":
             mend = f"leave {spelled('--prompt')} out to answer it"
@@ -92,9 +102,11 @@ class RowPrompter:
             if given.messages[-1].is_continued:
                 raise RowError("bad_column", "the row's chat does not end with a turn to answer")
             turns += map(as_turn, given.messages)
+            stored += turns[len(stored) :]
         if self._system and turns[0]["role"] != "system":
             turns.insert(0, as_turn(Message("system", self._system.render(row))))
-        return turns
+            stored.insert(0, turns[0])
+        return turns, stored
 
     def _given(self, row: Row) -> str | Chat:
         return self._template.render(row) if self._template else _own_prompt(row)

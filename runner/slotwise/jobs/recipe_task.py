@@ -2,7 +2,6 @@
 
 import secrets
 from collections.abc import Awaitable, Callable, Collection
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +10,7 @@ from msgspec.structs import replace
 
 from slotwise.data.rows import Row, as_named_in, decode_columns, excerpt, json_line
 from slotwise.jobs.chaining import FIELDS, own_columns
-from slotwise.jobs.chats import Turn, as_turn, read_turns
+from slotwise.jobs.chats import answered
 from slotwise.jobs.errors import RowError, job_error
 from slotwise.jobs.prompts import RowPrompt, RowPrompter
 from slotwise.jobs.recipe import Recipe
@@ -140,7 +139,7 @@ class _Outcome:
     tool_calls: list[dict[str, Any]] | None = None
     probabilities: dict[str, float] | None = None
     # Under --append-to, the chat with its answer.
-    chat: list[Turn] | None = None
+    chat: list[object] | None = None
 
 
 class RecipeAnswerer:
@@ -221,7 +220,7 @@ class RecipeAnswerer:
         return not line or _failed(line) or self._task.can_improve(line)
 
     def _outcome(
-        self, answer: RequestOutput, choice: CompletionOutput, has_tools: bool, turns: list[Turn]
+        self, answer: RequestOutput, choice: CompletionOutput, has_tools: bool, turns: list[object]
     ) -> _Outcome:
         usage = {
             "prompt_tokens": answer.prompt_tokens,
@@ -237,9 +236,9 @@ class RecipeAnswerer:
             outcome.response = self._response(choice)
         except RowError as error:
             outcome.error = error
-        if turns and not outcome.error:
+        if turns and not outcome.error and choice.finish_reason in ("stop", "tool_calls"):
             said = Message("assistant", choice.text, tool_calls=choice.tool_calls)
-            outcome.chat = [*turns, as_turn(said)]
+            outcome.chat = answered(turns, said)
         return outcome
 
     def _response(self, choice: CompletionOutput) -> object:
@@ -281,15 +280,10 @@ class RecipeAnswerer:
         }
         own: dict[str, Any] = own_columns(row, fields)
         if column := self._recipe.append_to:
-            own[as_named_in(row.columns, column)] = outcome.chat or _chat_as_it_was(row, column)
+            # An answer that is not whole adds no turn, so a chat holds only whole exchanges.
+            name = as_named_in(row.columns, column)
+            own[name] = outcome.chat or own.get(name)
         return json_line(own | fields)
-
-
-def _chat_as_it_was(row: Row, column: str) -> list[Turn] | None:
-    """A failed row gains no turn, so that its chat does not end in half an exchange."""
-    with suppress(RowError):
-        return read_turns(row, column) or None
-    return None
 
 
 def _failed(line: bytes) -> bool:

@@ -108,9 +108,6 @@ class ServedModel:
         self._turns = asyncio.Semaphore(min(width, self._description.max_choices))
 
     async def generate(self, prompt: Prompt, options: Options) -> RequestOutput:
-        if options.n > (most := self._description.max_choices):  # so it is for every row
-            message = f"-n: a job may queue {most:,} answers, a quarter of the server's --max-queue"
-            raise SlotwiseError(ErrorCode.UNAVAILABLE, message)
         return await self._ask(calls.Generate(prompt, options), RequestOutput)
 
     async def embed(self, text: Text | Tokens, **fields: Any) -> Embedded:
@@ -182,7 +179,7 @@ async def _post(host: ServerHost, session: aiohttp.ClientSession, call: bytes, k
     if not reply.problem:
         return cast(T, reply.value)
     failure = SlotwiseError.of(reply.problem)
-    if failure.code in _AWAY_CODES:
+    if failure.code in _AWAY_CODES and not failure.field:
         raise _AwayError(failure.message)
     if reply.status != error_status(failure):
         raise HttpError(reply.status, failure.message)
