@@ -2,7 +2,7 @@
 
 In each, a weight is `scale * (quant - zero) - minimum`, and a group of 32 or 16 weights shares a
 scale and a minimum. A format says how ggml lays out a block, and how to get these out of it.
-`read` gives one number of many blocks at once: as a vector for a CPU, or as numpy's array for a GPU.
+`read` gives one number of many blocks at once: a vector for a CPU, or a numpy array for a GPU.
 """
 
 from collections.abc import Callable

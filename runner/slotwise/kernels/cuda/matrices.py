@@ -22,7 +22,7 @@ from typing import Any
 import numpy as np
 import triton.language as tl
 from numpy.typing import NDArray
-from triton import cdiv
+from triton import cdiv, knobs
 
 from slotwise.kernels.cuda.device import Array, Device, Launch, jit
 from slotwise.kernels.formats import FORMATS, MXFP4, Format
@@ -34,9 +34,12 @@ PANEL_ROWS, RECORD_COLUMNS = 16, 64
 _QUANTIZED = {**FORMATS, MXFP4.name: MXFP4}
 TAKEN = frozenset({"F32", "F16", "BF16", *_QUANTIZED})
 # A matrix whose largest weight is outside this range is scaled to the middle of it.
-_LEAST_PEAK, _MOST_PEAK = 2.0**-8, 2.0**15
+_LEAST_PEAK, _MOST_PEAK = 2.0**-8, 2.0**10
+# Scales are held larger by this, as no F16 is large enough to bring a quant to its true size.
+_SCALE_GAIN = tl.constexpr(512.0)
 # For one thread to repack at a time. With fewer, the threads would mostly wait for the GIL.
 _CHUNK_WEIGHTS = 1 << 21
+_INTERPRETED = tl.constexpr(knobs.runtime.interpret)
 
 
 @dataclass(frozen=True, slots=True)
@@ -213,13 +216,13 @@ def read_weights(
         pairs = _read_plane(record, mask, 8 if BITS == 8 else 4)
         if BITS % 4 > 0:
             pairs |= _read_plane(record + 128, mask, BITS % 4) << 4
+        # Conversions are slow, so a quant's bits are taken for an F16. That is the quant times
+        # 2**-24, or times 2**-14 for a float with its sign and exponent in an F16's places.
         if FLOATING:
-            # With its sign at the top and its exponent at the bottom of an F16's, it is too small
-            # by the difference of their biases.
-            values = _split((pairs << 12 | pairs << 9) & ~0x71FF71FF) * 16384.0
+            values = _split((pairs << 12 | pairs << 9) & ~0x71FF71FF) * (2.0**14 / _SCALE_GAIN)
         else:
-            # The F16 0x6400 is 1024, and its last bit counts 1. This is faster than a conversion.
-            values = _split(pairs | 0x64006400) - (1024.0 + ZERO)
+            times = tl.full((1,), 2.0**24 / _SCALE_GAIN, tl.float16)
+            values = tl.fma(_split(pairs), times, tl.full((1,), -ZERO / _SCALE_GAIN, tl.float16))
         scales = _read_groups(record + 32 * BITS, mask, GROUPS)
         if MINIMUMS:
             negated = _read_groups(record + 32 * BITS + 8 * GROUPS, mask, GROUPS)
@@ -262,7 +265,15 @@ def _read_groups(start: tl.tensor, mask: tl.tensor, GROUPS: tl.constexpr) -> tl.
 @jit
 def _split(words: tl.tensor) -> tl.tensor:
     """Each word as two F16, along a new last dimension."""
-    return tl.join(words.to(tl.int16), (words >> 16).to(tl.int16)).to(tl.float16, bitcast=True)
+    if _INTERPRETED:
+        low, high = words.to(tl.int16), (words >> 16).to(tl.int16)
+    else:
+        # Unlike a shift, this lets the assembler see that the halves can stay where they are.
+        code: tl.constexpr = "mov.b32 {$0, $1}, $2;"
+        low, high = tl.inline_asm_elementwise(
+            code, "=h,=h,r", [words], (tl.int16, tl.int16), True, 1
+        )
+    return tl.join(low, high).to(tl.float16, bitcast=True)
 
 
 @cache
@@ -326,12 +337,12 @@ def _records(layout: Layout, rows: Bytes, gain: float) -> tuple[NDArray[Any], fl
         planes.append(_plane(quants >> 4, kind.bits % 4))
 
     peak = 0.0
-    for part, sign, most in (kind.scale, 1, 2**kind.bits), (kind.minimum, -1, 1):
+    for part, factor, most in (kind.scale, _SCALE_GAIN.value, 2**kind.bits), (kind.minimum, -1, 1):
         if part:
             groups = range(kind.block_weights // kind.group_weights)
             values = np.stack([part(read, group) for group in groups], axis=-1)
             peak += most * float(np.abs(values).max())
-            halves = (values * (sign / gain)).astype(np.float16).view(np.uint16)
+            halves = (values * (factor / gain)).astype(np.float16).view(np.uint16)
             halves = by_record(halves, RECORD_COLUMNS // kind.group_weights)
             planes.append(halves.transpose(0, 1, 3, 4, 2).reshape(len(quants), -1))
     return np.concatenate(planes, axis=1), peak

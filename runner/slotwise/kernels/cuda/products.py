@@ -48,6 +48,8 @@ class Tile(NamedTuple):
     stages: int
     # Whether it reads the F16 copy of quantized weights.
     halves: bool = False
+    # See `_reordered`.
+    reordered: bool = False
 
 
 def launch(product: Product, tile: Tile) -> Launch:
@@ -67,7 +69,7 @@ def launch(product: Product, tile: Tile) -> Launch:
         *(weights, inputs, scales if isinstance(scales, Array) else None, out, count),
         *(loads, choices, sharing, gain, layout.outputs, layout.panels, weights.shape[1]),
         *(layout.columns, segment, loads.shape[0] if loads else 0, layout.glu, GLU_SCALE),
-        *(tile.tokens, tile.rows, tile.columns, *form),
+        *(tile.tokens, tile.rows, tile.columns, tile.reordered and form[0] < 16, *form),
     )
     # Programs that run at the same time then share their weights, which are read from memory once.
     grid = token_tiles, cdiv(layout.rows, tile.rows), layout.segments
@@ -96,6 +98,7 @@ def multiply(
     TOKENS: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
+    REORDERED: tl.constexpr,
     BITS: tl.constexpr,
     GROUPS: tl.constexpr,
     ZERO: tl.constexpr,
@@ -133,6 +136,8 @@ def multiply(
             column = first + tl.arange(0, COLUMNS)[None, :]
             mask = live[:, None] & (column < last)
             right = tl.load(inputs + source[:, None] * columns + column, mask, 0.0)
+            if REORDERED:
+                left, right = _reordered(left), _reordered(right)
             sums = tl.dot(left, tl.trans(right), sums)
         if scales is None:
             sums *= gain
@@ -157,6 +162,17 @@ def _place_among_experts(
     expert = tl.sum(earlier.to(tl.int32))
     start = tile * TOKENS + tl.sum(tl.where(earlier, load - tiles * TOKENS, 0))
     return expert, start, tl.sum(tl.where(index <= expert, load, 0))
+
+
+@jit
+def _reordered(operand: tl.tensor) -> tl.tensor:
+    """Undoes a choice of Triton's, at no cost.
+
+    Where each warp multiplies by itself, and an operand was unpacked, Triton sums every other pair
+    of 32 columns and then the rest. After this, those are the first 16 columns and the second 16.
+    """
+    pairs = tl.reshape(operand, (operand.shape[0], operand.shape[1] // 32, 2, 8, 2))
+    return tl.reshape(tl.permute(pairs, (0, 1, 3, 2, 4)), operand.shape)
 
 
 @jit
