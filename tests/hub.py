@@ -71,7 +71,7 @@ class _Handler(BaseHTTPRequestHandler):
         logged_in = self.headers["Authorization"] == f"Bearer {TOKEN}"
         if not repo or (repo.access == "private" and not logged_in):
             self.reply(401, {"X-Error-Code": "RepoNotFound"})
-        elif rest == [""]:
+        elif rest in ([""], ["revision", repo.revision, ""]):
             siblings = [{"rfilename": file} for file in repo.files]
             info = {"id": repo.name, "sha": repo.revision, "siblings": siblings}
             self.reply(200, {}, json.dumps(info).encode())

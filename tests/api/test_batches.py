@@ -205,6 +205,19 @@ def test_a_batch_that_0_1_0_left_half_done_is_finished(client, data):
     assert client.files.content(batch.input_file_id).content == (work / "input.jsonl").read_bytes()
 
 
+def test_what_0_1_0_stored_goes_to_the_first_key_that_opens_it(tmp_path):
+    shutil.copytree(Path(__file__).parents[1] / "data/0.1.0/store", tmp_path, dirs_exist_ok=True)
+
+    def seen(key):
+        store = Store(tmp_path, key)
+        return [len(list(store.records(kind, None, True))) for kind in (File, Batch)]
+
+    assert seen(None) == seen("first") == [1, 1]
+    assert seen("second") == seen(None) == [0, 0]
+    (tmp_path / "v1/heir").unlink()
+    assert (seen("second"), seen("first")) == ([1, 1], [0, 0])
+
+
 def test_a_key_sees_only_what_was_stored_under_it(tmp_path):
     stores = [Store(tmp_path, key) for key in ("one", "two", None)]
     for store in stores:

@@ -98,9 +98,8 @@ def test_converts_again_only_when_the_model_changed(hub):
     assert len(installed()) == 1
 
 
-@pytest.mark.parametrize("files", [MODEL, llama_repo()], ids=["gguf", "converted"])
-def test_pulling_repairs_a_damaged_file(hub, files):
-    hub.publish("org/m", files)
+def test_pulling_repairs_a_damaged_download(hub):
+    hub.publish("org/m", MODEL)
     path = get("org/m")
     whole = path.read_bytes()
     path.write_bytes(whole[:-40])

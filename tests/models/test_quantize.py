@@ -30,7 +30,7 @@ def test_a_repo_is_quantized_and_nothing_large_is_left(hub, tmp_path):
     header = check_model(path)
     assert {tensor.type for tensor in header.tensors} == {"F32", "Q4_K", "Q6_K"}
     assert header.metadata["general.name"] == "m"
-    assert stored(tmp_path) == ["m-Q4_K_M.gguf", "m-Q4_K_M.lock"]
+    assert stored(tmp_path) == ["m-Q4_K_M.gguf", "m-Q4_K_M.lock", "m-Q4_K_M.slotwise.json"]
     assert len({done for what, done, _ in reports if what == "Quantizing m to Q4_K_M"}) > 5
     assert [model.name for model in installed()] == ["org/m:Q4_K_M"]
     assert find("org/m") is None

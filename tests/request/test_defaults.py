@@ -6,16 +6,19 @@ from contextlib import closing
 import pytest
 
 import slotwise
+from slotwise.api.catalog import Catalog
 from slotwise.jobs.batch_lines import LinesTask
 from slotwise.jobs.journal import Journal
 from slotwise.jobs.recipe import Recipe
 from slotwise.jobs.recipe_task import RecipeTask
+from slotwise.models.installed import as_installed, find
 from slotwise.request.defaults import OLLAMA, ModelDefaults, ollama_options
 from slotwise.request.options import merge_options
 from slotwise.request.prompts import build_prompt
 from slotwise_protocol.errors import ErrorCode, SlotwiseError
 from slotwise_protocol.request import Chat, Message, Options, Text
 from tests.cli import command
+from tests.models.files import gguf_bytes, llama_repo, write_files
 from tests.ollama_store import add_model
 
 EXAMPLES = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Arr"}]
@@ -42,6 +45,36 @@ def test_python(store):
         assert (raw.prompt_tokens, raw.completion_tokens) == (1, 2)
         with pytest.raises(SlotwiseError, match="length is 200 tokens"):
             model.embed("q" * 300)
+
+
+def test_a_models_own_sampling_is_under_all_else_and_a_job_keeps_what_it_began_with(tmp_path):
+    folder = write_files(tmp_path / "tiny", llama_repo())
+    source = command.write_rows(tmp_path / "in.jsonl", [{"prompt": "q"}] * 2)
+
+    def sampling_of_job(name, *flags):
+        flags = "-o", tmp_path / name, "--raw", "--max-tokens", "1", "--top-k", "7", *flags
+        done = command.slotwise("batch", folder, source, *flags)
+        assert done.returncode == 0, done.stderr
+        with closing(Journal.find(tmp_path / f"{name}.journal")) as journal:
+            options = Recipe.from_json(journal.state.settings).options
+        return options.temperature, options.top_k
+
+    assert sampling_of_job("begun.jsonl", "--limit", "1") == (0.8, 7)
+    (folder / "generation_config.json").write_text('{"temperature": 0, "top_k": 20}')
+    assert sampling_of_job("new.jsonl") == (0, 7)
+    assert sampling_of_job("begun.jsonl") == (0.8, 7)
+    with slotwise.open(folder, threads=1, kv_tokens=256) as model:
+        assert len({model.generate("q", max_tokens=8, seed=seed).text for seed in range(3)}) == 1
+
+
+async def test_a_server_takes_a_ggufs_sampling_under_its_modelfile(store, tmp_path):
+    asked = {"general.sampling.temp": 0.6, "general.sampling.top_p": 0.95}
+    (path := tmp_path / "m.gguf").write_bytes(gguf_bytes(metadata=asked))
+    add_model(store, "warm", path, params={"temperature": 1.5})
+    found = await Catalog().identified(find("warm"))
+    assert ModelDefaults.of(found).options == {"temperature": 1.5, "top_p": 0.95}
+    served = as_installed(str(path), path)
+    assert ModelDefaults.of(served).options == {"temperature": 0.6, "top_p": 0.95}
 
 
 def test_run(store):

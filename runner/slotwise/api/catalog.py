@@ -10,9 +10,12 @@ from typing import Any, TypeVar
 
 from slotwise.models import installed
 from slotwise.models.adapter import check_adapter
+from slotwise.models.conversions import check_window
 from slotwise.models.fingerprint import fingerprint, stamps
 from slotwise.models.header import Header, check_model
 from slotwise.models.installed import Installed
+from slotwise.models.resolve import mend
+from slotwise.models.sampling import model_sampling
 from slotwise.models.shards import shard_paths
 from slotwise.settings import Settings
 from slotwise_protocol.errors import ErrorCode, Problem, SlotwiseError
@@ -107,14 +110,15 @@ def _quantization(header: Header) -> str:
 
 
 class Catalog:
-    def __init__(self) -> None:
+    def __init__(self, ctx: int | None = None) -> None:
+        self._ctx = ctx
         # Reading is Python's work, so more threads would only take the GIL from the loop.
         self._thread = ThreadPoolExecutor(1)
         # A new model is read whole. The requests for other models must not wait behind that.
         self._readers = ThreadPoolExecutor(4)
         self._reads: dict[Hashable, tuple[asyncio.Future[Any], asyncio.Lock]] = {}
         self._infos: dict[Hashable, ModelInfo] = {}
-        self._fingerprints: dict[Hashable, str] = {}
+        self._contents: dict[Hashable, tuple[str, dict[str, Any]]] = {}
 
     async def find(self, name: str) -> Installed | None:
         """Raises BAD_MODEL for a model that is there but cut off, or no model at all."""
@@ -123,10 +127,10 @@ class Catalog:
         return model
 
     async def identified(self, model: Installed) -> Installed:
-        """With its fingerprint, which is needed to run it."""
+        """With its fingerprint and its sampling, which are needed to run it."""
         key = "fingerprint", model.key, model.size_bytes, model.modified
-        found = await self._read(key, lambda: self._fingerprint(model), self._readers)
-        return replace(model, fingerprint=found)
+        found = await self._read(key, lambda: self._content(model), self._readers)
+        return replace(model, fingerprint=found[0], sampling=found[1])
 
     async def model_info(self, model: Installed) -> ModelInfo:
         key = model.digest, model.size_bytes, model.modified
@@ -138,15 +142,18 @@ class Catalog:
         """For when the disk is known to have changed."""
         self._reads.clear()
 
-    def _fingerprint(self, model: Installed) -> str:
+    def _content(self, model: Installed) -> tuple[str, dict[str, Any]]:
         try:
             files = [*shard_paths(model.path), *filter(None, [model.adapter])]
-            if (key := stamps(files)) not in self._fingerprints:
-                self._fingerprints[key] = fingerprint(model.path, model.over(Settings()))
+            if (key := stamps(files)) not in self._contents:
+                mend(model, may_download=False)
+                check_window(model.path, self._ctx)
+                key, found = stamps(files), fingerprint(model.path, model.over(Settings()))
+                self._contents[key] = found, model_sampling(model.path)
         except (OSError, SlotwiseError):
             _checked_info(model)  # it says what is wrong with the files
             raise
-        return self._fingerprints[key]
+        return self._contents[key]
 
     async def _read(self, key: Hashable, read: Callable[[], T], pool: Executor | None = None) -> T:
         if key not in self._reads:

@@ -51,7 +51,7 @@ class Service:
         self.config = config
         self.manager = manager
         self.metrics = Metrics(manager)
-        self.catalog = Catalog()
+        self.catalog = Catalog(config.settings.ctx)
         self.draining = False
         # Those still on their way in or out count too, though no model holds them.
         self.open_posts = 0

@@ -91,6 +91,8 @@ def batch(
         recipe, [*given, "window"] if loading.ctx and not where.server else given
     )
     task, found = choose_task(by_recipe, as_source(source), given.get("seed"))
+    if isinstance(host, OwnHost):
+        host.on_sampling = task.begin_with
     if isinstance(task, LinesTask):
         _refuse_recipe_flags(context)
         job.run(found, task, partial(_lines_answerer, task, host), host)

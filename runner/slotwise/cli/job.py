@@ -1,7 +1,7 @@
 """What the commands that run a job share: their flags, and the model that they load."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, fields
 from functools import cached_property
@@ -122,6 +122,8 @@ class OwnHost:
     name: str
     settings: Settings
     provisioner: "Provisioner"
+    # Takes the sampling that the model's makers ask for, which is known once it is fetched.
+    on_sampling: Callable[[dict[str, Any]], None] = lambda _: None
 
     @cached_property
     def path(self) -> Path:
@@ -131,15 +133,17 @@ class OwnHost:
 
     @cached_property
     def defaults(self) -> "ModelDefaults":
-        from slotwise.client.opening import model_defaults
+        from slotwise.client.opening import modelfile_defaults
 
-        return model_defaults(self.name, self.settings)
+        return modelfile_defaults(self.name, self.settings)
 
     def identify(self, output: Path) -> str:
         from slotwise.jobs.hosts import check_not_model
         from slotwise.models.fingerprint import fingerprint
+        from slotwise.models.sampling import model_sampling
 
         check_not_model(output, self.path)
+        self.on_sampling(model_sampling(self.path))
         found = fingerprint(self.path, self.settings)
         self.settings = RunnerSettings.of(self.settings, fingerprint=found)
         return found

@@ -29,13 +29,15 @@ def run(
 
     settings = loading.settings(replicas=1)
     chatting = prompt is None and sys.stdin.isatty()
-    defaults = model_defaults(model, settings)
-    options = generation.options({"shift": True, "truncate": chatting, **defaults.options})
+    generation.options({})  # a bad flag is refused before any download
     if prompt is None and not chatting:
         prompt = sys.stdin.buffer.read().decode("utf-8-sig")
     if prompt is not None and not prompt.strip():
         raise bad_flag("PROMPT", "it is empty")
-    thread = LoopThread(*fetch_model(model, settings), use_uvloop=True, defaults=defaults)
+    path, settings = fetch_model(model, settings)
+    defaults = model_defaults(model, path, settings)
+    options = generation.options({"shift": True, "truncate": chatting, **defaults.options})
+    thread = LoopThread(path, settings, use_uvloop=True, defaults=defaults)
     with BlockingModel(thread) as loaded:
         conversation = Conversation(loaded, options, generation)
         if prompt is None:

@@ -14,6 +14,7 @@ from slotwise.client.model import Model, running
 from slotwise.models.installed import find
 from slotwise.models.progress import progress_lines
 from slotwise.models.resolve import resolve, resolve_model
+from slotwise.models.sampling import model_sampling
 from slotwise.request.defaults import NO_DEFAULTS, ModelDefaults
 from slotwise.request.keywords import SettingsKeywords
 from slotwise.settings import Settings
@@ -25,7 +26,7 @@ ModelName = str | os.PathLike[str]
 def load(model: ModelName, **settings: Unpack[SettingsKeywords]) -> BlockingModel:
     """A model that stays until it is closed or dropped, or the interpreter exits."""
     path, checked = resolve_model(os.fspath(model), read_settings(settings), progress_lines())
-    return BlockingModel(LoopThread(path, checked, defaults=model_defaults(model, checked)))
+    return BlockingModel(LoopThread(path, checked, defaults=model_defaults(model, path, checked)))
 
 
 def open(model: ModelName, **settings: Unpack[SettingsKeywords]) -> "ModelContext":
@@ -49,7 +50,7 @@ class ModelContext:
         path, settings = await anyio.to_thread.run_sync(
             _fetch_until_cancelled, self._name, self._settings, abandon_on_cancel=True
         )
-        defaults = await anyio.to_thread.run_sync(model_defaults, self._name, settings)
+        defaults = await anyio.to_thread.run_sync(model_defaults, self._name, path, settings)
         self._stack = AsyncExitStack()
         return await self._stack.enter_async_context(running(path, settings, defaults=defaults))
 
@@ -64,8 +65,13 @@ class ModelContext:
             )
 
 
-def model_defaults(name: ModelName, settings: Settings) -> ModelDefaults:
-    """Those of the model that `name` resolves to. It downloads nothing."""
+def model_defaults(name: ModelName, path: Path, settings: Settings) -> ModelDefaults:
+    """Those of the model that `name` has resolved to."""
+    return modelfile_defaults(name, settings).over(model_sampling(path))
+
+
+def modelfile_defaults(name: ModelName, settings: Settings) -> ModelDefaults:
+    """The part that is known before anything is downloaded."""
     try:
         model = find(name := os.fspath(name))
     except SlotwiseError:

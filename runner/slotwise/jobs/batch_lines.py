@@ -4,7 +4,7 @@ import secrets
 from collections.abc import Awaitable, Callable, Collection, Iterable, Iterator
 from contextlib import suppress
 from hashlib import blake2b
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
 from msgspec import Raw
@@ -157,13 +157,18 @@ class LinesTask:
         self.defaults = defaults
         self.seed = secrets.randbits(32) if seed is None else seed
         self._seed_given = seed is not None
-        self._endpoint = endpoint
+        self._endpoint, self._has_begun = endpoint, False
+
+    def begin_with(self, sampling: dict[str, Any]) -> None:
+        if not self._has_begun:
+            self.defaults = self.defaults.over(sampling)
 
     def settings(self) -> str:
         return msgspec.json.encode(_LinesSettings(self.seed, self.defaults)).decode()
 
     def resume(self, settings: str) -> list[str]:
         earlier = msgspec.json.decode(settings, type=_LinesSettings)
+        self._has_begun = True
         if self._seed_given and earlier.seed != self.seed:
             return [f"--seed was {earlier.seed} and is now {self.seed}"]
         self.seed, self.defaults = earlier.seed, (earlier.defaults or self.defaults).retyped()

@@ -43,6 +43,12 @@ class Recipe(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
             rule = replace(rule, likeliest=False)
         return replace(self, version=1, options=replace(self.options, constraint=rule))
 
+    def over(self, sampling: dict[str, Any], given: Collection[str]) -> "Recipe":
+        """With the model's sampling, but for the options `given`."""
+        defaults = self.defaults.over(sampling)
+        taken = {name: defaults.options[name] for name in sampling if name not in given}
+        return replace(self, defaults=defaults, options=replace(self.options, **taken))
+
     def with_defaults_of(self, earlier: "Recipe", given: Collection[str]) -> "Recipe":
         """A job keeps the model's defaults that it began with, but for the options `given`."""
         names = {*self.defaults.options, *earlier.defaults.options}.difference(given)

@@ -75,6 +75,12 @@ class RecipeTask:
         self._options_bytes = len(msgspec.msgpack.encode(recipe.options))
         self._seed_given = recipe.options.seed is not None
         self._default_seed(secrets.randbits(32))
+        self._has_begun = False
+
+    def begin_with(self, sampling: dict[str, Any]) -> None:
+        """Takes the model's own sampling, unless an earlier run began without it."""
+        if not self._has_begun:
+            self.recipe = self.recipe.over(sampling, self._given)
 
     @property
     def seed(self) -> int | None:
@@ -88,6 +94,7 @@ class RecipeTask:
             earlier = Recipe.from_json(settings)
         except msgspec.DecodeError as error:
             return [f"another version of slotwise began it ({error})"]
+        self._has_begun = True
         self.recipe = self.recipe.with_defaults_of(earlier, self._given).with_limits_of(earlier)
         self._default_seed(earlier.options.seed)
         if earlier.version == 1:

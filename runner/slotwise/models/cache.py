@@ -15,7 +15,7 @@ import msgspec
 from slotwise.models.progress import Progress, no_progress
 from slotwise.models.shards import shard_paths
 
-# Raise this when the same source would convert to a different file.
+# It is in each converted file, and in its path. `conversions` knows when one must be made again.
 CONVERTER_VERSION = 1
 CONVERTED_QUANT = "Q8_0"
 

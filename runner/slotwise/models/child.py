@@ -36,6 +36,12 @@ class Convert(msgspec.Struct, tag=True):
     quant: str
 
 
+class ConvertAgain(msgspec.Struct, tag=True):
+    repo: str
+    label: str
+    may_download: bool
+
+
 class DownloadAdapter(msgspec.Struct, tag=True):
     name: HubName
 
@@ -47,7 +53,7 @@ class ConvertAdapter(msgspec.Struct, tag=True):
     target: str
 
 
-ChildTask = Download | Convert | DownloadAdapter | ConvertAdapter
+ChildTask = Download | Convert | ConvertAgain | DownloadAdapter | ConvertAdapter
 
 
 class _ProgressReport(msgspec.Struct, tag=True):
@@ -123,6 +129,10 @@ def _perform(task: ChildTask, progress: Progress) -> Path:
         from slotwise.models.download import download, download_adapter
 
         return (download if isinstance(task, Download) else download_adapter)(task.name, progress)
+    if isinstance(task, ConvertAgain):
+        from slotwise.models.download import convert_again
+
+        return convert_again(task.repo, task.label, task.may_download, progress)
 
     from slotwise.models.convert.source import SourceFolder
 

@@ -5,6 +5,7 @@ from pathlib import Path
 from slotwise.models import adapter, cache
 from slotwise.models.adapter import PEFT_CONFIG, PEFT_WEIGHTS
 from slotwise.models.cache import CONVERTED_QUANT, CONVERTER_VERSION, CacheEntry, RepoRecord
+from slotwise.models.conversions import is_current
 from slotwise.models.header import check_model
 from slotwise.models.hub import HubRepo
 from slotwise.models.names import (
@@ -114,10 +115,28 @@ def _download_and_convert(
     if (
         old
         and (old.revision, old.converter_version, old.made_offline) == current
-        and _is_valid(old.path)
+        and is_current(old.path)
     ):
         return old
+    target = _convert(repo, quant, progress)
+    repo.keep()
+    file = str(target.relative_to(cache.cache_root()))
+    return CacheEntry(repo.revision, file, CONVERTER_VERSION, made_offline=repo.is_cached_copy)
 
+
+def convert_again(name: str, label: str, may_download: bool, progress: Progress) -> Path:
+    """In its place and from the same revision, so that a sound file gets the same bytes."""
+    entry = cache.read_record(name).entries[label]
+    try:
+        return _convert(HubRepo.snapshot(name, entry.revision), label, progress, entry.path)
+    except SlotwiseError:
+        if not may_download:
+            raise
+    progress(f"Looking up {name}", 0, 0)
+    return _convert(HubRepo.look_up(name, entry.revision), label, progress, entry.path)
+
+
+def _convert(repo: HubRepo, quant: str, progress: Progress, target: Path | None = None) -> Path:
     from slotwise.models.convert.config import Purpose
     from slotwise.models.convert.pooling import MODULES
     from slotwise.models.convert.source import SourceFolder, small_files
@@ -143,13 +162,9 @@ def _download_and_convert(
     _require(repo, weights)
     for file in weights:
         repo.download(file, progress)
-    repo.keep()
-    target = cache.converted_path(source.folder, repo.name.partition("/")[2], quant)
-    if not _is_valid(target):
-        target.unlink(missing_ok=True)
+    target = target or cache.converted_path(source.folder, repo.name.partition("/")[2], quant)
     write_quant(conversion, target, quant, progress)
-    file = str(target.relative_to(cache.cache_root()))
-    return CacheEntry(repo.revision, file, CONVERTER_VERSION, made_offline=repo.is_cached_copy)
+    return target
 
 
 def _require(repo: HubRepo, files: tuple[str, ...]) -> None:

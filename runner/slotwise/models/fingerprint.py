@@ -48,6 +48,11 @@ def fingerprint(path: Path, settings: Settings | None = None) -> str:
         return files.fingerprint
 
 
+def checksum(path: Path) -> str:
+    with path.open("rb") as file:
+        return _file_checksum(file.fileno())
+
+
 class ModelFiles:
     """A model's files, held open, so that they stay the same ones if their names move."""
 

@@ -23,12 +23,12 @@ class HubRepo:
     is_cached_copy: bool = False
 
     @classmethod
-    def look_up(cls, name: str) -> "HubRepo":
-        if constants.is_offline_mode() and (cached := cls.in_cache(name)):
+    def look_up(cls, name: str, revision: str | None = None) -> "HubRepo":
+        if constants.is_offline_mode() and not revision and (cached := cls.in_cache(name)):
             return cached
         # Not the tree API, which some mirrors lack.
         with translating_errors(name):
-            info = HfApi().model_info(name, timeout=LISTING_TIMEOUT_S)
+            info = HfApi().model_info(name, revision=revision, timeout=LISTING_TIMEOUT_S)
         files = frozenset(sibling.rfilename for sibling in info.siblings or [])
         # The hub's own spelling, so that a name in another case shares its downloads.
         name = info.id if info.id.lower() == name.lower() else name
@@ -40,10 +40,15 @@ class HubRepo:
         wanted = _folder(name).name.lower()
         for folder in sorted(Path(constants.HF_HUB_CACHE).glob("models--*")):
             if folder.name.lower() == wanted and (snapshot := _main_snapshot(folder)):
-                paths = (path for path in snapshot.rglob("*") if path.is_file())
-                files = frozenset(path.relative_to(snapshot).as_posix() for path in paths)
-                return cls("/".join(folder.name.split("--")[1:]), snapshot.name, files, True)
+                return cls.snapshot("/".join(folder.name.split("--")[1:]), snapshot.name)
         return None
+
+    @classmethod
+    def snapshot(cls, name: str, revision: str) -> "HubRepo":
+        """What the cache holds of one revision, which may be nothing."""
+        folder = _folder(name) / "snapshots" / revision
+        paths = (path.relative_to(folder) for path in folder.rglob("*") if path.is_file())
+        return cls(name, revision, frozenset(path.as_posix() for path in paths), True)
 
     def keep(self, label: str | None = None) -> None:
         """Points refs at what was downloaded, as `hf cache prune` deletes a revision with none.

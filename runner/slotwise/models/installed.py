@@ -35,6 +35,7 @@ class Installed:
     chat_template: str | None = None  # In place of the file's own.
     # Of its files. A listing of models leaves it out, as it takes reading them.
     fingerprint: str | None = None
+    sampling: dict[str, Any] = field(default_factory=dict)  # As its makers ask. It is left out too.
 
     @property
     def key(self) -> tuple[Path, Path | None, str | None]:
@@ -84,7 +85,9 @@ def find_in_ollama(name: str) -> Installed | None:
 
 def as_installed(name: str, path: Path, settings: Settings | None = None) -> Installed:
     """The model that a server starts with. `resolve_model` gave `path` and `settings`."""
-    from slotwise.models.fingerprint import fingerprint  # A listing does without its imports.
+    # A listing does without their imports.
+    from slotwise.models.fingerprint import fingerprint
+    from slotwise.models.sampling import model_sampling
 
     settings = settings or Settings()
     content = fingerprint(path, settings)
@@ -95,7 +98,8 @@ def as_installed(name: str, path: Path, settings: Settings | None = None) -> Ins
         model = _from_files(name, path, content, "file")
     elif model.key != (path, adapter, template):
         model = replace(model, digest=hashlib.sha256((model.digest + content).encode()).hexdigest())
-    return replace(model, adapter=adapter, chat_template=template, fingerprint=content)
+    model = replace(model, fingerprint=content, sampling=model_sampling(path))
+    return replace(model, adapter=adapter, chat_template=template)
 
 
 def installed_at(name: str, path: Path) -> Installed | None:

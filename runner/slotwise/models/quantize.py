@@ -6,7 +6,8 @@ import sys
 import tempfile
 from pathlib import Path
 
-from slotwise.models.cache import locked, replacing
+from slotwise.models.cache import locked
+from slotwise.models.conversions import is_current, making
 from slotwise.models.convert.write import Conversion
 from slotwise.models.progress import Progress
 from slotwise_protocol.errors import ErrorCode, SlotwiseError
@@ -16,19 +17,19 @@ _DIRECT = ("Q8_0", "F16")
 
 
 def write_quant(conversion: Conversion, target: Path, quant: str, progress: Progress) -> None:
-    """Does nothing if the target exists."""
+    """Does nothing if the target is current."""
     if quant in _DIRECT:
         conversion.write(target, progress, quant)
         return
     name = target.stem.removesuffix(f"-{quant}")
     with locked(target, progress):
-        if target.exists():
+        if is_current(target):
             return
         # A fixed place, so that the next attempt reclaims what a killed one left.
         whole = target.with_suffix(".work") / f"{name}-F16.gguf"
         try:
             conversion.write(whole, progress, "F16")
-            with replacing(target) as partial:
+            with making(target, conversion.note) as partial:
                 _quantize(whole, partial, name, quant, progress)
         finally:
             shutil.rmtree(whole.parent, ignore_errors=True)

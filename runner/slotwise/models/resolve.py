@@ -6,7 +6,15 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from slotwise.models import adapter, cache, ollama
-from slotwise.models.child import Convert, ConvertAdapter, Download, DownloadAdapter, run_in_child
+from slotwise.models.child import (
+    Convert,
+    ConvertAdapter,
+    ConvertAgain,
+    Download,
+    DownloadAdapter,
+    run_in_child,
+)
+from slotwise.models.conversions import check_window, is_current, is_damaged
 from slotwise.models.header import Header, check_model, read_header
 from slotwise.models.installed import Installed, find, find_in_ollama, installed_at
 from slotwise.models.names import (
@@ -32,6 +40,7 @@ def resolve_model(
     # First, so that a slip in it is found before a long download.
     given = _find_adapter(settings.lora, progress) if settings.lora else None
     path = resolve(name, progress)
+    check_window(path, settings.ctx)
     model = installed_at(name, path)
     if model and model.adapter:
         if given:
@@ -54,12 +63,16 @@ def resolve(name: str, progress: Progress | None = None, *, refresh: bool = Fals
     A model that is on disk is used without asking the hub, unless `refresh` is set.
     """
     if path := _local(name, progress or no_progress):
+        if is_damaged(path):
+            cause = "is damaged. Give the repo or folder that it came from, to convert it again"
+            raise SlotwiseError(ErrorCode.BAD_MODEL, f"{path} {cause}.")
         return check_model(path).paths[0]
     hub_name = parse_hub_name(name)
     # Ollama's user/model names look like repos, and are Ollama's to refresh.
     if refresh and hub_name and (hub_name.has_host or not find_in_ollama(name)):
         return pull(name, progress).path
     if model := find(name):
+        mend(model, progress or no_progress)
         return _checked(model)
     if hub_name:
         return pull(name, progress).path
@@ -84,6 +97,30 @@ def pull(name: str, progress: Progress | None = None) -> Installed:
     if model := find(name):
         return model
     raise SlotwiseError(ErrorCode.MODEL_NOT_FOUND, f"{name} was removed meanwhile. Pull it again.")
+
+
+def mend(model: Installed, progress: Progress = no_progress, may_download: bool = True) -> None:
+    """Converts a pulled model again if its file is damaged, or an earlier release made it."""
+    if model.source == "hub" and (name := parse_hub_name(model.name)):
+        record = cache.read_record(name.repo)
+        for label, entry in record.entries.items():
+            if entry.converter_version and entry.path == model.path:
+                _converted(model.path, ConvertAgain(record.repo, label, may_download), progress)
+
+
+def _converted(
+    target: Path, task: Convert | ConvertAgain | ConvertAdapter, progress: Progress
+) -> Path:
+    try:
+        return target if is_current(target) else run_in_child(task, progress)
+    except SlotwiseError as error:
+        if not target.is_file():
+            raise
+        if is_damaged(target):
+            message = f"{target.name} is damaged, and could not be converted again. {error}"
+            raise SlotwiseError(ErrorCode.BAD_MODEL, message) from None
+        progress(f"Using {target.name} as an earlier release converted it. {error}", 0, 0)
+        return target
 
 
 def _find_adapter(name: str, progress: Progress) -> Path:
@@ -111,7 +148,7 @@ def _converted_adapter(folder: Path, name: str, base: Header, progress: Progress
     kind = hashlib.sha256(repr(layout).encode()).hexdigest()[:8]
     target = cache.converted_path(folder, "adapter", kind)
     task = ConvertAdapter(str(folder), name, str(base.paths[0]), str(target))
-    return target if target.is_file() else run_in_child(task, progress)
+    return _converted(target, task, progress)
 
 
 def _must_be_path(name: str, hub_name: HubName | None) -> bool:
@@ -177,5 +214,4 @@ def _in_folder(folder: Path, tag: str, progress: Progress) -> Path | None:
         return None
     quant = quant_to_convert(str(folder), tag)
     target = cache.converted_path(folder, folder.resolve().name, quant)
-    task = Convert(str(folder), str(target), quant)
-    return target if target.is_file() else run_in_child(task, progress)
+    return _converted(target, Convert(str(folder), str(target), quant), progress)

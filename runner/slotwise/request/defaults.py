@@ -1,4 +1,4 @@
-"""What a model brings to every request: in Ollama's store, the contents of its Modelfile."""
+"""What a model brings to every request: its makers' sampling, and any Modelfile over that."""
 
 import math
 from typing import Any, Self
@@ -60,7 +60,7 @@ class ModelDefaults(msgspec.Struct, frozen=True, omit_defaults=True):
     @classmethod
     def of(cls, model: Installed) -> Self:
         if model.source != "ollama":
-            return cls()
+            return cls(model.sampling)
         try:
             options = ollama_options(msgspec.convert(model.parameters, OLLAMA.struct))
             messages = msgspec.convert(model.messages, list[Message])
@@ -68,7 +68,11 @@ class ModelDefaults(msgspec.Struct, frozen=True, omit_defaults=True):
             message = f"the Modelfile of {model.name} cannot be used: {error}"
             raise SlotwiseError(ErrorCode.BAD_MODEL, message, "model") from None
         bare = "".join((model.template or "").split()) in ("", "{{.Prompt}}")
-        return cls(options, model.system, messages, bool(model.system or messages) or not bare)
+        needs_template = bool(model.system or messages) or not bare
+        return cls(options, model.system, messages, needs_template).over(model.sampling)
+
+    def over(self, sampling: dict[str, Any]) -> Self:
+        return replace(self, options=sampling | self.options)
 
     def under(self, ctx: int | None) -> Self:
         """The caller's own window ranks above num_ctx."""

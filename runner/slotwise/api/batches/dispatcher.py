@@ -73,6 +73,7 @@ class Dispatcher:
     async def run(self) -> None:
         with self._running:
             with suppress(OSError):
+                await run_sync(self.store.settle_heir)
                 await run_sync(self.store.sweep)
             async with anyio.create_task_group() as tasks:
                 while True:
@@ -97,7 +98,10 @@ class Dispatcher:
         """Ties the batch to the models that these names mean now."""
         for name in names:
             with suppress(SlotwiseError):
-                batch.models[name] = (await self._service.find(name)).identity
+                model = await self._service.find(name)
+                batch.models[name] = model.identity
+                if batch.version > 1:
+                    batch.sampling[name] = model.sampling
 
     async def missing_model(self, batch: Batch) -> SlotwiseError | None:
         """Why this server cannot run the batch, if one of its models is not here."""

@@ -2,14 +2,14 @@
 
 import secrets
 import time
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from msgspec import Struct, field
 from msgspec.structs import asdict
 
 # 2 added `owner`, which a release that knows only 1 would ignore.
 VERSION = 2
-_NOT_SHOWN = ("version", "owner", "models", "answered")
+_NOT_SHOWN = ("version", "owner", "models", "sampling", "answered")
 
 
 def now() -> int:
@@ -25,7 +25,7 @@ class Record(Struct, kw_only=True):
 
     version: int = VERSION
     id: str
-    # Stands for the API key that it was stored under. Version 1 recorded none, and is open to all.
+    # Stands for the API key that it was stored under. Version 1 recorded none.
     owner: str | None = None
     created_at: int = field(default_factory=now)
 
@@ -93,6 +93,8 @@ class Batch(Record, kw_only=True):
     # The identity of the model that each name in the rows meant to the server that took the batch.
     # Only one that agrees runs it. Version 1 recorded the model's name instead.
     models: dict[str, str] = {}
+    # By name, each model's own sampling. A batch that began without it goes on so.
+    sampling: dict[str, dict[str, Any]] = {}
     # The names whose models have answered a row, and so are known to load.
     answered: set[str] = set()
 

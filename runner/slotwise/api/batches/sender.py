@@ -1,6 +1,7 @@
 """Sends a batch's lines to their models, giving way to every other request."""
 
 from contextlib import suppress
+from dataclasses import replace
 
 from slotwise.api.background import LAST_PRIORITY, BackgroundCalls
 from slotwise.api.batches.records import Batch
@@ -62,7 +63,7 @@ class LineSender:
         """A pull or a removal can change what a name means, even while the batch runs."""
         with suppress(SlotwiseError):
             if (model := await self._service.find(name)).identity == self._batch.models[name]:
-                return model
+                return replace(model, sampling=self._batch.sampling.get(name, {}))
         raise other_model(name)
 
     async def _ask(self, model: Installed, line: BatchLine, choices: int, seed: int) -> Json:

@@ -10,7 +10,7 @@ import time
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import IO, TypeVar
+from typing import IO, Any, TypeVar
 
 import msgspec
 
@@ -57,11 +57,24 @@ class Store:
             raise UnknownRecordError(kind, id) from None
         except msgspec.DecodeError as error:
             raise RecordError(f"the record of {id} is damaged: {error}") from None
+        record.owner = self.settle_heir() if record.owner is None else record.owner
         if record.owner not in (None, self.owner):
             raise UnknownRecordError(kind, id)
         if isinstance(record, Batch) and record.live and (asked_at := self.cancel_asked_at(id)):
             record.status, record.cancelling_at = "cancelling", asked_at
         return record
+
+    def settle_heir(self) -> str | None:
+        """Who owns the records that name no key: the first server with one to open the folder."""
+        mode, lock = ("a+", fcntl.LOCK_EX) if self.owner else ("r", fcntl.LOCK_SH)
+        with suppress(FileNotFoundError), (self.root / "heir").open(mode) as file:
+            fcntl.flock(file, lock)
+            file.seek(0)
+            if not (heir := file.read()) and self.owner:
+                file.write(heir := self.owner)
+                _sync(file)
+            return heir or None
+        return None
 
     def records(self, kind: type[R], after: str | None, newest_first: bool) -> Iterator[R]:
         """Leaves out any that cannot be read. `after` may have been deleted since."""
@@ -188,6 +201,6 @@ def _share(source: Path, target: Path) -> None:
     target.chmod(0o600)
 
 
-def _sync(file: IO[bytes]) -> None:
+def _sync(file: IO[Any]) -> None:
     file.flush()
     os.fsync(file.fileno())

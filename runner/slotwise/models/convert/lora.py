@@ -16,7 +16,8 @@ from numpy.typing import NDArray
 
 from slotwise.models import adapter
 from slotwise.models.adapter import EMBEDDING, MERGE_IT, PEFT_CONFIG, PEFT_WEIGHTS
-from slotwise.models.cache import CONVERTER_VERSION, locked, replacing
+from slotwise.models.cache import CONVERTER_VERSION, locked
+from slotwise.models.conversions import ConversionNote, making
 from slotwise.models.convert.families import ARCHITECTURES
 from slotwise.models.convert.source import SourceFolder
 from slotwise.models.convert.tensors import bare_name, gguf_name, gguf_rows
@@ -110,7 +111,7 @@ def convert_adapter(source: SourceFolder, base: Header, target: Path, progress: 
     adapter.check_shapes(source.name, recorded, {m.name: m.shape[::-1] for m in matrices}, base)
     _check_depth(source.name, recorded, config, matrices, base)
     done_bytes, total_bytes = 0, sum(matrix.stored.size_bytes for matrix in matrices)
-    with locked(target, progress), replacing(target) as partial:
+    with locked(target, progress), making(target, ConversionNote()) as partial:
         writer = gguf.GGUFWriter(partial, base.architecture)
         writer.add_type(gguf.GGUFType.ADAPTER)
         writer.add_string(gguf.Keys.Adapter.TYPE, "lora")

@@ -21,6 +21,8 @@ TEKKEN_PATTERN = (
     r"|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*"
     r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
+# Mistral Small 3 and its kin were trained with Tekken, but their files give Llama 3's pattern.
+_TEKKEN_TOKENS = {(3, "[INST]"), (4, "[/INST]")}
 
 
 class Splitter(NamedTuple):
@@ -211,6 +213,9 @@ def read_tokenizer(source: SourceFolder, overrides: bool) -> tuple[TokenizerJson
     if not splitter:
         found = ", ".join(str(step.get("type")) for step in tokenizer.steps) or "no steps"
         raise source.unsupported(f"its tokenizer ({found}) splits text in a way of its own")
+    added = {(token.id, token.content) for token in tokenizer.added_tokens}
+    if splitter.settings.get("pre") == "llama-bpe" and added >= _TEKKEN_TOKENS:
+        splitter = splitter._replace(settings={"pre": "tekken"})
     # WordPiece and Unigram drop the white space beside a special token in any case.
     keeps_spaces = splitter.algorithm in ("gpt2", "llama")
     for token in tokenizer.added_tokens:

@@ -5,14 +5,15 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import gguf
 import msgspec
 import numpy as np
 from gguf import GGMLQuantizationType as Quant
 
-from slotwise.models.cache import CONVERTED_QUANT, CONVERTER_VERSION, locked, replacing
+from slotwise.models.cache import CONVERTED_QUANT, CONVERTER_VERSION, locked
+from slotwise.models.conversions import ConversionNote, is_current, making
 from slotwise.models.convert.config import ModelSpec, Purpose, TensorSpec
 from slotwise.models.convert.families import read_model
 from slotwise.models.convert.pooling import Pooling, read_pooling
@@ -21,6 +22,7 @@ from slotwise.models.convert.tensors import bare_name, gguf_name, gguf_rows
 from slotwise.models.convert.vocab import Vocab, read_vocab
 from slotwise.models.convert.weights import StoredTensor, read_weights
 from slotwise.models.progress import Progress
+from slotwise.models.sampling import generation_sampling
 
 # What a checkpoint may hold besides the model: buffers that follow from its config, the heads that
 # it was pretrained with, and the half that sees images.
@@ -53,8 +55,17 @@ class Conversion:
         vocab = read_vocab(model, pooling.lowercases)
         return cls(replace(model, window=pooling.window), vocab, pooling)
 
+    @property
+    def note(self) -> ConversionNote:
+        model, config = self.model, self.model.config
+        if model.purpose is not Purpose.GENERATE:
+            return ConversionNote()
+        generation: dict[str, Any] = model.source.read("generation_config.json", dict, True)
+        slides = config.window < config.max_position_embeddings
+        return ConversionNote(generation_sampling(generation), config.window if slides else None)
+
     def write(self, target: Path, progress: Progress, quant: str = CONVERTED_QUANT) -> None:
-        """Does nothing if the target exists, as when another process has just written it.
+        """Does nothing if the target is current, as when another process has just written it.
 
         `quant` is the type of the matrices: Q8_0 or F16.
         """
@@ -63,9 +74,9 @@ class Conversion:
         done_bytes = 0
         total_bytes = sum(part.size_bytes for tensor in tensors for part in tensor.parts)
         with locked(target, progress):
-            if target.exists():
+            if is_current(target):
                 return
-            with replacing(target) as partial:
+            with making(target, self.note) as partial:
                 progress(what, 0, total_bytes)
                 self._write_header(partial, target.stem.removesuffix(f"-{quant}"), quant, tensors)
                 with partial.open("ab") as file:
