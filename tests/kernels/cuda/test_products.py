@@ -1,14 +1,21 @@
 """Matrices and their products against numpy, on weights that the gguf package reads."""
 
+import subprocess
+import sys
+
 import gguf
 import numpy as np
 import pytest
+import triton
 
+from slotwise.kernels.cuda import INTERPRET, products, tiles
+from slotwise.kernels.cuda.compiler import SHARED_BYTES, parameters
 from slotwise.kernels.cuda.device import download, upload
 from slotwise.kernels.cuda.experts import route, routing_bytes
+from slotwise.kernels.cuda.interpreter import Interpreter
 from slotwise.kernels.cuda.matrices import TAKEN, Layout, add_half_copy, load_matrix, lookup
-from slotwise.kernels.cuda.products import GLU_SCALE, Product
-from slotwise.kernels.cuda.tiles import Tiles
+from slotwise.kernels.cuda.products import GLU_SCALE, Product, Tile
+from slotwise.kernels.cuda.tiles import Tiles, tiles_for
 from slotwise.kernels.formats import FORMATS
 from slotwise.kernels.ggml import Half
 
@@ -63,10 +70,10 @@ def multiplied(device, matrix, inputs, scales, size, ids=None, launches=None):
         return Product(matrix, padded(inputs), rows, padded(blank), count, routing)
 
     if launches is None:
-        tiles = Tiles(device)
-        tiles.choose([fresh()])
+        chooser = Tiles(device)
+        chooser.choose([fresh()])
         device.write(count, np.array([tokens], np.int32))
-        launches = tiles.launches
+        launches = chooser.launches
     product = fresh()
     device.run([*before, *launches(product)])
     out = download(device, product.out)
@@ -154,3 +161,105 @@ def test_weights_beyond_the_range_of_f16(device, format, spread):
     matrix, weights = random_matrix(device, rng, format, (8,), 32, spread=spread)
     inputs = rng.normal(size=(1, 32)).astype("f2")
     assert_close(multiplied(device, matrix, inputs, 1.0, 1)[:, 0], inputs @ weights[0].T)
+
+
+class FlawedCard(Interpreter):
+    """Its fastest tile is too large, the next writes nothing, and the third has one bit wrong."""
+
+    name, capability = "a flawed card", 86
+
+    def __init__(self):
+        super().__init__()
+        self.timings = 0
+
+    def rank(self, launch):
+        return launch.stages - 1
+
+    def fits(self, launch):
+        return self.rank(launch) != 0
+
+    def run(self, launches):
+        for each in launches:
+            assert self.fits(each)
+            if self.rank(each) != 1:
+                super().run([each])
+            if self.rank(each) == 2:
+                out = dict(zip(parameters(each.kernel), each.arguments, strict=True))["out"]
+                self.write(out, download(self, out.view(np.uint8, 1)) ^ 1)
+
+    def seconds(self, launches):
+        self.timings += 1
+        return self.rank(launches[0])
+
+
+# They differ only in stages, so numpy gives them all the same sums.
+RANKED = [Tile(16, 16, 64, 4, stages) for stages in range(1, 6)]
+
+
+@pytest.mark.skipif(not triton.knobs.runtime.interpret, reason="its card is the interpreter")
+def test_the_fastest_tile_that_fits_and_is_exact_is_chosen_and_remembered(monkeypatch):
+    monkeypatch.setattr(tiles, "tiles_for", lambda capability: RANKED[::-1])
+    monkeypatch.setattr(products.multiply, "cache_key", "the kernel's hash", raising=False)
+    for timings in 2, 0:
+        card = FlawedCard()
+        matrix, _ = random_matrix(card, np.random.default_rng(6), "Q8_0", (16,), 64)
+        arrays = card.allocate("f2", 4, 64), 1.0, card.allocate("f4", 4, 1, 16)
+        product, chooser = Product(matrix, *arrays, card.allocate("i4", 1)), Tiles(card)
+        chooser.choose([product])
+        assert [card.rank(each) for each in chooser.launches(product)] == [3]
+        assert card.timings == timings
+
+
+@pytest.mark.parametrize(("format", "glu"), [("Q8_0", None), ("Q5_K", "silu"), ("F16", None)])
+def test_every_tile_gives_a_token_the_same_bits_in_any_row(device, format, glu):
+    """The interpreter can show only that each tile is right, as numpy's sums depend on shape."""
+    rng = np.random.default_rng(7)
+    matrix, weights = random_matrix(device, rng, format, (12, 12), 1280, glu=glu)
+    add_half_copy(device, matrix)
+    inputs, first = rng.normal(size=(300 if device.capability else 3, 1280)).astype("f2"), None
+    for tile in tiles_for(device.capability):
+        order = rng.permutation(len(inputs))
+
+        def launches(product, tile=tile):
+            found = products.launch(product, tile)
+            return [found if device.fits(found) else products.launch(product, RANKED[0])]
+
+        got = multiplied(device, matrix, inputs[order], 1.0, len(inputs) + 1, launches=launches)
+        got, wanted = got[np.argsort(order)], inputs @ weights[0].T
+        assert_close(got.sum(1), gated(wanted, glu) if glu else wanted)
+        first = got if first is None else first
+        assert not device.capability or np.array_equal(got, first), tile
+
+
+COMPILE = """
+import sys
+import numpy as np
+from slotwise.kernels.cuda import compiler, experts, matrices, products, tiles
+from slotwise.kernels.cuda.device import Array
+
+capability, format = int(sys.argv[1]), sys.argv[2]
+array = lambda dtype, *shape: Array(256, np.dtype(dtype), shape)
+words, halves = array("i4", 16, 1024), array("f2", 16, 1024)
+layout = matrices.Layout(format, 256, 256, 4, "gelu")
+matrix = matrices.Matrix(layout, 1.0, words if layout.half_bytes else None, halves)
+before, routing = experts.route(array("i4", 16, 2), words, 4, 16, words)
+product = products.Product(matrix, halves, array("f4", 16), halves, words, routing)
+launches = [*before, matrices.lookup(matrix, words, words, array("f4", 16), 16)]
+launches.append(products.launch(product, tiles.tiles_for(capability)[0]))
+binaries = compiler.compile_all(capability, map(compiler.variant_of, launches))
+print(max(binary.shared_bytes for binary in binaries.values()))
+"""
+
+
+@pytest.mark.parametrize(
+    ("capability", "format"),
+    list(zip(SHARED_BYTES, ("Q8_0", "F16", "Q6_K", "MXFP4", "Q5_K"), strict=True)),
+)
+def test_the_reference_tile_compiles_and_fits_every_card(capability, format, monkeypatch):
+    """In a process of its own, as Triton either compiles or interprets."""
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    monkeypatch.delenv(INTERPRET, raising=False)
+    command = [sys.executable, "-c", COMPILE, str(capability), format]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert not done.returncode, done.stderr[-2000:]
+    assert 0 < int(done.stdout) <= min(SHARED_BYTES.values())

@@ -4,6 +4,7 @@ A token's bits depend on nothing but its own input. Each segment of the columns 
 16 at a time, whatever the tile, and `tiles.py` runs only those tiles that are seen to do so.
 """
 
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import triton.language as tl
@@ -19,7 +20,8 @@ GLU_SCALE = 16.0
 _SEGMENT_STEP = 256
 
 
-class Product(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class Product:
     matrix: Matrix
     # F16 [size, columns], or with a routing also [size, used, columns].
     inputs: Array
@@ -53,8 +55,8 @@ class Tile(NamedTuple):
 
 
 def launch(product: Product, tile: Tile) -> Launch:
-    matrix, inputs, scales, out, count, routing = product
-    layout = matrix.layout
+    matrix, scales, routing = product.matrix, product.scales, product.routing
+    layout, inputs, out, count = matrix.layout, product.inputs, product.out, product.count
     weights, *form = matrix.arguments(halves=tile.halves)
     gain = matrix.gain * (1.0 if isinstance(scales, Array) else scales)
     token_tiles, loads, choices, sharing = cdiv(product.size, tile.tokens), None, None, 1
