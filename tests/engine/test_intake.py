@@ -10,7 +10,7 @@ from slotwise.engine import constraints as rules
 from slotwise.engine.engine import Engine
 from slotwise.engine.grammar import GrammarCompiler
 from slotwise.engine.intake import Intake
-from slotwise.llama.backend import LlamaBackend
+from slotwise.llama.backend import load
 from slotwise.llama.tokenizer import LlamaTokenizer
 from slotwise.settings import Settings
 from slotwise_protocol.errors import ErrorCode
@@ -24,7 +24,7 @@ WAIT_S = 60
 @pytest.fixture(scope="module")
 def backend(tiny_model):
     """It is never closed, as the lanes' threads outlive the tests."""
-    return LlamaBackend.load(tiny_model(), Settings(ctx=200, kv_tokens=256, max_queue=100))
+    return load(tiny_model(), Settings(ctx=200, kv_tokens=256, max_queue=100))
 
 
 class Bench:

@@ -32,9 +32,9 @@ LoadBackend = Callable[[Path, Settings], "Backend"]
 
 def load_backend(path: Path, settings: Settings) -> "Backend":
     """The one place that names a backend. Native code prints, so it is imported only now."""
-    from slotwise.llama.backend import LlamaBackend
+    from slotwise.llama.backend import load
 
-    return LlamaBackend.load(path, settings)
+    return load(path, settings)
 
 
 def main(path: Path, settings: Settings, load: LoadBackend = load_backend) -> NoReturn:

@@ -28,6 +28,8 @@ WEIGHTS = 1
 ALL_THREADS = -1
 # Flags of a node. ggml skips one without the first, and has no use for the second.
 COMPUTED, OFFERED = 16, 1 << 30
+# The flag of a tensor that the host fills.
+INPUT = 1
 
 
 class Half(c_uint16):

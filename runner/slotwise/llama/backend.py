@@ -7,7 +7,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from slotwise.engine.backend import Tokenizer
+from slotwise.engine.backend import Backend, Tokenizer
 from slotwise.engine.core.limits import Forks, Limits
 from slotwise.engine.core.step import DecodeError, Operation, Run
 from slotwise.engine.sampling import HostStep, Sampler
@@ -16,13 +16,24 @@ from slotwise.llama.embedder import Embedder
 from slotwise.llama.model import LlamaModel
 from slotwise.llama.prices import first_costs
 from slotwise.llama.proof import prove
+from slotwise.llama.ready import ready
 from slotwise.llama.tokenizer import LlamaTokenizer
 from slotwise.settings import Settings
 from slotwise_protocol.errors import ErrorCode, SlotwiseError
-from slotwise_protocol.messages import DeviceMemory, Ready
+from slotwise_protocol.messages import DeviceMemory
 
 # Without per-sequence attention, every step attends over the idle cache too.
 _DENSE_CACHE_CELLS = 4096
+
+
+def load(path: Path, settings: Settings) -> Backend:
+    model = LlamaModel(path, settings)
+    if not model.plan.kernels.whole:
+        return LlamaBackend(model, settings)
+    # Not above, as Triton need not be installed.
+    from slotwise.llama.cuda.backend import CudaBackend
+
+    return CudaBackend(model, settings)
 
 
 class LlamaBackend:
@@ -50,39 +61,10 @@ class LlamaBackend:
             queue_sequences=settings.max_queue,
         )
         deepest = max(plan.window, self.embedding_limits.window)
-        devices = self.allocated()
-        self.ready = Ready(
-            architecture=model.architecture,
-            vocabulary=tokenizer.size,
-            bos_token=tokenizer.bos_token,
-            eos_token=tokenizer.eos_token,
-            chat_template=model.chat_template,
-            window=plan.window,
-            embedding_window=self.embedding_limits.window,
-            threads=plan.threads,
-            gpu_layers=plan.gpu_layers,
-            weights_bytes=model.weights_bytes,
-            gpu_bytes=sum(gpu.used_bytes for gpu in devices[:-1]),
-            pool=plan.cells,
-            slots=plan.slots,
-            pool_bytes=sum(device.pool_bytes for device in devices),
-            compute_bytes=sum(device.compute_bytes for device in devices),
-            # A bound from above: a full batch, deep in the window, at one token a pass.
-            slowest_step_s=batch_tokens * (token_s + deepest * self.limits.costs.prices.tile_pairs),
-            batch_tokens=plan.batch_tokens,
-            cpu_expert_layers=len(plan.cpu_experts),
-            mapped_bytes=model.mapped_bytes,
-            devices=devices,
-            shrunk=plan.shrunk,
-            warnings=model.warnings,
-            reserved_bytes=devices[-1].pool_bytes + devices[-1].compute_bytes,
-            kernels=str(plan.kernels),
-            reranks=model.reranks,
-        )
-
-    @classmethod
-    def load(cls, path: Path, settings: Settings) -> "LlamaBackend":
-        return cls(LlamaModel(path, settings), settings)
+        # A bound from above: a full batch, deep in the window, at one token a pass.
+        slowest_s = batch_tokens * (token_s + deepest * self.limits.costs.prices.tile_pairs)
+        window = self.embedding_limits.window
+        self.ready = ready(model, tokenizer, window, self.allocated(), slowest_s)
 
     def launch(self, operations: Sequence[Operation], runs: Sequence[Run]) -> HostStep:
         logits = self.context.execute(operations, runs)
@@ -113,7 +95,7 @@ class LlamaBackend:
         if not model.generates_text:
             self.embed([first])
             self.embed([first])
-            assert self.embedder.context
+            assert isinstance(self.embedder.context, Context)
             self.context = self.embedder.context
             return self.context.decode_s, "never"
         self.context = context = Context(model, plan.sizes, settings.kv_type)

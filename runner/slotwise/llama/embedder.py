@@ -5,9 +5,11 @@ a step's time and its compute buffer. The parts' vectors are pooled here.
 """
 
 from collections.abc import Sequence
+from typing import Protocol
 
 import llama_cpp
 import numpy as np
+from numpy.typing import NDArray
 
 from slotwise.engine.backend import EmbeddingLimits
 from slotwise.engine.core.step import DecodeError, Run
@@ -20,6 +22,16 @@ from slotwise_protocol.errors import SlotwiseError
 MAX_INPUTS = 32
 # Memory grows with the longest input, so a longer one takes --ctx.
 DEFAULT_WINDOW, MAX_WINDOW = 2048, 8192
+
+
+class Pooler(Protocol):
+    """A `Context`, or the GPU kernels in its place."""
+
+    def clear(self) -> None: ...
+
+    def embed(
+        self, runs: Sequence[Run], rows: NDArray[np.float32] | None = None
+    ) -> NDArray[np.float32]: ...
 
 
 class Embedder:
@@ -42,7 +54,7 @@ class Embedder:
         self.limits = EmbeddingLimits(
             window, batch_tokens, MAX_INPUTS, splits, *_frame(model), pair, default_prompt
         )
-        self.context: Context | None = None
+        self.context: Pooler | None = None
         self._model = model
         self._segments = Segments.of(model, pair)
         self._last = np.empty((0, 0), np.float32)

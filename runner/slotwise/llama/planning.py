@@ -13,9 +13,11 @@ import llama_cpp
 from msgspec.structs import replace
 
 from slotwise.kernels.ggml import fields
+from slotwise.kernels.graph import Unsupported
 from slotwise.llama.adapter import adapter_compute_bytes, adapter_tensors
 from slotwise.llama.build import amx_is_broken
 from slotwise.llama.context import GGML_TYPES, open_context
+from slotwise.llama.cuda.planning import plan_cuda
 from slotwise.llama.devices import find_machine
 from slotwise.llama.embedder import Embedder
 from slotwise.llama.log import Log
@@ -178,7 +180,10 @@ def plan_model(path: Path, settings: Settings, imagined: Sequence[int] = ()) -> 
     if imagined:
         gpus = tuple(Gpu(f"GPU{index}", size, size) for index, size in enumerate(imagined))
         machine = machine._replace(gpus=gpus)
-    kernels = _kernels(header, settings, machine)
+    try:
+        return plan_cuda(header, settings, machine, warnings)
+    except Unsupported as reason:
+        kernels = _kernels(header, settings, machine, str(reason))
     packs = _packs_most(header, kernels)
     with ExitStack() as stack:
         dry_run = cache(lambda where: stack.enter_context(closing(DryRun(path, where, settings))))
@@ -201,12 +206,13 @@ def plan_model(path: Path, settings: Settings, imagined: Sequence[int] = ()) -> 
     return replace(plan, kernels=kernels, ggml_repacks=ggml_repacks, warnings=warnings)
 
 
-def _kernels(header: Header, settings: Settings, machine: Machine) -> KernelPlan:
+def _kernels(header: Header, settings: Settings, machine: Machine, not_cuda: str) -> KernelPlan:
+    """`not_cuda` is why the GPU kernels do not run the model."""
     if settings.kernels == "ggml":
         return KernelPlan()
     if machine.gpus:
-        # Our hook would make libllama wait after each GPU's part of the graph.
-        return KernelPlan(left_out=["slotwise's are for models that run on the CPU alone"])
+        # The CPU kernels' hook would make libllama wait after each GPU's part of the graph.
+        return KernelPlan(left_out=[f"not slotwise's, as {not_cuda}"])
     if not find_spec("llvmlite"):
         return KernelPlan(left_out=["slotwise's are for Linux on x86"])
     from slotwise.kernels.cpu.checks import choose_kernels
@@ -222,6 +228,9 @@ def _packs_most(header: Header, kernels: KernelPlan) -> bool:
 
 
 def placement_of(plan: MemoryPlan) -> Placement:
+    if plan.kernels.whole:
+        # libllama only maps the file, to tokenize and to check our logits.
+        return Placement()
     split = tuple((gpu.name, gpu.layers) for gpu in plan.gpus)
     return Placement(split, tuple(plan.cpu_experts), plan.ggml_repacks)
 

@@ -16,7 +16,7 @@ from slotwise_protocol.messages import DeviceMemory
 
 
 class KernelPlan(Struct, frozen=True):
-    """Which of slotwise's own CPU kernels a model gets. All else runs on ggml's."""
+    """Which of slotwise's own kernels a model gets. All else runs on ggml's."""
 
     instruction_set: str = ""
     # The formats of the weights whose products are ours.
@@ -24,8 +24,14 @@ class KernelPlan(Struct, frozen=True):
     attention: bool = False
     # Why others are not used.
     left_out: list[str] = []
+    # Whether the GPU kernels run all of it, and then whether they have an F16 copy of its weights.
+    whole: bool = False
+    half_copy: bool = False
 
     def __str__(self) -> str:
+        if self.whole:
+            copy = ", with an F16 copy of the weights" * self.half_copy
+            return f"slotwise's {self.instruction_set} kernels for the whole model{copy}"
         parts = [f"{', '.join(self.formats)} products"] if self.formats else []
         if self.attention:
             parts.append("attention")
@@ -84,7 +90,7 @@ def make_plan(
         with suppress(SlotwiseError):
             allocation = PlanSearch(budget, replace(settings, ctx=settings.live_window)).best()
     (layout, sizes, split), shrunk = _after_setbacks(search, allocation, settings)
-    slots = settings.slots or sizes.slots - shape.spare_slots
+    slots = min(settings.slots or sizes.slots - shape.spare_slots, sizes.slots)
     on_gpus = range(len(shape.layers) - layout.gpu_layers, layout.first_gpu_experts)
     plan = MemoryPlan(
         cells=sizes.cells,
@@ -99,7 +105,7 @@ def make_plan(
         shrunk=shrunk,
         warnings=[],
     )
-    return replace(plan, warnings=_warnings(plan, machine, settings))
+    return replace(plan, warnings=plan_warnings(plan, machine, settings))
 
 
 def _after_setbacks(
@@ -121,7 +127,7 @@ def _after_setbacks(
     return allocation, shrunk
 
 
-def _warnings(plan: MemoryPlan, machine: Machine, settings: Settings) -> list[str]:
+def plan_warnings(plan: MemoryPlan, machine: Machine, settings: Settings) -> list[str]:
     warnings = []
     if not machine.gpus and (settings.gpu_layers or any(settings.tensor_split)):
         warnings.append("there is no GPU to use, so --gpu-layers and --tensor-split do nothing")
@@ -130,6 +136,10 @@ def _warnings(plan: MemoryPlan, machine: Machine, settings: Settings) -> list[st
     if settings.gpu_layers and plan.cpu_experts:
         warnings.append(
             f"--gpu-layers fits only with the experts of {len(plan.cpu_experts)} layers on the CPU"
+        )
+    if plan.slots < (settings.slots or 0):
+        warnings.append(
+            f"ggml's kernels take at most {plan.slots} slots, so --slots is cut to that"
         )
     if plan.window < (settings.ctx or 0):
         warnings.append(f"--kv-tokens cuts the window from {settings.ctx:,} to {plan.window:,}")

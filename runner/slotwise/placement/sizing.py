@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 # libllama pads a pool to this, but clamps the batch first, which can abort.
 CELL_BLOCK = 256
+# libllama's limit.
 MAX_SLOTS = 256
 # Tokens in a micro-batch. The first is used unless memory is short.
 BATCH_SIZES = (512, 256, 128)

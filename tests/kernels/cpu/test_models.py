@@ -22,8 +22,8 @@ from slotwise.llama.tokenizer import LlamaTokenizer
 from slotwise.placement.sizing import ContextSizes
 from slotwise.settings import Settings
 from tests import tiny_models
-from tests.kernels.cpu.families import MORE_FAMILIES
 from tests.kernels.cpu.rig import NAMES, every_kernel_is_faster  # noqa: F401
+from tests.kernels.families import MORE_FAMILIES
 from tests.llama.test_context import commit, submit_load
 from tests.tiny_embedding_model import write_tiny_bert, write_tiny_modern_bert
 from tests.tiny_models import FAMILIES

@@ -98,6 +98,8 @@ class Device(Protocol):
     def read(self, target: NDArray[Any], source: Array) -> None:
         """Fills contiguous `target` from the start of `source`."""
 
+    def copy(self, target: Array, source: Array) -> None: ...
+
     def compile(self, launches: Iterable[Launch]) -> None:
         """Gets these ready on all the cores. `run` would compile them too, one by one."""
 
@@ -111,6 +113,9 @@ class Device(Protocol):
 
     def mark(self) -> Callable[[], None]:
         """A function that waits for all that is in the queue now. It may be called once."""
+
+    def timed(self, work: Callable[[], None]) -> Callable[[], float]:
+        """Calls `work`. The result, called once, waits for what that queued and gives its time."""
 
     def seconds(self, launches: Sequence[Launch]) -> float:
         """The least time of a few runs."""

@@ -3,6 +3,7 @@
 import ctypes
 import math
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -72,6 +73,10 @@ class Gpu:
         assert target.flags.c_contiguous and target.nbytes <= source.size_bytes
         _ok(cu.cuMemcpyDtoHAsync(target.ctypes.data, source.address, target.nbytes, self._stream))
 
+    def copy(self, target: Array, source: Array) -> None:
+        assert source.size_bytes <= target.size_bytes
+        _ok(cu.cuMemcpyDtoDAsync(target.address, source.address, source.size_bytes, self._stream))
+
     def compile(self, launches: Iterable[Launch]) -> None:
         if missing := {variant_of(launch) for launch in launches} - self._binaries.keys():
             self._binaries |= compile_all(self.capability, missing)
@@ -95,7 +100,7 @@ class Gpu:
     def capture(self, launches: Sequence[Launch]) -> Callable[[], None]:
         executable = self._graph(launches)
         _ok(cu.cuGraphUpload(executable, self._stream))
-        return lambda: _ok(cu.cuGraphLaunch(executable, self._stream))
+        return partial(self._replay, executable)
 
     def mark(self) -> Callable[[], None]:
         event = self._event()
@@ -106,17 +111,31 @@ class Gpu:
 
         return wait
 
+    def timed(self, work: Callable[[], None]) -> Callable[[], float]:
+        start = self._event()
+        work()
+        stop = self._event()
+
+        def seconds() -> float:
+            _ok(cu.cuEventSynchronize(stop))
+            took_ms = _ok(cu.cuEventElapsedTime(start, stop))
+            _ok(cu.cuEventDestroy(start))
+            _ok(cu.cuEventDestroy(stop))
+            return float(took_ms) / 1000
+
+        return seconds
+
     def seconds(self, launches: Sequence[Launch]) -> float:
-        executable, events = self._graph(launches), []
-        for _ in range(_TIMED_RUNS + 1):
-            _ok(cu.cuGraphLaunch(executable, self._stream))
-            events.append(self._event())
-        self.mark()()
-        times_ms = [_ok(cu.cuEventElapsedTime(*events[n : n + 2])) for n in range(_TIMED_RUNS)]
-        for event in events:
-            _ok(cu.cuEventDestroy(event))
+        executable = self._graph(launches)
+        run = partial(self._replay, executable)
+        timers = [self.timed(run) for _ in range(_TIMED_RUNS + 1)]
+        # The first also pays for sending the graph to the card.
+        _, *times_s = [timer() for timer in timers]
         _ok(cu.cuGraphExecDestroy(executable))
-        return float(min(times_ms)) / 1000
+        return min(times_s)
+
+    def _replay(self, executable: Any) -> None:
+        _ok(cu.cuGraphLaunch(executable, self._stream))
 
     def _event(self) -> Any:
         event = _ok(cu.cuEventCreate(0))

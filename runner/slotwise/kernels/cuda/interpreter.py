@@ -5,6 +5,7 @@ Its sums depend on a tile's shape, so it shows that a kernel is right, but not t
 
 import ctypes
 import math
+import time
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any
@@ -57,6 +58,10 @@ class Interpreter:
         self._check_guards()
         ctypes.memmove(target.ctypes.data, source.address, target.nbytes)
 
+    def copy(self, target: Array, source: Array) -> None:
+        assert source.size_bytes <= target.size_bytes
+        ctypes.memmove(target.address, source.address, source.size_bytes)
+
     def compile(self, launches: Iterable[Launch]) -> None:
         pass
 
@@ -74,6 +79,12 @@ class Interpreter:
 
     def mark(self) -> Callable[[], None]:
         return self._check_guards
+
+    def timed(self, work: Callable[[], None]) -> Callable[[], float]:
+        began = time.perf_counter()
+        work()
+        took_s = time.perf_counter() - began
+        return lambda: took_s
 
     def seconds(self, launches: Sequence[Launch]) -> float:
         """The interpreter's time goes by the number of programs."""
