@@ -2,7 +2,9 @@
 
 A crash is a strike against each suspect: a call that the runner had begun and that got little
 further. Calls with two strikes go on trial, which bisects them: half of them at a time get a runner
-that takes no other calls. One that crashes a runner that it has to itself is guilty.
+that takes no other calls. One is guilty if it crashes a runner that has never had another. It is not
+enough to be the last one left: a runner launches a step before it has read the one before, so a call
+that has ended or was cancelled may be in the batch that crashes.
 """
 
 from collections.abc import Collection
@@ -37,6 +39,11 @@ def is_guilty(call: Call, external: bool) -> bool:
 
 def awaits_trial(call: Call) -> bool:
     return call.strikes >= STRIKES_BEFORE_TRIAL
+
+
+def needs_unused_runner(call: Call) -> bool:
+    """It has crashed a runner that held no other call, so only that proof is missing."""
+    return call.trials > 0
 
 
 def next_trial(unsent: Collection[Call]) -> list[Call]:

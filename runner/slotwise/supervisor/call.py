@@ -5,7 +5,6 @@ replies from which it builds its output.
 """
 
 from array import array
-from collections import deque
 from collections.abc import Sequence
 from functools import cached_property
 
@@ -13,16 +12,14 @@ from msgspec.structs import replace
 
 from slotwise.supervisor.output import OutputBuilder, RequestOutput
 from slotwise.supervisor.routing import block_hashes
+from slotwise.supervisor.unread import OBJECT_BYTES, UnreadDeltas
 from slotwise_protocol import framing
 from slotwise_protocol import messages as wire
 from slotwise_protocol.errors import ErrorCode, SlotwiseError
 from slotwise_protocol.request import Text, Tokens
 
-MAX_UNREAD_BYTES = 2 << 20
 # Scores are kept until the request ends, and are most of what a long answer weighs.
 MAX_SCORES = 1_000_000
-# What a delta, or a candidate in it, takes in memory beside its text.
-_OBJECT_BYTES = 200
 
 
 class Call:
@@ -77,6 +74,8 @@ class TextCall(Call):
     ) -> None:
         super().__init__(question, now)
         self.options = question.options
+        # Its reader has been told of what is unread, and has not yet taken it all.
+        self.notified = False
         self.streamed, self.paced, self.score_count = streamed, paced, score_count
         self.prompt = array("i")
         # Whole before the first delta, if `prompt_logprobs` is set.
@@ -87,8 +86,7 @@ class TextCall(Call):
         self.first_token_at: float | None = None
         self._reading: wire.Reading | None = None
         self._outputs = [OutputBuilder(paced or not streamed) for _ in range(self.choices)]
-        self._unread: deque[wire.Delta] = deque()
-        self._unread_bytes = 0
+        self.unread = UnreadDeltas()
         # What it ends with if it fills a window that is smaller than the one it began with.
         self._narrowed: SlotwiseError | None = None
 
@@ -101,7 +99,7 @@ class TextCall(Call):
         """Roughly the memory that its output takes, read or not."""
         candidates = len(self.prompt_scores) * (1 + (self.options.prompt_logprobs or 0))
         outputs_bytes = sum(output.size_bytes for output in self._outputs)
-        return self._unread_bytes + _OBJECT_BYTES * candidates + outputs_bytes
+        return self.unread.size_bytes + OBJECT_BYTES * candidates + outputs_bytes
 
     @property
     def waiting_since(self) -> float:
@@ -121,15 +119,13 @@ class TextCall(Call):
         return RequestOutput(choices, *counts, self.options.seed, self.prompt_scores)
 
     def read(self) -> wire.Delta | None:
-        if not self._unread:
-            return None
-        delta = self._unread.popleft()
-        self._unread_bytes -= _size_bytes(delta)
+        delta = self.unread.take()
+        self.notified = delta is not None
         return delta
 
     def stop_streaming(self) -> None:
-        self.streamed, self._unread_bytes = False, 0
-        self._unread.clear()
+        if self.streamed:
+            self.streamed, self.unread = False, UnreadDeltas()
 
     def narrow(self, window: int) -> SlotwiseError | None:
         """Fits it to a new runner's window. Returns the error that ends it, if it is too long."""
@@ -157,11 +153,13 @@ class TextCall(Call):
             self.cached_tokens, self.started_at = reply.cached_tokens, now
         return None
 
-    def enqueue(self, delta: wire.Delta) -> bool:
-        """Returns whether the reader is keeping up."""
-        self._unread.append(delta)
-        self._unread_bytes += _size_bytes(delta)
-        return self._unread_bytes <= MAX_UNREAD_BYTES
+    def advance(self, choice: int, token: int, text: str, now: float) -> None:
+        """Takes a row of an `Advanced`."""
+        self.first_token_at = self.first_token_at or now
+        self.gained_tokens += 1
+        self._outputs[choice].advance(token, text, now)
+        if self.streamed:
+            self.unread.add_token(choice, token, text)
 
     def _accept(self, accepted: wire.Accepted) -> SlotwiseError | None:
         # Templates read the date, so a replay sends these ids and never the chat again.
@@ -177,14 +175,18 @@ class TextCall(Call):
 
     def _extend(self, delta: wire.Delta, now: float) -> SlotwiseError | None:
         self.first_token_at = self.first_token_at or now
+        self.gained_tokens += len(delta.tokens)
         output = self._outputs[delta.choice]
         output.extend(delta, now)
         hit_limit = self._narrowed and delta.finish_reason == "length"
         if hit_limit and len(output.tokens) != self.options.max_tokens:
             return self._narrowed
-        if not delta.scores:
-            return None
-        return self._count_scores(sum(1 + len(score.top) for score in delta.scores))
+        candidates = sum(1 + len(score.top) for score in delta.scores) if delta.scores else 0
+        if candidates and (error := self._count_scores(candidates)):
+            return error
+        if self.streamed:
+            self.unread.add(delta)
+        return None
 
     def _count_scores(self, count: int) -> SlotwiseError | None:
         self.score_count.total += count
@@ -192,9 +194,3 @@ class TextCall(Call):
             return None
         cause = f"a request may have {MAX_SCORES:,} of them, alternatives included. Ask for fewer"
         return SlotwiseError.refusal("logprobs", cause)
-
-
-def _size_bytes(delta: wire.Delta) -> int:
-    candidates = sum(len(score.top) for score in delta.scores) if delta.scores else 0
-    objects = 1 + len(delta.calls) + candidates
-    return len(delta.text) + len(delta.reasoning) + _OBJECT_BYTES * objects

@@ -64,8 +64,7 @@ class OutputBuilder:
         self._calls: list[tuple[CallDelta, StringIO]] = []
         # Packed, they take a seventh of the memory.
         self._scores: list[bytes] = []
-        # Roughly, in memory.
-        self.size_bytes = 0
+        self._extras_bytes = 0
         self.extended_at: float | None = None
         self._last: Delta | None = None
 
@@ -73,9 +72,19 @@ class OutputBuilder:
     def is_finished(self) -> bool:
         return bool(self._last and self._last.finish_reason)
 
+    @property
+    def size_bytes(self) -> int:
+        """Roughly, in memory."""
+        characters = self._text.tell() + self._reasoning.tell()
+        return 4 * (len(self.tokens) + characters) + self._extras_bytes
+
+    def advance(self, token: int, text: str, now: float) -> None:
+        self.extended_at = now
+        self.tokens.append(token)
+        self._text.write(text)
+
     def extend(self, delta: Delta, now: float) -> None:
         self.extended_at = now
-        self.size_bytes += 4 * (len(delta.tokens) + len(delta.text) + len(delta.reasoning))
         self.tokens.extend(delta.tokens)
         self._text.write(delta.text)
         if delta.reasoning:
@@ -87,8 +96,8 @@ class OutputBuilder:
             self._calls[call.index][1].write(call.arguments)
         if delta.scores and self._keeps_scores:
             self._scores.append(msgpack.encode(delta.scores))
-            self.size_bytes += len(self._scores[-1])
-        self.size_bytes += _FLOAT_BYTES * len(delta.probabilities)
+            self._extras_bytes += len(self._scores[-1])
+        self._extras_bytes += _FLOAT_BYTES * len(delta.probabilities)
         self._last = delta
 
     def build(self, options: Options) -> CompletionOutput:

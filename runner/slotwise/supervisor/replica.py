@@ -86,8 +86,8 @@ class Replica:
         self.sent: dict[int, Call] = {}
         self.load = 0
         self.on_trial: set[Call] = set()
-        # The ids of calls that were taken away, and that it may still be working on.
-        self.cancelled: set[int] = set()
+        # How many calls it has been sent. One that has left may still be in a step in flight.
+        self.sent_count = 0
 
     @property
     def slots(self) -> int:

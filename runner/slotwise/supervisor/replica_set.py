@@ -12,6 +12,7 @@ Invariants, which tests/supervisor/simulation.py checks after every event:
 
 import logging
 from itertools import count
+from typing import cast
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -19,9 +20,10 @@ from msgspec.structs import replace
 from slotwise.settings import RunnerSettings
 from slotwise.supervisor import blame
 from slotwise.supervisor.backlog import Backlog, with_reserve
-from slotwise.supervisor.call import MAX_UNREAD_BYTES, Call, TextCall
+from slotwise.supervisor.call import Call, TextCall
 from slotwise.supervisor.replica import Replica
 from slotwise.supervisor.routing import PrefixIndex, is_crowded
+from slotwise.supervisor.unread import MAX_UNREAD_BYTES
 from slotwise_protocol import messages as wire
 from slotwise_protocol.errors import ErrorCode, SlotwiseError
 
@@ -34,9 +36,11 @@ class SendCommand(Struct):
 
 
 class Notify(Struct):
-    """The call has a delta to read, or has ended."""
+    """The call has ended, or has something to read for the first time since it was read out."""
 
     call: Call
+    # It is in mid-answer, so its reader loses little by a short wait.
+    may_wait: bool = False
 
 
 class ReplicaSet:
@@ -123,8 +127,7 @@ class ReplicaSet:
 
     def receive(self, replica: Replica, event: wire.Event, now: float) -> None:
         if isinstance(event, wire.Advanced):
-            for delta in event.deltas():
-                self._on_reply(replica, delta, now)
+            self._on_rows(replica, event, now)
         elif isinstance(event, wire.Reply):
             self._on_reply(replica, event, now)
         elif isinstance(event, wire.Ready):
@@ -173,12 +176,12 @@ class ReplicaSet:
     def _on_reply(self, replica: Replica, reply: wire.Reply, now: float) -> None:
         call = replica.sent.get(reply.id)
         if call is None:
-            if isinstance(reply, wire.Terminal):
-                replica.cancelled.discard(reply.id)
-        elif isinstance(call, TextCall) and (error := call.record(reply, now)):
+            return
+        if isinstance(call, TextCall) and (error := call.record(reply, now)):
             self._end(call, error, now)
         elif isinstance(reply, wire.Delta):
-            self._on_delta(replica, call, reply, now)
+            assert isinstance(call, TextCall)
+            self._on_tokens(replica, call, now)
         elif isinstance(reply, wire.Terminal):
             if isinstance(reply, wire.Finished | wire.Embedded):
                 replica.crashes = 0
@@ -191,16 +194,27 @@ class ReplicaSet:
         elif isinstance(reply, wire.Started):
             call.begun = True
 
-    def _on_delta(self, replica: Replica, call: Call, delta: wire.Delta, now: float) -> None:
-        assert isinstance(call, TextCall)
-        call.gained_tokens += len(delta.tokens)
-        if blame.is_cleared(call):
+    def _on_rows(self, replica: Replica, rows: wire.Advanced, now: float) -> None:
+        """Nearly every token passes through this loop."""
+        # Only a request for text is given rows.
+        find = cast("dict[int, TextCall]", replica.sent).get
+        columns = rows.ids, rows.choices, rows.tokens, rows.texts
+        for wire_id, choice, token, text in zip(*columns, strict=True):
+            if call := find(wire_id):
+                call.advance(choice, token, text, now)
+                if call.streamed or call.strikes or replica.crashes:
+                    self._on_tokens(replica, call, now)
+
+    def _on_tokens(self, replica: Replica, call: TextCall, now: float) -> None:
+        if (call.strikes or replica.crashes) and blame.is_cleared(call):
             replica.crashes = call.strikes = call.trials = 0
             self._end_trial(replica, call)
         if not call.streamed:
             return
-        self._actions.append(Notify(call))
-        if call.enqueue(delta):
+        if not call.notified:
+            call.notified = True
+            self._actions.append(Notify(call, may_wait=call.first_token_at != now))
+        if call.unread.size_bytes <= MAX_UNREAD_BYTES:
             return
         if call.paced:
             # This frees its slot. It goes on later as it would after a crash.
@@ -221,14 +235,14 @@ class ReplicaSet:
 
     def _blame(self, replica: Replica, external: bool) -> Call | None:
         """Counts a crash against the suspects. Returns the call that it proves guilty, if any."""
-        alone = len(replica.sent) == 1 and not replica.cancelled
+        alone = len(replica.sent) == 1
         for call in replica.sent.values():
             if blame.is_cleared(call, external):
                 call.strikes = call.trials = 0
         for call in blame.suspects(replica.sent.values(), external):
             call.trials += alone and blame.awaits_trial(call)
             call.strikes += 1
-            if alone and blame.is_guilty(call, external):
+            if replica.sent_count == 1 and blame.is_guilty(call, external):
                 return call
         return None
 
@@ -242,7 +256,7 @@ class ReplicaSet:
         replica.past_stats, replica.heartbeat = replica.totals, wire.Stats()
         for call in list(replica.sent.values()):
             self._unassign(call)
-        replica.cancelled, replica.prefixes = set(), PrefixIndex(0)
+        replica.sent_count, replica.prefixes = 0, PrefixIndex(0)
         self._dispatch_due = True
 
     def _end_trial(self, replica: Replica, call: Call) -> None:
@@ -256,11 +270,13 @@ class ReplicaSet:
         if not (ready := self.ready):
             return
         unsent = [c for c in self.backlog.calls if c not in self._assigned and not c.paused]
-        idlest = min(ready, key=lambda replica: replica.load)
-        # Only a call that is alone can be found guilty, so wait for an empty runner if one is near.
-        wait = idlest.load and any(replica.state == "restarting" for replica in self.replicas)
+        idlest = min(ready, key=lambda replica: (replica.load, replica.sent_count))
+        trial = blame.next_trial(unsent)
+        unfit = idlest.load or (idlest.sent_count and any(map(blame.needs_unused_runner, trial)))
+        # Only a call that is alone can be found guilty, so wait for a new runner if one is near.
+        wait = unfit and any(replica.state == "restarting" for replica in self.replicas)
         if not wait and not any(replica.on_trial for replica in ready):
-            for suspect in blame.next_trial(unsent):
+            for suspect in trial:
                 idlest.on_trial.add(suspect)
                 self._assign(suspect, idlest)
         for call in unsent:
@@ -300,6 +316,7 @@ class ReplicaSet:
         wire_id = next(self._wire_ids)
         self._assigned[call], replica.sent[wire_id] = (replica, wire_id), call
         replica.load += call.choices
+        replica.sent_count += 1
         if self._several:
             replica.prefixes.add(call.prompt_hashes)
         call.acknowledged, call.begun, call.gained_tokens = False, False, 0
@@ -309,7 +326,6 @@ class ReplicaSet:
         """Takes a call from a live runner."""
         replica, wire_id = self._assigned[call]
         self._unassign(call)
-        replica.cancelled.add(wire_id)
         self._actions.append(SendCommand(replica, wire.Cancel(wire_id)))
 
     def _unassign(self, call: Call) -> None:

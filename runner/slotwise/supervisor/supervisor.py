@@ -1,5 +1,6 @@
 """The async shell around `ReplicaSet`: it feeds in events, runs the runners and wakes callers."""
 
+import asyncio
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Iterable
 from pathlib import Path
@@ -20,6 +21,10 @@ from slotwise_protocol.errors import ErrorCode, SlotwiseError
 from slotwise_protocol.request import Options, Prompt, Text, Tokens
 
 AnyReply = TypeVar("AnyReply", bound=wire.Reply)
+
+# Waking a reader costs as much as forty tokens do, so all readers together are woken only so often,
+# and each then takes its tokens merged. With a step of 10 ms, that holds up none of 50 streams.
+_WAKES_PER_S = 5000
 
 
 class RunnerHandle(Protocol):
@@ -60,7 +65,10 @@ class Supervisor:
         self._on_idle, self._others_bytes = on_idle, others_bytes
         self._handles: dict[Replica, RunnerHandle] = {}
         # Under a call, or under None for those that wait for a replica to load or go.
-        self._waiters: defaultdict[Call | None, anyio.Event] = defaultdict(anyio.Event)
+        self._waiters: defaultdict[Call | None, asyncio.Event] = defaultdict(asyncio.Event)
+        # The streams to wake in the next round, and the earliest time for that.
+        self._round: list[Call] = []
+        self._round_at = 0.0
 
     @property
     def runners(self) -> list[wire.Ready]:
@@ -231,12 +239,25 @@ class Supervisor:
         for action in self._core.take_actions():
             if isinstance(action, SendCommand):
                 self._handles[action.replica].send(action.command)
+            elif action.may_wait:
+                self._wake_in_turn(action.call)
             else:
                 self._wake(action.call)
                 if not self.backlog.calls:
                     self._on_idle()
 
-    def _wait(self, key: Call | None) -> Awaitable[None]:
+    def _wake_in_turn(self, call: Call) -> None:
+        if not self._round:
+            asyncio.get_running_loop().call_later(self._round_at - monotonic(), self._wake_round)
+        self._round.append(call)
+
+    def _wake_round(self) -> None:
+        calls, self._round = self._round, []
+        self._round_at = monotonic() + len(calls) / _WAKES_PER_S
+        for call in calls:
+            self._wake(call)
+
+    def _wait(self, key: Call | None) -> Awaitable[object]:
         return self._waiters[key].wait()
 
     def _wake(self, key: Call | None) -> None:
