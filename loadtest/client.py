@@ -108,6 +108,8 @@ class LoadClient:
     model: str
     exact: bool
     deadline_s: float = DEADLINE_S
+    # For slotwise's `cache_salt`.
+    salt: str = ""
     checker: ClassVar = AnswerChecker
 
     def encode(self, request: LoadRequest) -> tuple[str, dict[str, object]]:
@@ -116,6 +118,8 @@ class LoadClient:
         body["stream"] = request.streamed
         if request.streamed:
             body["stream_options"] = {"include_usage": True}
+        if self.salt:
+            body["cache_salt"] = self.salt
         if request.system is None:
             return "/v1/completions", body | {"prompt": request.prompt} | _sampling(request)
         turns = {"system": request.system, "user": request.prompt}

@@ -55,26 +55,33 @@ def slots_of(setting: str) -> int:
     return int(slots)
 
 
+def llama_flags(setting: str, workload: Workload, threads: int) -> list[str]:
+    cache_mib = max(_DEFAULT_CACHE_MIB, psutil.virtual_memory().total // 2 // 2**20)
+    return shlex.split(
+        f"-t {threads} -tb {threads} -ngl all -fa on -c {slots_of(setting) * _window(workload)} "
+        f"--cache-ram {cache_mib} {setting}"
+    )
+
+
+def _window(workload: Workload) -> int:
+    return math.ceil((workload.longest + _SPARE_CELLS) / _CELL_BLOCK) * _CELL_BLOCK
+
+
 @contextmanager
 def start(
     options: Namespace, entrant: Entrant, workload: Workload, scratch: Path, log: Path
 ) -> Iterator[tuple[ServerProcess, LoadClient]]:
     (contender, setting), model, threads = entrant, options.model, options.threads
-    window = math.ceil((workload.longest + _SPARE_CELLS) / _CELL_BLOCK) * _CELL_BLOCK
     starting: AbstractContextManager[ServerProcess]
     if contender == "llama-server":
-        cache_mib = max(_DEFAULT_CACHE_MIB, psutil.virtual_memory().total // 2 // 2**20)
-        flags = shlex.split(
-            f"-t {threads} -tb {threads} -ngl all -fa on -c {slots_of(setting) * window} "
-            f"--cache-ram {cache_mib} {setting}"
-        )
+        flags = llama_flags(setting, workload, threads)
         starting = llama_server(options.llama_server, model, flags, log)
     elif contender == "openvino":
         # Room for every request, so that it never grows its cache or evicts a prefix.
         blocks = sum(r.cells // _OPENVINO_BLOCK + 1 for r in (workload.warm_up, *workload.sent))
         starting = openvino_server(options.openvino, (model, threads, blocks, setting), log)
     elif contender == "ollama":
-        starting = ollama_server(options.ollama, model, window, scratch, log)
+        starting = ollama_server(options.ollama, model, _window(workload), scratch, log)
     else:
         flags = ["--kernels", "ggml"] if contender == "slotwise-ggml" else setting.split()
         starting = slotwise_server(model, ["--threads", str(threads), *flags], log)

@@ -1,4 +1,4 @@
-"""One run on a server that has just started: a warm-up request, the workload, and its figures."""
+"""One run on a server with a cold cache: a warm-up request, the workload, and its figures."""
 
 import math
 from collections.abc import Iterator
@@ -14,7 +14,7 @@ from loadtest.client import LoadClient, Outcome
 from loadtest.figures import Percentiles
 from loadtest.monitor import rss_bytes, sampling
 from loadtest.prompts import LoadRequest
-from loadtest.race.results import RaceRun
+from loadtest.race.results import RunFigures
 from loadtest.race.workloads import Workload
 from loadtest.servers import MetricsSnapshot, ServerProcess, SlotwiseProcess
 
@@ -30,7 +30,7 @@ class TimeLimitReached(Exception):
 
 
 def measure(
-    server: ServerProcess, client: LoadClient, workload: Workload, limit_s: float, run: RaceRun
+    server: ServerProcess, client: LoadClient, workload: Workload, limit_s: float, run: RunFigures
 ) -> None:
     """Fills in the run's figures. Raises NotWhole, or TimeLimitReached at the limit."""
     _warm_up(client, workload)
@@ -92,7 +92,7 @@ def send_all(client: LoadClient, workload: Workload, limit_s: float) -> list[Out
     return outcomes
 
 
-def add_outcomes(run: RaceRun, workload: Workload, outcomes: list[Outcome]) -> None:
+def add_outcomes(run: RunFigures, workload: Workload, outcomes: list[Outcome]) -> None:
     """Times count from before the connection, so that a wait in the listen queue shows."""
     run.took_s = max(o.ended_at for o in outcomes) - min(o.opened_at for o in outcomes)
     run.output_tokens = sum(o.output_tokens for o in outcomes)
@@ -122,7 +122,7 @@ def _copied_share(text: str, original: str) -> float:
     return sum(b.size for b in matcher.get_matching_blocks() if b.size > 2) / max(1, len(words))
 
 
-def _add_metrics(run: RaceRun, before: MetricsSnapshot, after: MetricsSnapshot) -> None:
+def _add_metrics(run: RunFigures, before: MetricsSnapshot, after: MetricsSnapshot) -> None:
     def grown(name: str) -> float:
         return after.total(f"{name}_total") - before.total(f"{name}_total")
 

@@ -12,10 +12,12 @@ from string import ascii_lowercase
 from typing import NamedTuple
 
 import numpy as np
-from gguf import GGMLQuantizationType, GGUFWriter, LlamaFileType, TokenType
-from numpy.typing import NDArray
+from gguf import GGUF_DEFAULT_ALIGNMENT, GGMLQuantizationType, GGUFWriter, LlamaFileType, TokenType
 
 _BLOCK_WEIGHTS, _BLOCK_BYTES = 32, 34
+# A prime, so that no two rows of the 8B model begin at the same block. Rows that overlap do so at
+# an offset, which leaves them as uncorrelated as fresh draws.
+_RING_BLOCKS = 4_000_037
 # Of integers drawn evenly from -127 to 127.
 _DEVIATION = 73.6
 _CONTROL_TOKENS = ("<|begin_of_text|>", "<|end_of_text|>")
@@ -52,7 +54,6 @@ class Dimensions(NamedTuple):
 
 
 def write_model(path: Path, shape: Dimensions) -> None:
-    """Holds one tensor at a time: at most 560 MB, for a file of 8.5 GB."""
     writer = GGUFWriter(path, "llama")
     writer.add_name("random")
     writer.add_file_type(LlamaFileType.MOSTLY_Q8_0)
@@ -75,21 +76,35 @@ def write_model(path: Path, shape: Dimensions) -> None:
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_ti_data_to_file()
-    rng = np.random.default_rng(0)
-    for name, size in shape.tensors():
-        # These deviations keep every layer's output near unit size.
-        deviation = 1.0 if name == "token_embd" else size[-1] ** -0.5
-        writer.write_tensor_data(
-            _blocks(rng, math.prod(size), deviation) if len(size) > 1 else np.ones(size, np.float32)
-        )
     writer.close()
+    matrices = [size for _, size in shape.tensors() if len(size) > 1]
+    blocks = _BlockRing(min(_RING_BLOCKS, sum(map(math.prod, matrices)) // _BLOCK_WEIGHTS))
+    with path.open("ab") as file:
+        for name, size in shape.tensors():
+            file.write(bytes(-file.tell() % GGUF_DEFAULT_ALIGNMENT))
+            if len(size) == 1:
+                file.write(np.ones(size, np.float32).tobytes())
+                continue
+            # These deviations keep every layer's output near unit size.
+            deviation = 1.0 if name == "token_embd" else size[-1] ** -0.5
+            file.writelines(blocks.take(math.prod(size) // _BLOCK_WEIGHTS, deviation))
 
 
-def _blocks(rng: np.random.Generator, weights: int, deviation: float) -> NDArray[np.int8]:
-    """Drawn as Q8_0, since quantizing 8 billion floats would take minutes."""
-    blocks = rng.integers(-127, 128, (weights // _BLOCK_WEIGHTS, _BLOCK_BYTES), np.int8)
-    blocks[:, :2] = np.array([deviation / _DEVIATION], np.float16).view(np.int8)
-    return blocks
+class _BlockRing:
+    """Random Q8_0 blocks that are handed out round and round, as drawing 8.5 GB takes long."""
+
+    def __init__(self, count: int) -> None:
+        self._blocks = np.random.default_rng(0).integers(-127, 128, (count, _BLOCK_BYTES), np.int8)
+        self._next = 0
+
+    def take(self, count: int, deviation: float) -> Iterator[memoryview]:
+        scale = np.array([deviation / _DEVIATION], np.float16).view(np.int16)
+        while count:
+            piece = self._blocks[self._next : self._next + count]
+            piece.view(np.int16)[:, 0] = scale
+            yield piece.data
+            count -= len(piece)
+            self._next = (self._next + len(piece)) % len(self._blocks)
 
 
 def _add_vocabulary(writer: GGUFWriter, size: int) -> None:

@@ -32,17 +32,7 @@ class Conditions(msgspec.Struct, frozen=True):
     machine: str
 
 
-class RaceRun(msgspec.Struct, kw_only=True, omit_defaults=True):
-    # When the command that made it began.
-    race: str
-    conditions: Conditions
-    workload: str
-    entrant: Entrant
-    asked_tokens: int
-    distinct_tokens: int
-    prefill_rate: float
-    verdict: Literal["whole", "abandoned", "failed"]
-    reason: str = ""
+class RunFigures(msgspec.Struct, kw_only=True, omit_defaults=True):
     took_s: float = 0.0
     output_tokens: int = 0
     chunks: int = 0
@@ -62,6 +52,19 @@ class RaceRun(msgspec.Struct, kw_only=True, omit_defaults=True):
     computed_tokens: int | None = None
     preemptions: int | None = None
     pool: int | None = None
+
+
+class RaceRun(RunFigures, kw_only=True):
+    # When the command that made it began.
+    race: str
+    conditions: Conditions
+    workload: str
+    entrant: Entrant
+    asked_tokens: int
+    distinct_tokens: int
+    prefill_rate: float
+    verdict: Literal["whole", "abandoned", "failed"]
+    reason: str = ""
 
     @property
     def speed(self) -> float:

@@ -1,11 +1,13 @@
 import json
 from collections import Counter
 
+import numpy as np
 import pytest
-from gguf import GGUFReader
+from gguf import GGUFReader, dequantize
 
 from loadtest.command import CannotRun
 from loadtest.prompts import Corpus, read_text
+from loadtest.race import random_model
 from loadtest.race.random_model import Dimensions, write_model
 from loadtest.race.workloads import build
 
@@ -93,6 +95,18 @@ def test_text_comes_from_plain_files_and_the_sentences_in_json_rows(tmp_path):
 def test_too_little_text_is_refused(toy_model):
     with pytest.raises(CannotRun, match=r"the text has \d+ tokens and needs 1,998"):
         build("fewshot", Corpus(toy_model, "Just these few words of text."), "cpu", 1, 0)
+
+
+def test_the_random_model_reuses_blocks_but_no_row(tmp_path, monkeypatch):
+    monkeypatch.setattr(random_model, "_RING_BLOCKS", 4001)
+    write_model(path := tmp_path / "a.gguf", Dimensions(1, 256, 512, 2, 1, 512))
+    tensors = [each for each in GGUFReader(path).tensors if len(each.shape) > 1]
+    assert sum(each.n_elements for each in tensors) > 5 * 32 * 4001
+    rows = [bytes(row[2:34]) for each in tensors for row in each.data]
+    assert len(set(rows)) == len(rows)
+    for each in tensors:
+        matrix = dequantize(each.data, each.tensor_type)
+        assert np.linalg.matrix_rank(matrix) == min(matrix.shape)
 
 
 def test_the_random_model_is_q8_0_and_has_the_size_of_llama_3(toy_model):

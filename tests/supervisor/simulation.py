@@ -4,6 +4,8 @@ from collections import Counter, deque
 from dataclasses import dataclass, field
 from random import Random
 
+from msgspec.structs import astuple
+
 from slotwise.settings import RunnerSettings
 from slotwise.supervisor import blame
 from slotwise.supervisor.call import Call, ScoreCount, TextCall
@@ -30,6 +32,11 @@ def token(name, seed, choice, position):
     return hash((name, seed, choice, position)) % 1000
 
 
+def spelling(token):
+    """Its text and its thinking. A third of all tokens are thinking."""
+    return (f"{token} ", "") if token % 3 else ("", f"{token} ")
+
+
 @dataclass
 class SimulatedClient:
     """A call's prompt begins with the index of its client, which is its name."""
@@ -38,6 +45,8 @@ class SimulatedClient:
     # Where it kills a runner: -1 in intake, or else in the decode after so many tokens.
     poison: int | None
     reads: bool
+    # Since it last read.
+    woken: bool = False
     read: list[wire.Delta] = field(default_factory=list)
     accepted: wire.Accepted | None = None
     deaths: int = 0
@@ -51,6 +60,11 @@ class RunningRequest:
     limit: int
     lengths: list[int] | None
     steps: int = 0
+    started: bool = False
+
+    def kills(self, poison):
+        decodes = self.lengths is None or self.steps
+        return poison is not None and decodes and max(self.lengths or [poison]) >= poison
 
 
 class SimulatedRunner:
@@ -61,6 +75,8 @@ class SimulatedRunner:
         self.shrunk = ["the pool"] * min(len(settings.setbacks), 2)
         self.commands, self.events, self.requests = deque(), deque(), {}
         self.loaded, self.last_id = False, -1
+        # An overlapped runner launches each step before it reads the last one's tokens.
+        self.overlaps, self.in_flight = random.random() < 0.5, []
         # Once it has a fault it does nothing. The supervisor learns of that some time later.
         self.fault = self.killer = None
 
@@ -103,28 +119,46 @@ class SimulatedRunner:
 
     def _step(self):
         batch = list(self.requests.items())[:SLOTS]
-        self.events += [wire.Started(id, 0) for id, request in batch if not request.steps]
+        self.events += [wire.Started(id, 0) for id, request in batch if not request.started]
         for _, request in batch:
-            poison = self.clients[request.name].poison
-            decodes = request.lengths is None or request.steps
-            if poison is not None and decodes and max(request.lengths or [poison]) >= poison:
+            request.started = True
+        if self.overlaps:
+            batch, self.in_flight = self.in_flight, batch
+        self._collect(batch)
+
+    def _collect(self, batch):
+        """A request that has ended since the launch gets nothing, but can still be fatal."""
+        for _, request in batch:
+            if request.kills(self.clients[request.name].poison):
                 self.fault, self.killer = CRASH, request.name
                 return
+        rows, endings = wire.Advanced([], [], [], []), []
         for id, request in batch:
+            if id not in self.requests:
+                continue
             request.steps += 1
             for choice, length in enumerate(request.lengths or ()):
                 if length < request.limit:
                     request.lengths[choice] += 1
-                    ids = [token(request.name, request.seed, choice, length)]
-                    reason = "length" if length + 1 == request.limit else None
-                    self.events.append(wire.Delta(id, choice, "x", ids, reason))
+                    drawn = token(request.name, request.seed, choice, length)
+                    self._report(rows, endings, id, choice, drawn, length + 1 == request.limit)
             if request.lengths is None:
-                self.events.append(wire.Embedded(id, bytes([request.name]), 1))
+                endings.append(wire.Embedded(id, bytes([request.name]), 1))
             elif min(request.lengths) >= request.limit:
-                self.events.append(wire.Finished(id))
+                endings.append(wire.Finished(id))
             else:
                 continue
             del self.requests[id]
+        self.events += [rows] * bool(rows.ids) + endings
+
+    def _report(self, rows, deltas, id, choice, drawn, is_last):
+        text, thinking = spelling(drawn)
+        if is_last or thinking:
+            reason = "length" if is_last else None
+            deltas.append(wire.Delta(id, choice, text, [drawn], reason, reasoning=thinking))
+        else:
+            for column, value in zip(astuple(rows), (id, choice, drawn, text), strict=True):
+                column.append(value)
 
 
 class SupervisorSimulation:
@@ -242,6 +276,8 @@ class SupervisorSimulation:
 
     def _read(self, client):
         if isinstance(call := client.call, TextCall):
+            assert client.woken or not call.unread.size_bytes, "a reader sleeps on its tokens"
+            client.woken = False
             client.read += iter(call.read, None)
             if call.paused:
                 self.seen["resumed"] += 1
@@ -256,8 +292,11 @@ class SupervisorSimulation:
                 if not isinstance(action.command, wire.Cancel):
                     call, trial = action.replica.sent[action.command.id], action.replica.on_trial
                     assert not trial or call in trial, "a call joined a trial"
-            elif action.call.ended_at and (client := self.live.pop(action.call, None)):
-                client.ending = action.call.ended_at, action.call.error
+            elif client := self.live.get(call := action.call):
+                client.woken = True
+                if call.ended_at:
+                    del self.live[call]
+                    client.ending = call.ended_at, call.error
         self._check_invariants()
 
     def _check_invariants(self):
@@ -298,5 +337,15 @@ class SupervisorSimulation:
             for index, choice in enumerate(call.output().choices):
                 expected = [token(name, client.accepted.seed, index, at) for at in range(length)]
                 assert choice.tokens == expected, "an answer is not the undisturbed one"
-                read = [delta.tokens[0] for delta in client.read if delta.choice == index]
+                assert (choice.text, choice.reasoning) == _spelled(expected), "the text is wrong"
+                deltas = [delta for delta in client.read if delta.choice == index]
+                read = [each for delta in deltas for each in delta.tokens]
                 assert not call.streamed or read == expected, "a reader missed tokens"
+                for delta in deltas:
+                    assert (delta.text, delta.reasoning) == _spelled(delta.tokens), "a bad merge"
+                    assert not (delta.text and delta.reasoning), "a bad merge"
+                    self.seen["merged"] += len(delta.tokens) > 1
+
+
+def _spelled(tokens):
+    return tuple(map("".join, zip(*map(spelling, tokens), strict=True)))

@@ -6,6 +6,7 @@ import shutil
 import signal
 import subprocess
 import sys
+from collections import defaultdict
 
 import psutil
 import pytest
@@ -13,7 +14,7 @@ import pytest
 import slotwise
 from slotwise import ErrorCode, SlotwiseError
 from slotwise.settings import Settings
-from slotwise.supervisor import call, replica
+from slotwise.supervisor import call, replica, replica_set
 from slotwise.supervisor.local import provision_locally
 from slotwise.supervisor.supervisor import Supervisor
 from slotwise_protocol.request import Options, Text
@@ -30,8 +31,11 @@ def only(characters):
 
 async def streamed(model, prompt, **options):
     async with model.stream(Text(prompt), **options) as deltas:
-        pieces = [(delta.choice, delta.text, delta.tokens) async for delta in deltas]
-        return sorted(pieces, key=lambda piece: piece[0]), (await deltas.answer()).choices
+        texts, tokens = defaultdict(str), defaultdict(list)
+        async for delta in deltas:
+            texts[delta.choice] += delta.text
+            tokens[delta.choice] += delta.tokens
+        return (texts, tokens), (await deltas.answer()).choices
 
 
 def lose_patience(model):
@@ -261,7 +265,7 @@ asyncio.run(main())
 
 
 async def test_a_slow_reader_loses_its_own_request_and_no_other(tiny_model, monkeypatch):
-    monkeypatch.setattr(call, "MAX_UNREAD_BYTES", 5000)
+    monkeypatch.setattr(replica_set, "MAX_UNREAD_BYTES", 5000)
     endless = Options(ignore_eos=True, shift=True)
     async with slotwise.open(tiny_model(), **SETTINGS) as model:
         # As the server streams.

@@ -7,9 +7,10 @@ from collections import Counter
 import pytest
 from msgspec.structs import replace
 
-from slotwise.supervisor import blame, call, replica_set
+from slotwise.supervisor import blame, replica_set
 from slotwise.supervisor.call import TextCall
 from slotwise.supervisor.replica_set import ReplicaSet
+from slotwise.supervisor.unread import UnreadDeltas
 from tests.supervisor.simulation import SupervisorSimulation
 
 SEEDS = int(os.environ.get("SLOTWISE_SIM_EXAMPLES", "500"))
@@ -17,7 +18,7 @@ SEEDS = int(os.environ.get("SLOTWISE_SIM_EXAMPLES", "500"))
 
 @pytest.fixture(autouse=True)
 def small_buffers(monkeypatch, caplog):
-    monkeypatch.setattr(call, "MAX_UNREAD_BYTES", 2000)
+    monkeypatch.setattr(replica_set, "MAX_UNREAD_BYTES", 2000)
     caplog.set_level(logging.ERROR, replica_set.__name__)
 
 
@@ -34,7 +35,7 @@ def simulate(seeds):
 
 def test_every_call_ends_once_with_its_whole_answer_or_a_just_error():
     endings = {"answered", "cancelled", "runner_died", "slow_reader", "unavailable", "queue_full"}
-    assert set(simulate(SEEDS)) == endings | {"resumed", "work stolen"}
+    assert set(simulate(SEEDS)) == endings | {"resumed", "work stolen", "merged"}
 
 
 def changing_replays(change):
@@ -50,15 +51,33 @@ def replay_the_last_token():
     return changing_replays(lambda sent: replace(sent, resume=[ids[:-1] for ids in sent.resume]))
 
 
+def forgetting_calls_that(leave):
+    method = getattr(ReplicaSet, leave)
+
+    def forgetful(self, *arguments):
+        before = {replica: len(replica.sent) for replica in self.replicas}
+        method(self, *arguments)
+        for replica, count in before.items():
+            replica.sent_count -= count - len(replica.sent)
+
+    return ReplicaSet, leave, forgetful
+
+
 def forget_cancelled_calls_at_once():
-    withdraw = ReplicaSet._withdraw
+    return forgetting_calls_that("_withdraw")
 
-    def forgetful(self, call):
-        withdraw(self, call)
-        for replica in self.replicas:
-            replica.cancelled.clear()
 
-    return ReplicaSet, "_withdraw", forgetful
+def forget_finished_calls_at_once():
+    return forgetting_calls_that("_on_reply")
+
+
+def merge_thinking_into_text():
+    add = UnreadDeltas.add_token
+    return UnreadDeltas, "add_token", lambda self, *row, thinking=False: add(self, *row)
+
+
+def wake_a_reader_only_once():
+    return TextCall, "read", lambda self: self.unread.take()
 
 
 def hide_a_smaller_window():
@@ -94,6 +113,9 @@ def load_all_replicas_at_once():
         (forget_the_seed, "not the undisturbed one"),
         (replay_the_last_token, "not the undisturbed one"),
         (forget_cancelled_calls_at_once, "blamed for another's crash"),
+        (forget_finished_calls_at_once, "blamed for another's crash"),
+        (merge_thinking_into_text, "a bad merge"),
+        (wake_a_reader_only_once, "sleeps on its tokens"),
         (hide_a_smaller_window, "not the undisturbed one"),
         (resume_without_dispatch, "stranded"),
         (never_suspect_intake, "never ends"),

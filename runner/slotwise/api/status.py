@@ -68,6 +68,7 @@ def _describe(resident: ResidentModel) -> dict[str, object]:
         "name": resident.model.name,
         "state": model_state(supervisor),
         "pid": supervisor.pid,
+        "kernels": supervisor.info and supervisor.info.kernels,
         "requests": len(supervisor.backlog.calls),
         "restarts": supervisor.restarts,
         "last_error": supervisor.last_error and supervisor.last_error.message,

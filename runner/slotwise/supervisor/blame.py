@@ -2,9 +2,9 @@
 
 A crash is a strike against each suspect: a call that the runner had begun and that got little
 further. Calls with two strikes go on trial, which bisects them: half of them at a time get a runner
-that takes no other calls. One is guilty if it crashes a runner that has never had another. It is not
-enough to be the last one left: a runner launches a step before it has read the one before, so a call
-that has ended or was cancelled may be in the batch that crashes.
+that takes no other calls. One is guilty if it crashes a runner that has never had another. To be
+the last one left is not enough: a runner launches a step before it has read the one before, so a
+call that has ended or was cancelled may be in the batch that crashes.
 """
 
 from collections.abc import Collection

@@ -1,0 +1,1 @@
+"""Checks and times slotwise on a machine with a GPU. See docs/load-tests.md."""
