@@ -34,13 +34,13 @@ CHECKS = ("race", "exactness", "memory", "scores", "overload")
 # Rounding moves a quantized model's scores by hundredths of a nat, and a wrong cell by whole nats.
 _MEAN_GAP_NATS = 0.1
 _SOAK_S, _KILL_EVERY_S, _SOAK_CELLS = 20, 12, 16_384
-# The first two won a search on an H100, which would not fit the time here. docqa shares prefixes as
-# fewshot does, and gets its setting.
+# In the order run. Those of unique and fewshot won a search on an H100, which would not fit the
+# time here. docqa shares prefixes as fewshot does, and gets its setting.
 _PEER_SETTINGS = {
+    "single": "-np 1 -bs",
     "unique": "-np {clients} -kvu -bs",
     "fewshot": "-np {quarter} -bs -ub 2048",
     "docqa": "-np {quarter} -bs -ub 2048",
-    "single": "-np 1 -bs",
 }
 
 
@@ -100,7 +100,8 @@ class GpuCheck:
             speed.notes = server.model()["kernels"]
             self._report.add_speed(speed)
 
-        return self._each_workload(run, f"Ready in {self._ready_s:.1f} s. Every answer was whole")
+        success = f"Ready in {self._ready_s:.1f} s. Every answer was whole"
+        return self._each_workload(self._over_http, run, success)
 
     def _exactness(self) -> Finding:
         server = self._shared_server()
@@ -169,11 +170,14 @@ class GpuCheck:
                 measure(server, client, workload, DEADLINE_S, speed)
             self._report.add_speed(speed)
 
-        return self._each_workload(run, "Every answer was whole")
+        names = [name for name in _PEER_SETTINGS if name in self._over_http]
+        return self._each_workload(names, run, "Every answer was whole")
 
-    def _each_workload(self, run: Callable[[Workload], None], success: str) -> Finding:
+    def _each_workload(
+        self, names: list[str], run: Callable[[Workload], None], success: str
+    ) -> Finding:
         faults = []
-        for name in self._over_http:
+        for name in names:
             workload = self._workloads.result()[name]
             try:
                 run(workload)

@@ -122,10 +122,10 @@ def test_the_clients_stream_helper_rebuilds_every_choice(client):
 @pytest.mark.parametrize("route", ROUTES)
 def test_a_chunk_has_no_choices_only_for_usage_that_was_asked_for(server, route):
     plain = chunks(server, route, max_tokens=3, **LETTERS)
-    assert [(len(chunk["choices"]), "usage" in chunk) for chunk in plain] == [(1, False)] * 3
+    assert {(len(chunk["choices"]), "usage" in chunk) for chunk in plain} == {(1, False)}
     asked = {"stream_options": {"include_usage": True}}
     *rest, last = chunks(server, route, max_tokens=3, **LETTERS, **asked)
-    assert [(chunk["id"], chunk["usage"]) for chunk in rest] == [(last["id"], None)] * 3
+    assert {(chunk["id"], chunk["usage"]) for chunk in rest} == {(last["id"], None)}
     assert (last["choices"], last["usage"]["completion_tokens"]) == ([], 3)
 
 
@@ -175,12 +175,10 @@ def test_with_no_temperature_every_seed_gives_the_same_choice(server):
 
 @pytest.mark.parametrize("route", ROUTES)
 def test_an_emoji_cut_by_max_tokens_is_dropped(server, route):
-    # The first token has no text yet, and is sent all the same.
-    assert pieces(server, route, **spelling("😀"), max_tokens=7) == [
-        ("", None),
-        ("😀", None),
-        ("", "length"),
-    ]
+    found = pieces(server, route, **spelling("😀"), max_tokens=7)
+    # The first token has no text yet. It is sent all the same, unless the next ones overtake it.
+    assert found[:-2] in ([], [("", None)])
+    assert found[-2:] == [("😀", None), ("", "length")]
 
 
 def test_the_end_token_stops_an_answer_unless_it_is_ignored(client):

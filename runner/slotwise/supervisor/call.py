@@ -86,7 +86,7 @@ class TextCall(Call):
         self.first_token_at: float | None = None
         self._reading: wire.Reading | None = None
         self._outputs = [OutputBuilder(paced or not streamed) for _ in range(self.choices)]
-        self.unread = UnreadDeltas()
+        self.unread = UnreadDeltas(merges=not paced)
         # What it ends with if it fills a window that is smaller than the one it began with.
         self._narrowed: SlotwiseError | None = None
 
@@ -125,7 +125,7 @@ class TextCall(Call):
 
     def stop_streaming(self) -> None:
         if self.streamed:
-            self.streamed, self.unread = False, UnreadDeltas()
+            self.streamed, self.unread = False, UnreadDeltas(merges=False)
 
     def narrow(self, window: int) -> SlotwiseError | None:
         """Fits it to a new runner's window. Returns the error that ends it, if it is too long."""

@@ -177,8 +177,8 @@ class Supervisor:
     ) -> "RequestStream":
         """Queues a request, even before the model has loaded, or refuses it at once.
 
-        A `paced` stream waits for a slow reader. Any other fails that reader, and has its scores
-        in the deltas alone.
+        A `paced` stream waits for a slow reader, and has a delta for each token. Any other merges
+        the text that is unread, fails a reader far behind, and has its scores in the deltas alone.
         """
         question = wire.Submit(0, prompt, options)
         stream = RequestStream(question, monotonic(), streamed, paced, score_count or ScoreCount())

@@ -1,4 +1,4 @@
-"""The deltas that a stream's reader has yet to take. Those that hold only words are merged."""
+"""The deltas that a stream's reader has yet to take. Those of words alone may be merged."""
 
 from collections import deque
 
@@ -22,7 +22,8 @@ class _Words(Struct, gc=False):
 
 
 class UnreadDeltas:
-    def __init__(self) -> None:
+    def __init__(self, merges: bool) -> None:
+        self._merges = merges
         self.size_bytes = 0
         self._entries: deque[Delta | _Words] = deque()
         # By choice: its last entry, where that can take more tokens.
@@ -31,8 +32,9 @@ class UnreadDeltas:
     def add_token(self, choice: int, token: int, text: str, thinking: bool = False) -> None:
         words = self._open.get(choice)
         if words is None or words.thinking != thinking:
-            words = self._open[choice] = _Words(choice, thinking, [], [])
-            self._entries.append(words)
+            self._entries.append(words := _Words(choice, thinking, [], []))
+            if self._merges:
+                self._open[choice] = words
         words.tokens.append(token)
         words.texts.append(text)
         words.size_bytes += (size_bytes := OBJECT_BYTES + len(text))
