@@ -100,3 +100,25 @@ def test_a_template_that_shows_one_call_and_no_text_beside_it_gets_them_in_turn(
 def test_a_template_that_knows_tools_but_drops_calls_gets_them_as_text():
     prompt = render(TOOLS + each(TURN), HISTORY).replace("\n", "")
     assert prompt.startswith(f"[u:?][a:Wait.{ONE}{TWO}][u:<tool_response>one")
+
+
+def test_words_beside_calls_in_an_unknown_format_arrive():
+    body = (
+        f"{{% for c in m.tool_calls or [] %}}<{{{{ c.function }}}}>{{% else %}}{TURN}{{% endfor %}}"
+    )
+    source = each(refusing("loop.index0 and loop.previtem.role == m.role == 'assistant'") + body)
+    assert "Wait." in render(source, HISTORY)
+
+
+def test_words_that_find_no_place_before_their_calls_are_never_dropped():
+    """It shows no words beside calls, and opens only a chat's first call."""
+    call = CALL.replace("<tool_call>", "{{ '<tool_call>' if m == messages[1] }}")
+    body = f"{{% for c in m.tool_calls or [] %}}{call}{{% else %}}{TURN}{{% endfor %}}"
+    source = each(refusing("loop.index0 and loop.previtem.role == m.role == 'assistant'") + body)
+    later = [Message("assistant", "Again.", tool_calls=CALLS[:1]), HISTORY[2]]
+    apart = [HISTORY[0], Message("assistant", "Wait."), Message("assistant", tool_calls=CALLS)]
+    prompt = render(TOOLS + source, HISTORY, [Tool("f")])
+    assert prompt.startswith(f"[u:?]Wait.{ONE}")
+    assert render(TOOLS + source, apart + HISTORY[2:], [Tool("f")]) == prompt
+    with pytest.raises(SlotwiseError, match=r"leaves out the assistant message 'Again\.'"):
+        render(TOOLS + source, HISTORY + later, [Tool("f")])

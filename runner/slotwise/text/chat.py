@@ -123,9 +123,7 @@ class ChatFormat:
 
     def check_arrival(self, chat: Chat) -> None:
         """Refuses a chat if the template would leave out a message's text, or a call."""
-        messages, variables, _ = self._arranged(chat)
-        # A format that slotwise does not know may have no place for words beside a call.
-        for message in self._left_out(messages, variables, beside_calls=False):
+        for message in self._left_out(*self._arranged(chat)):
             quoted = message.content or ", ".join(call.name for call in message.tool_calls)
             quoted = quoted[:60].encode(errors="ignore").decode()
             cause = (
@@ -175,7 +173,9 @@ class ChatFormat:
         if offered or any(each.tool_calls or each.role == "tool" for each in messages):
             messages = turns.with_paired_results(messages)
             only_past_calls = self._has_unknown_format and not offered
-            if self._native_format or (only_past_calls and self._shows("user call result")):
+            has_words = any(each.tool_calls and each.content.strip() for each in messages)
+            sample = "user text+call result" if has_words else "user call result"
+            if self._native_format or (only_past_calls and self._shows(sample)):
                 # All are shown even if one is forced, so that the turns of a chat share a prefix.
                 shown = offered and self._lists_tools
                 variables["tools"] = list(map(turns.declared, chat.tools)) if shown else None
@@ -191,7 +191,9 @@ class ChatFormat:
         if not self._shows("user two-calls result result"):
             messages = turns.one_call_each(messages)
         drops_text = not self._shows("user text+call result") and self.calls is not HARMONY
-        if drops_text and self._shows("user assistant call result assistant user"):
+        if not self._shows("user assistant call result assistant user"):
+            messages = turns.text_beside_calls(messages)
+        elif drops_text:
             return turns.text_before_calls(messages), []
         return turns.text_set_aside(messages) if self._misplaces_text else (messages, [])
 
@@ -276,12 +278,12 @@ class ChatFormat:
     def _shows_sample(self, names: str) -> bool:
         """Whether the template renders this sample chat and leaves nothing out."""
         try:
-            return not self._left_out(_sample(names), {}, beside_calls=True)
+            return not self._left_out(_sample(names), {}, [])
         except SlotwiseError:
             return False
 
     def _left_out(
-        self, messages: Sequence[Message], variables: dict[str, Any], beside_calls: bool
+        self, messages: Sequence[Message], variables: dict[str, Any], asides: list[str]
     ) -> list[Message]:
         """Renders them with a mark after each text and in each call, and looks for the marks."""
         marked, owners = [], {}
@@ -289,13 +291,17 @@ class ChatFormat:
             content, calls = message.content, []
             if content.strip():
                 content += (mark := f"slotwise{at}x0mark")
-                if beside_calls or not message.tool_calls:
-                    owners[mark] = message
+                owners[mark] = message
             for index, call in enumerate(message.tool_calls, 1):
                 owners[mark := f"slotwise{at}x{index}mark"] = message
                 calls.append(replace(call, arguments=f'{{"key":"{mark}"}}'))
             marked.append(replace(message, content=content, tool_calls=calls))
-        found = set(_MARK.findall(self._template.render(marked, **variables)))
+        text = self._template.render(marked, **variables)
+        if asides:
+            marks = [f"slotwise{len(messages)}x{at}mark" for at in range(len(asides))]
+            owners |= zip(marks, (Message("assistant", each) for each in asides), strict=True)
+            text = turns.text_put_back(text, marks, self.calls)
+        found = set(_MARK.findall(text))
         return [message for mark, message in owners.items() if mark not in found]
 
     def _probe_calls(self) -> str:

@@ -120,6 +120,17 @@ def text_before_calls(messages: Sequence[Message]) -> list[Message]:
     return result
 
 
+def text_beside_calls(messages: Sequence[Message]) -> list[Message]:
+    """For templates that take no message of calls straight after one of text."""
+    result: list[Message] = []
+    for message in messages:
+        if message.tool_calls and result and result[-1].is_continued:
+            texts = filter(None, (result.pop().content, message.content))
+            message = replace(message, content="\n\n".join(texts))
+        result.append(message)
+    return result
+
+
 def text_set_aside(messages: Sequence[Message]) -> tuple[list[Message], list[str]]:
     """For templates that have no place for text before calls. `text_put_back` gives it one.
 
@@ -145,10 +156,20 @@ def text_put_back(prompt: str, texts: list[str], form: CallFormat) -> str:
     for stretch, number in zip(stretches[::2], stretches[1::2], strict=True):
         # The template may name the tool again, in the call's result.
         if text := unplaced.pop(int(number), None):
-            before, trigger, after = stretch.rpartition(form.trigger)
-            stretch = before + form.preamble.format(text) + trigger + after if trigger else stretch
+            stretch = _before_last_call(stretch, form.preamble.format(text), form)
         parts.append(stretch)
     return "".join([*parts, last])
+
+
+def _before_last_call(stretch: str, text: str, form: CallFormat) -> str:
+    """`stretch` ends with the call's name. It is unchanged if the call's start is not found."""
+    # DeepSeek R1's distilled models get the trigger only with a chat's first call.
+    for opening in filter(None, (form.trigger, form.before_name)):
+        before, found, after = stretch.rpartition(opening)
+        is_earlier_call = form.before_arguments.strip() and form.before_arguments in after
+        if found and not is_earlier_call:
+            return before + text + found + after
+    return stretch
 
 
 def as_plain_turns(messages: Sequence[Message]) -> list[Message]:
