@@ -2,9 +2,13 @@
 
 import itertools
 import os
+from array import array
+from dataclasses import replace
 
 import numpy as np
 import pytest
+import triton.language as tl
+from triton.runtime import interpreter
 
 from slotwise.engine.backend import DRAWN, UNUSABLE, SamplingState, Scoring
 from slotwise.engine.sampling import Sampler
@@ -20,6 +24,20 @@ OPEN = {"top_k": 0, "top_p": 1.0, "min_p": 0.0, "temperature": 1.0}
 pytestmark = pytest.mark.parametrize(
     "vocabulary", [50_257, 128_256, 262_144] if os.environ.get("SLOTWISE_TEST_GPU") else [8_101]
 )
+
+
+@pytest.fixture(autouse=True)
+def quick_interpreter(device, monkeypatch):
+    """It would patch Triton again at each call of a helper, and compute checks that it drops."""
+    if device.capability:
+        yield
+        return
+    builder, helper = interpreter.interpreter_builder, interpreter.InterpretedFunction
+    monkeypatch.setattr(builder, "options", replace(builder.options, sanitize_overflow=False))
+    monkeypatch.setattr(helper, "__call__", lambda f, *args, **named: f.rewrite()(*args, **named))
+    patches = interpreter._patch_lang(tl.max.fn)
+    yield
+    patches.restore()
 
 
 class Bench:
@@ -174,13 +192,64 @@ def test_edits_and_masks_pick_the_hosts_token_and_leave_the_logits(device, vocab
     assert np.array_equal(download(device, bench.logits), bench.values)
 
 
+@pytest.mark.parametrize("length", [0.2, 3])
+def test_every_edited_logit_is_the_hosts_and_is_restored(device, vocabulary, length):
+    random, count = np.random.default_rng(4), 64 if device.capability else 4
+    logits = normal(count, vocabulary)
+    logits[:, 11], logits[:, 12], logits[:, 13] = -0.0, -np.inf, np.nan
+    kinds = itertools.cycle(
+        [
+            {"presence_penalty": 1.5},
+            {"frequency_penalty": 0.25, "presence_penalty": -0.5},
+            {"repeat_penalty": 1.1, "repeat_last_n": 1500},
+            {"repeat_penalty": 0.7, "repeat_last_n": -1, "frequency_penalty": -1.0},
+        ]
+    )
+    states = []
+    for _ in range(count):
+        # Some tokens recur very often, so that on a card many threads meet at them.
+        output = (random.random(int(length * vocabulary)) ** 8 * vocabulary).astype(np.int32)
+        bias = dict.fromkeys(random.integers(2000, size=1500).tolist(), 0.3)
+        options = Options(temperature=0, logit_bias=bias, **next(kinds))
+        prompt = array("i", random.integers(vocabulary, size=99).tolist())
+        states.append(SamplingState(options, 0, 0, prompt, array("i", output.tobytes())))
+    bench = Bench(device, logits)
+    expected = bench.values.copy()
+    Sampler(vocabulary, ENDS).sample(expected, states)
+    found, capture = bench.values.copy(), device.capture
+
+    def look_between(launches):
+        capture(launches[:-1])()
+        edited = download(device, bench.logits)
+        np.copyto(found, edited, where=edited != bench.values)
+        capture(launches[-1:])()
+
+    device.capture = lambda launches: lambda: look_between(launches)
+    bench.ask(range(count), states)()
+    np.testing.assert_array_equal(found, expected)
+    assert download(device, bench.logits).tobytes() == bench.values.tobytes()
+
+
+def test_a_batch_with_penalties_takes_one_round(device, vocabulary, monkeypatch):
+    bench, rounds = Bench(device, np.zeros((1024, vocabulary), np.float32)), []
+    monkeypatch.setattr(device, "capture", lambda launches: lambda: rounds.append(launches))
+    states = [state(0, range(900), presence_penalty=1.5, repeat_penalty=1.1)] * 1024
+    bench.ask(range(1024), states)()
+    # These have used no token, so they edit nothing and may share a row.
+    bench.ask([0] * 128, [state(presence_penalty=1.5)] * 128)()
+    assert len(rounds) == 2
+
+
 def test_what_overflows_a_message_goes_in_the_next(device, vocabulary):
-    bench = Bench(device, normal(4, vocabulary))
+    count = 1024 if device.capability else 3
+    bench = Bench(device, normal(count, vocabulary))
     every = list(range(vocabulary))
-    masks = [mask(vocabulary, [10 + n]) for n in range(290 if device.capability else 3)]
-    heavy = {"prompt": every, "repeat_penalty": 2.0, "repeat_last_n": -1}
-    states = [state(0, [], bits, **heavy if n < 2 else {}) for n, bits in enumerate(masks)]
-    tokens, scores = bench.ask([1] * len(masks), states, [Scoring(2, every * 2, 1)] * 3)()
+    masks = [mask(vocabulary, [10 + n]) for n in range(count)]
+    heavy = {"prompt": every, "repeat_penalty": 2.0, "repeat_last_n": -1, "presence_penalty": 1.0}
+    states = [state(0, [], bits, top_k=1) for bits in masks]
+    states[:2] = [state(0, every * 2, bits, top_k=1, **heavy) for bits in masks[:2]]
+    scorings = [Scoring(2, every * 2, 1)] * (14 if device.capability else 3)
+    tokens, scores = bench.ask(range(count), states, scorings)()
     assert tokens == list(range(10, 10 + len(masks)))
     assert all(np.array_equal(each.logprobs, scores[0].logprobs) for each in scores)
     assert np.exp(scores[2].logprobs[:-1]).sum() == pytest.approx(2, abs=1e-4)

@@ -4,6 +4,8 @@ A row of logits is cut into blocks. `survey` reads it once, with many programs, 
 figures for each block. One program for each row, `draw` or `score`, then reads only the blocks that
 those figures leave in doubt. No program looks at another row, so a row's bits are its own.
 
+Before those, `edit` puts a bias and penalties into the logits. After them, `restore` undoes that.
+
 Tokens are ordered by a rank: the higher logit first, and then the lower id. Top-k, top-p and min-p
 each keep the tokens from some rank up, which is called a floor.
 """
@@ -13,18 +15,21 @@ import triton.language as tl
 from slotwise.kernels.cuda.device import jit
 
 BLOCK = tl.constexpr(128)
-# The blocks that a program holds at once, in `edit` and `survey`, and in `draw`.
+# The blocks that a program holds at once, in `survey` and in `draw`.
 PART, TILE = tl.constexpr(32), tl.constexpr(64)
 
 # The input is an array of 32-bit words, with a record for each row that is drawn from or scored.
-RECORD = tl.constexpr(16)
+RECORD = tl.constexpr(20)
 # The settings of a draw. A seed takes two words. COLDNESS is log2(e) over the temperature.
 SEED, TOP_K, TOP_P, LOG_MIN_P, COLDNESS = map(tl.constexpr, (0, 2, 3, 4, 5))
-# The word where its mask starts; its row of `copies`, if it has edits, or -1; its row of `logits`,
-# or -1 for padding; and the first word and the length of its list of edits, or of tokens to score.
-MASK, COPY, ROW, FIRST, COUNT = map(tl.constexpr, range(6, 11))
-# Where the token goes in `drawn` and in `last_tokens`, and how many tokens were drawn before it.
-INDEX, SLOT, POSITION = map(tl.constexpr, range(11, 14))
+# Its penalties, and the word where its mask starts.
+REPEAT, FREQUENCY, PRESENCE, MASK = map(tl.constexpr, range(6, 10))
+# The lengths of its three lists, and the words where they start. `score` has only the first list.
+COUNT, FIRST = tl.constexpr(10), tl.constexpr(13)
+BIASED, RECENT, USED = map(tl.constexpr, range(3))
+# Its row of `logits`, or -1 for padding; where its token goes in `drawn` and in `last_tokens`; and
+# how many tokens were drawn before it.
+ROW, INDEX, SLOT, POSITION = map(tl.constexpr, range(16, 20))
 
 # A row's notes, each with a number for every block: its best logit, the sum of exp(logit - best),
 # that sum at the temperature and over the tokens still in the draw, and a list of blocks to read.
@@ -34,47 +39,74 @@ _BEST, _MASS, _WEIGHT, _LISTED = map(tl.constexpr, range(4))
 _INFINITY, _LOWEST = tl.constexpr(float("inf")), tl.constexpr(-3.4028234663852886e38)
 _LAST = tl.constexpr(2**31 - 1)
 _LOG2_E = tl.constexpr(1.4426950408889634)
-_EDITS = tl.constexpr(512)
+# The entries of a list that a program holds at once.
+_ENTRIES = tl.constexpr(1024)
 
 
 @jit
 def edit(
-    records: tl.tensor, words: tl.tensor, logits: tl.tensor, copies: tl.tensor,
+    records: tl.tensor, words: tl.tensor, logits: tl.tensor, saved: tl.tensor,
     VOCABULARY: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Copies a part of a row, and applies the bias and the penalties to the copy.
+    """Applies the bias and the penalties to a row, which no other record may have.
 
-    The edits are four lists: distinct tokens, biases, repeat penalties, and what to subtract.
+    The BIASED list is distinct tokens and then their biases. In the USED list, a token that is
+    followed by -n counts n times. `saved` gets each token's old logit, at its place in `words`.
+    A token that recurs in a list is edited once, as all its entries store the same value.
     """
-    record = records + tl.program_id(1) * RECORD
-    row, copy = tl.load(record + ROW), tl.load(record + COPY)
-    if (row >= 0) & (copy >= 0):
-        source = logits + row.to(tl.int64) * VOCABULARY
-        target = copies + copy * VOCABULARY
-        part = tl.program_id(0) * PART * BLOCK + tl.arange(0, PART * BLOCK)
-        tl.store(target + part, tl.load(source + part, part < VOCABULARY), part < VOCABULARY)
-        tl.debug_barrier()
-        edits, count = words + tl.load(record + FIRST), tl.load(record + COUNT)
-        for start in range(0, count, _EDITS):
-            at = start + tl.arange(0, _EDITS)
-            token = tl.load(edits + at, at < count, 0)
-            ours = (at < count) & (token // (PART * BLOCK) == tl.program_id(0))
-            figures = edits.to(tl.pointer_type(tl.float32)) + at
-            value = tl.load(source + token, ours, 0.0) + tl.load(figures + count, ours, 0.0)
-            penalty = tl.load(figures + 2 * count, ours, 1.0)
-            value = tl.where(value > 0, tl.div_rn(value, penalty), value * penalty)
-            tl.store(target + token, value - tl.load(figures + 3 * count, ours, 0.0), ours)
+    record = records + tl.program_id(0) * RECORD
+    if tl.load(record + ROW) >= 0:
+        line, _ = _source(record, words, logits, VOCABULARY)
+        first, count = _save(record, BIASED, line, words, saved, VOCABULARY)
+        for start in range(0, count, _ENTRIES):
+            at, token, live = _entries(words, first, start, count, VOCABULARY)
+            bias = tl.load(words + at + count, live).to(tl.float32, bitcast=True)
+            tl.store(line + token, tl.load(saved + at, live) + bias, live)
+
+        first, count = _save(record, RECENT, line, words, saved, VOCABULARY)
+        for start in range(0, count, _ENTRIES):
+            at, token, live = _entries(words, first, start, count, VOCABULARY)
+            old, repeat = tl.load(saved + at, live), _float(record + REPEAT)
+            tl.store(line + token, tl.where(old > 0, tl.div_rn(old, repeat), old * repeat), live)
+
+        first, count = _save(record, USED, line, words, saved, VOCABULARY)
+        frequency, tallies = _float(record + FREQUENCY), line.to(tl.pointer_type(tl.int32))
+        if frequency != 0:
+            _tally(tallies, words, first, count, VOCABULARY)
+        for start in range(0, count, _ENTRIES):
+            at, token, live = _entries(words, first, start, count, VOCABULARY)
+            penalty = tl.full((_ENTRIES,), _float(record + PRESENCE), tl.float32)
+            if frequency != 0:
+                penalty += tl.load(tallies + token, live).to(tl.float32) * frequency
+            tl.store(line + token, tl.load(saved + at, live) - penalty, live)
+
+
+@jit
+def restore(
+    records: tl.tensor, words: tl.tensor, logits: tl.tensor, saved: tl.tensor,
+    VOCABULARY: tl.constexpr,
+) -> None:  # fmt: skip
+    """Undoes `edit`, the last list first."""
+    record = records + tl.program_id(0) * RECORD
+    if tl.load(record + ROW) >= 0:
+        line, _ = _source(record, words, logits, VOCABULARY)
+        for back in tl.static_range(USED + 1):
+            first, count = _tokens_of(record, USED - back)
+            for start in range(0, count, _ENTRIES):
+                at, token, live = _entries(words, first, start, count, VOCABULARY)
+                tl.store(line + token, tl.load(saved + at, live), live)
+            tl.debug_barrier()
 
 
 @jit
 def survey(
-    records: tl.tensor, words: tl.tensor, logits: tl.tensor, copies: tl.tensor, notes: tl.tensor,
+    records: tl.tensor, words: tl.tensor, logits: tl.tensor, notes: tl.tensor,
     VOCABULARY: tl.constexpr, BLOCKS: tl.constexpr,
 ) -> None:  # fmt: skip
     """Takes the notes on a part of a row."""
     record = records + tl.program_id(1) * RECORD
     if tl.load(record + ROW) >= 0:
-        line, mask = _source(record, words, logits, copies, VOCABULARY)
+        line, mask = _source(record, words, logits, VOCABULARY)
         blocks = tl.program_id(0) * PART + tl.arange(0, PART)
         values, _ = _read(line, mask, blocks, VOCABULARY)
         best = tl.max(values, 1)
@@ -87,14 +119,14 @@ def survey(
 
 @jit
 def draw(
-    records: tl.tensor, words: tl.tensor, logits: tl.tensor, copies: tl.tensor, notes: tl.tensor,
+    records: tl.tensor, words: tl.tensor, logits: tl.tensor, notes: tl.tensor,
     drawn: tl.tensor, last_tokens: tl.tensor,
     VOCABULARY: tl.constexpr, BLOCKS: tl.constexpr, SPAN: tl.constexpr,
 ) -> None:  # fmt: skip
     """Draws a row's token, or gives -1. SPAN is BLOCKS, rounded up to a power of two."""
     record = records + tl.program_id(0) * RECORD
     if tl.load(record + ROW) >= 0:
-        line, mask = _source(record, words, logits, copies, VOCABULARY)
+        line, mask = _source(record, words, logits, VOCABULARY)
         note = notes + tl.program_id(0) * NOTES * BLOCKS
         blocks = tl.arange(0, SPAN)
         maxima = tl.load(note + _BEST * BLOCKS + blocks, blocks < BLOCKS, -_INFINITY)
@@ -122,7 +154,7 @@ def score(
     """
     record = records + tl.program_id(0) * RECORD
     if tl.load(record + ROW) >= 0:
-        line, mask = _source(record, words, logits, logits, VOCABULARY)
+        line, mask = _source(record, words, logits, VOCABULARY)
         note = notes + tl.program_id(0) * NOTES * BLOCKS
         blocks = tl.arange(0, SPAN)
         maxima = tl.load(note + _BEST * BLOCKS + blocks, blocks < BLOCKS, -_INFINITY)
@@ -131,8 +163,8 @@ def score(
         log_total = tl.log(_total(note, maxima, best, BLOCKS))
         listed, count = words + tl.load(record + FIRST), tl.load(record + COUNT)
         out = listed.to(tl.pointer_type(tl.float32))
-        for start in range(0, count, _EDITS):
-            at = start + tl.arange(0, _EDITS)
+        for start in range(0, count, _ENTRIES):
+            at = start + tl.arange(0, _ENTRIES)
             named = tl.load(listed + at, at < count, 0)
             named = tl.where(named < 0, tl.load(drawn - 1 - named, named < 0, 0), named)
             logit = tl.load(line + named, (named >= 0) & (named < VOCABULARY), _INFINITY * 0)
@@ -150,6 +182,59 @@ def score(
             ceilings = tl.where(blocks == _token(taken) // BLOCK, next_best, ceilings)
             tl.store(out + count + place, tl.load(line + _token(taken)) - best - log_total)
             tl.store(listed + count + top + place, _token(taken))
+
+
+@jit
+def _tokens_of(record: tl.tensor, LIST: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """The word where a list's tokens start, and their number."""
+    count = tl.load(record + COUNT + LIST)
+    return tl.load(record + FIRST + LIST), count // 2 if LIST == BIASED else count
+
+
+@jit
+def _entries(
+    words: tl.tensor, first: tl.tensor, start: tl.tensor, count: tl.tensor, VOCABULARY: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Of a part of a list: the places in `words`, the tokens, and which of them have a logit."""
+    at = first + start + tl.arange(0, _ENTRIES)
+    token = tl.load(words + at, at < first + count, -1)
+    return at, token, (token >= 0) & (token < VOCABULARY)
+
+
+@jit
+def _save(
+    record: tl.tensor, LIST: tl.constexpr, line: tl.tensor, words: tl.tensor, saved: tl.tensor,
+    VOCABULARY: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
+    """Saves the logits of a list's tokens, after all earlier stores and before any later one."""
+    first, count = _tokens_of(record, LIST)
+    tl.debug_barrier()
+    for start in range(0, count, _ENTRIES):
+        at, token, live = _entries(words, first, start, count, VOCABULARY)
+        tl.store(saved + at, tl.load(line + token, live), live)
+    tl.debug_barrier()
+    return first, count
+
+
+@jit
+def _tally(
+    tallies: tl.tensor, words: tl.tensor, first: tl.tensor, count: tl.tensor,
+    VOCABULARY: tl.constexpr,
+) -> None:  # fmt: skip
+    """Counts each token's uses in the place of its logit, and strikes out all its entries but one.
+
+    Otherwise one entry could store the new logit before another had read the count.
+    """
+    for start in range(0, count, _ENTRIES):
+        at, token, live = _entries(words, first, start, count, VOCABULARY)
+        tl.store(tallies + token, 0, live)
+    tl.debug_barrier()
+    for start in range(0, count, _ENTRIES):
+        at, token, live = _entries(words, first, start, count, VOCABULARY)
+        uses = tl.maximum(-tl.load(words + at + 1, at + 1 < first + count, 0), 1)
+        earlier = tl.atomic_add(tallies + token, uses, live, sem="relaxed")
+        tl.store(words + at, -1, live & (earlier > 0))
+    tl.debug_barrier()
 
 
 @jit
@@ -305,15 +390,10 @@ def _pick(weights: tl.tensor, fraction: tl.tensor) -> tl.tensor:
 
 @jit
 def _source(
-    record: tl.tensor, words: tl.tensor, logits: tl.tensor, copies: tl.tensor,
-    VOCABULARY: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
+    record: tl.tensor, words: tl.tensor, logits: tl.tensor, VOCABULARY: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
     """Where a record's logits are, and its mask."""
-    copy = tl.load(record + COPY)
-    line = logits + tl.load(record + ROW).to(tl.int64) * VOCABULARY
-    if copy >= 0:
-        line = copies + copy * VOCABULARY
-    return line, words + tl.load(record + MASK)
+    return logits + tl.load(record + ROW).to(tl.int64) * VOCABULARY, words + tl.load(record + MASK)
 
 
 @jit
