@@ -1,5 +1,6 @@
 """The runner's event loop. It reads commands and sends heartbeats; threads do all slow work."""
 
+import gc
 import os
 import select
 import signal
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
 HEARTBEAT_S = 0.5
 MAX_UNSENT_BYTES = 256 << 20
 _LAST_WORDS_S = 1.0
+_GC_OBJECTS = 20_000
 
 LoadBackend = Callable[[Path, Settings], "Backend"]
 
@@ -190,6 +192,9 @@ class Runner:
         engine = Engine(backend, send)
         self._intake = Intake(backend, engine, send)
         files.check_in_place()
+        # Each step makes a tuple for each sequence, which would set off a search for cycles.
+        gc.freeze()
+        gc.set_threshold(_GC_OBJECTS)
         self._start("intake", self._intake.run_forever)
         send([backend.ready])
         engine.run_forever()

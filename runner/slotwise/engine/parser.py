@@ -5,7 +5,8 @@ Its state is a function of the tokens, so feeding them to a new parser replays i
 
 from collections.abc import Callable, Sequence
 from math import inf
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from slotwise.engine.backend import Tokenizer
 from slotwise.engine.constraints import OutputRules
@@ -23,7 +24,7 @@ _MARKS = {mark.encode() for mark in channels.MARKS}
 _BODY_ENDS = {mark.encode() for mark in (channels.END, channels.START, channels.CHANNEL)}
 
 
-class ParsedDelta(NamedTuple):
+class ParsedDelta(Struct, frozen=True, gc=False):
     """What one token adds to the answer."""
 
     text: str = ""

@@ -1,7 +1,7 @@
 """A request inside the engine: its choices, and the text that their tokens make."""
 
 from array import array
-from functools import cached_property, partial
+from functools import partial
 
 from msgspec.structs import replace
 
@@ -39,13 +39,18 @@ class Choice:
         self.wants_scores = options.logprobs is not None
         # A step in flight may still draw a token for one that has finished or failed.
         self.ended = False
+        self._parser: TextParser | None = None
         self._sampling = SamplingState(
             options, seed, sequence.choice, sequence.request.prompt, sequence.output
         )
 
-    @cached_property
+    @property
     def parser(self) -> TextParser:
         """Made at the first token, so that a request that waits holds no matcher."""
+        self._parser = self._parser or self._new_parser()
+        return self._parser
+
+    def _new_parser(self) -> TextParser:
         options, request = self.options, self.sequence.request
         if not self.rules:
             return TextParser(self.tokenizer, options.stop, options.stop_token_ids)
@@ -70,7 +75,7 @@ class Choice:
 
     def parse(self, token: int) -> tuple[ParsedDelta, bool]:
         """What a token adds, and whether the answer stops there. Its grammar may raise."""
-        parser = self.parser
+        parser = self._parser or self.parser
         if parser.matcher:
             parser.matcher.take(token)
         if token in self.tokenizer.end_tokens:
@@ -86,7 +91,7 @@ class Choice:
             parsed = parser.flush(parsed)
             stop_string = parser.stop_string
             reason = "tool_calls" if reason == "stop" and parser.calls else reason
-        text, reasoning, calls = parsed
+        text, reasoning, calls = parsed.text, parsed.reasoning, parsed.calls
         tokens, scores = [sequence.output[-1]], [score] if score else []
         delta = Delta(
             self.id, sequence.choice, text, tokens, reason, shifts, scores, reasoning, list(calls)

@@ -79,9 +79,8 @@ class Requests:
         sequence = choice.sequence
         drafted = self._scheduler.advance(sequence, token, stops)
         self.generated_tokens += 1
-        text, reasoning, calls = parsed
-        if not (sequence.finish_reason or scores or reasoning or calls):
-            self._outbox.add_token(choice.id, sequence.choice, token, text)
+        if not (sequence.finish_reason or scores or parsed.reasoning or parsed.calls):
+            self._outbox.add_token(choice.id, sequence.choice, token, parsed.text)
             return drafted
         score = token_score(choice.tokenizer, token, scores) if scores else None
         self._outbox.add(choice.delta(parsed, score))

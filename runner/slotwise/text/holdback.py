@@ -1,10 +1,9 @@
 """Turns token bytes into text that is safe to stream."""
 
-import codecs
 from bisect import bisect_left
+from codecs import utf_8_decode
 from collections.abc import Sequence
 
-_Utf8Decoder = codecs.getincrementaldecoder("utf-8")
 # A control token is held as one lone surrogate, which no decoded text has.
 _MARKS = range(0xD800, 0xE000)
 
@@ -21,19 +20,22 @@ class Holdback:
         self._marks: dict[str, str] = {}
         self._stops = sorted(stop)
         self._initials = {string[0] for string in stop}
-        self._decoder = _Utf8Decoder(errors="replace")
+        # The bytes of an unfinished character.
+        self._begun = b""
         self._held = ""
 
     @property
     def is_in_character(self) -> bool:
-        return bool(self._decoder.getstate()[0])
+        return bool(self._begun)
 
     def push(self, piece: bytes) -> str:
         """Returns the text that is now safe. Nothing follows a stop string."""
         if self.stopped:
             return ""
-        new = self._decoder.decode(piece)
-        if not new or (not self._held and self._initials.isdisjoint(new)):
+        piece = self._begun + piece
+        new, used = utf_8_decode(piece, "replace", False)
+        self._begun = piece[used:]
+        if not new or not self._initials or (not self._held and self._initials.isdisjoint(new)):
             return new
         return self._unmarked(self._extend(new))
 
@@ -56,7 +58,7 @@ class Holdback:
     def flush(self) -> str:
         """Ends the answer: releases what was no stop after all, and drops a cut character."""
         text, self._held = self._held, ""
-        self._decoder.reset()
+        self._begun = b""
         return self._unmarked(text)
 
     def _extend(self, new: str) -> str:

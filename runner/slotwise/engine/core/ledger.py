@@ -97,11 +97,18 @@ class Ledger:
         spans = [self.roots[salt]] if salt in self.roots else []
         while spans:
             span = spans.pop()
-            length = span.start + common_length(span.tokens, tokens[span.start : span.end])
-            ending = span.ending if length == span.end else ()
+            held, length = span.tokens, span.start
+            # Short prefixes are computed many times over, and one token rules most copies out.
+            offset = best.length - length
+            if 0 <= offset < len(held) and held[offset] not in tokens[best.length : best.length + 1]:
+                continue
+            wanted = tokens[length : length + len(held)]
+            is_passed = held == wanted
+            length += len(held) if is_passed else common_length(held, wanted)
+            ending = span.ending if is_passed else ()
             if length > best.length and (ending or not whole):
                 best = Match(length, frozenset(ending or [next(iter(span.owners))]))
-            if length == span.end < len(tokens):
+            if is_passed and length < len(tokens):
                 spans += span.children.get(tokens[length], ())
         return best
 

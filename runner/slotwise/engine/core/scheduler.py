@@ -104,7 +104,7 @@ class Scheduler:
         order = self._admission.admit()
         self.pool.evict(self.limits.cells - self.limits.cache_cells)
         runs = self._shaper.shape(order)
-        while not self.pool.evict(sum([len(run.tokens) for run in runs.values()])):
+        while not self.pool.evict(int(self._shaper.work.tokens) if runs else 0):
             assert len(order) > 1, "the ledger miscounts, or one sequence alone would fit"
             self._admission.preempt(order.pop())
             runs = self._shaper.shape(order)

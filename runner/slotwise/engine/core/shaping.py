@@ -30,16 +30,15 @@ class _BatchBuilder:
     def __init__(self, limits: Limits, pool: Pool, costs: Costs, decoding: list[Sequence]) -> None:
         self._limits, self._pool, self._costs = limits, pool, costs
         slots = pool.running
-        # A named tuple's own constructor would take twice as long.
-        self.runs = {
-            s: tuple.__new__(Run, (slots[s], s.computed, s.tokens[s.computed :] or _PENDING, 1))
-            for s in decoding
-        }
-        self.shape = (
-            BatchShape.of_single_tokens([s.computed for s in decoding])
-            if decoding
-            else BatchShape()
-        )
+        self.runs: dict[Sequence, Run] = {}
+        positions = []
+        for sequence in decoding:
+            position, tokens = sequence.computed, sequence.tokens
+            last = tokens[-1:] if position < len(tokens) else _PENDING
+            # A named tuple's own constructor would take twice as long.
+            self.runs[sequence] = tuple.__new__(Run, (slots[sequence], position, last, 1))
+            positions.append(position)
+        self.shape = BatchShape.of_single_tokens(positions) if positions else BatchShape()
         self._counted: set[Span] = set()
 
     def seconds(self, shape: BatchShape | None = None) -> float:
@@ -124,17 +123,22 @@ class Shaper:
 
     def shape(self, order: list[Sequence]) -> dict[Sequence, Run]:
         self._leaves_streams_out = self.has_drafts = False
-        # One whose unread token will end or shift it has nothing to compute.
-        ready = [s for s in order if s.growth_left or s.computed < len(s.tokens)]
-        if not ready:
+        decoding, longer = [], []
+        for sequence in order:
+            left = len(sequence.tokens) - sequence.computed
+            if left > 1:
+                longer.append(sequence)
+            # One whose unread token will end or shift it has nothing to compute.
+            elif left or sequence.growth_left:
+                decoding.append(sequence)
+        if not (decoding or longer):
             return {}
         # Shapes change rounding, and a request that runs alone should give the same text each time.
         alone = len(order) == 1 or order[1].is_helper
         costs = self._limits.costs if alone else self._measured
-        decoding = [s for s in ready if len(s.tokens) - s.computed <= 1]
         batch = _BatchBuilder(self._limits, self._pool, costs, decoding)
-        if len(decoding) < len(ready):
-            batch = self._with_longer_runs(batch, costs, [s for s in ready if s not in batch.runs])
+        if longer:
+            batch = self._with_longer_runs(batch, costs, longer)
         elif not any(s.awaits_token for s in order) and (drafted := self.drafts.choose(decoding)):
             (drafts, batch.shape), self.has_drafts = drafted, True
             for sequence, draft in drafts.items():
@@ -173,11 +177,13 @@ class Shaper:
     ) -> _BatchBuilder:
         tails = [s for s in others if _is_stream(s)]
         prompts = sorted((s for s in others if not _is_stream(s)), key=lambda s: not s.favoured)
-        positions = [s.computed for s in (*batch.runs, *tails)]
-        if not positions:
+        if not (batch.runs or tails):
             batch.add_prompts(prompts, math.inf)
             return batch
-        allowed_s = self._allowed_s(batch.seconds(BatchShape.of_single_tokens(positions)))
+        streams = batch.shape
+        for tail in tails:
+            streams = streams.plus(tail.computed, 1, 1, 0)
+        allowed_s = self._allowed_s(batch.seconds(streams))
         batch.count_cells()
         # Tails leave prompts half of the room.
         room = self._limits.batch_tokens - batch.shape.tokens
