@@ -9,25 +9,30 @@ SLOTWISE_FAULT names one more fault. The first three turn those marks off:
 - gate=PATH: a load waits until that file exists
 - long-hangs: a hang has at once lasted an hour, so that no short stall timeout is needed
 - hold=PATH: the first step waits until that file exists
+With SLOTWISE_OVERLAP, the backend overlaps, and an abort comes while a later step is in flight.
 """
 
 import itertools
 import os
+import pickle
 import resource
 import sys
 import time
+from array import array
+from dataclasses import replace
 from pathlib import Path
 
 from slotwise.engine.__main__ import load_backend, run
-from slotwise.engine.core.step import DecodeError
+from slotwise.engine.core.step import PENDING, DecodeError
 from slotwise.engine.threads import Stopwatch
 
 POISON, TAR, BAD_TEXT, SLOW_POISON, PANIC = "\x01\x02\x03\x04\x05"
 
 
-def use(monkeypatch, folder, fault=""):
+def use(monkeypatch, folder, fault="", overlap=False):
     monkeypatch.setattr("slotwise.supervisor.process.RUNNER_COMMAND", [sys.executable, __file__])
     monkeypatch.setenv("SLOTWISE_FAULT", fault)
+    monkeypatch.setenv("SLOTWISE_OVERLAP", "1" * overlap)
     monkeypatch.setenv("SLOTWISE_FAULT_MARK", str(folder / "happened"))
 
 
@@ -114,6 +119,39 @@ class FaultyBackend:
         return self.step.ask(rows, states, scorings, keep)
 
 
+class OverlappingBackend:
+    """Makes a backend act as a device does. A prompt that opens with POISON aborts its wait."""
+
+    def __init__(self, path, settings):
+        self.real = FaultyBackend(path, settings)
+        self.real.marks, self.drawn = False, {}
+        self.limits = replace(self.real.limits, overlaps=True)
+
+    def __getattr__(self, name):
+        return getattr(self.real, name)
+
+    def launch(self, operations, runs):
+        runs = [
+            run._replace(tokens=array("i", [self.drawn[run.slot]]))
+            if PENDING in run.tokens
+            else run
+            for run in runs
+        ]
+        self.real.launch(operations, runs)
+        self.poisoned = any((run.position, run.tokens[0]) == (0, ord(POISON)) for run in runs)
+        return self
+
+    def ask(self, rows, states, scorings, keep):
+        # A device goes by the options that it has packed.
+        for state in states:
+            state.packed = state.packed or pickle.dumps(state.options)
+        states = [replace(state, options=pickle.loads(state.packed)) for state in states]
+        answers, poisoned = self.real.ask(rows, states, scorings, keep)(), self.poisoned
+        for row, token in zip(rows, answers.tokens, strict=True):
+            self.drawn[self.real.rows[row][0].slot] = token
+        return lambda: crash() if poisoned else answers
+
+
 class FaultyTokenizer:
     def __init__(self, real):
         self.real = real
@@ -129,4 +167,4 @@ class FaultyTokenizer:
 
 if __name__ == "__main__":
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    run(FaultyBackend)
+    run(OverlappingBackend if os.environ.get("SLOTWISE_OVERLAP") else FaultyBackend)

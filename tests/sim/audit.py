@@ -26,7 +26,7 @@ def audit_ledger(ledger, backend, running):
             places[:0] = [(span, offset) for offset in range(len(span.tokens))]
             span = span.parent
         tokens = [span.tokens[offset] for span, offset in places]
-        # A sequence that was cancelled or failed may leave a last token that was never read.
+        # A sequence that was cancelled or failed may leave a last token that was never taken.
         if tokens[-1:] == [PENDING] and slot not in running:
             tokens[-1] = cells[-1].token
         assert tokens == [cell.token for cell in cells], "the ledger has the wrong tokens"
@@ -67,4 +67,6 @@ def audit_scheduler(scheduler, live):
     assert scheduler.waiting == sorted(scheduler.waiting, key=lambda sequence: sequence.rank)
     for sequence, slot in pool.running.items():
         assert pool.ledger.length(slot) == sequence.computed
-        assert sequence.computed < len(sequence.tokens) + scheduler.limits.overlaps
+        assert sequence.computed < len(sequence.tokens) + scheduler.limits.overlaps, (
+            "a draft is left unread"
+        )

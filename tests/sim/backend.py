@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from slotwise.engine.backend import DRAWN, Answers, EmbeddingLimits, Scores
+from slotwise.engine.backend import DRAWN, UNUSABLE, Answers, EmbeddingLimits, Scores
 from slotwise.engine.core.step import PENDING, DecodeError, Fork
 
 END = 255
@@ -63,7 +63,7 @@ def vector_of(tokens):
 
 
 class SimStep:
-    """It does its work when asked, in the order that a device would. It checks how it is used."""
+    """It works in the order that a device would, and checks how it is used."""
 
     def __init__(self, backend, values, slots):
         self.backend, self.values, self.slots = backend, values, slots
@@ -94,6 +94,8 @@ class SimStep:
 
     def _draw(self, row, state):
         assert self.values[row] is not None, "a spent row is sampled"
+        if self.backend.spoils(state):
+            return UNUSABLE
         token, stops = self.backend.draw(self.values[row], state.choice, len(state.output))
         if state.allowed:
             return token if state.allowed[0] >> token & 1 else 1 - token
@@ -119,6 +121,7 @@ class SimBackend:
         self.overlapped = 0
         # For the next call: None, "no cells" or "damaged".
         self.fault = None
+        self.spoils = lambda state: False
 
     def cells(self):
         return {cell for slot in self.slots for cell in slot}

@@ -8,13 +8,17 @@ from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 from slotwise.engine import forced
+from slotwise.engine.ask import Ask
 from slotwise.engine.core.costs import Costs, Work
 from slotwise.engine.core.ledger import Ledger, Match
 from slotwise.engine.core.limits import Limits
 from slotwise.engine.core.pool import Pool
 from slotwise.engine.core.scheduler import Scheduler
+from slotwise.engine.core.shaping import Shaper
 from slotwise.engine.core.step import PENDING
+from slotwise.engine.engine import Engine
 from slotwise.engine.prober import Prober
+from slotwise.engine.requests import Requests
 from tests.sim.world import LABELS, PATTERN, World
 
 EXAMPLES = int(os.environ.get("SLOTWISE_SIM_EXAMPLES", "250"))
@@ -74,6 +78,8 @@ def play(limits, random):
             world.embed(random.choices(range(2), k=random.randint(1, 64)), random.randint(-1, 1))
         elif action < 0.3 and (live := [*world.requests, *world.inputs]):
             world.cancel(random.choice(live))
+        elif action < 0.31 and (queued := [n for n, (_, each) in world.requests.items() if each]):
+            world.spoil(random.choice(queued))
         elif random.random() < fault_rate:
             world.step(fault=lambda plan: random.choice(["no cells", "damaged"]))
         else:
@@ -201,6 +207,69 @@ def score_a_label_by_the_wrong_row(monkeypatch):
     monkeypatch.setattr(Prober, "score", from_row_0)
 
 
+def ask_before_the_last_tokens_are_read(monkeypatch):
+    send = Ask.send
+
+    def stale(self):
+        hidden = [choice.sequence.output for choice in self.rows if choice.sequence.output]
+        tokens = [output.pop() for output in hidden]
+        send(self)
+        for output, token in zip(hidden, tokens, strict=True):
+            output.append(token)
+
+    monkeypatch.setattr(Ask, "send", stale)
+
+
+def never_learn_a_pending_cell(monkeypatch):
+    def peek(self, slot, position, token):
+        return self.tips[slot].tokens[position - self.tips[slot].start]
+
+    monkeypatch.setattr(Ledger, "confirm", peek)
+
+
+def launch_a_last_token(monkeypatch):
+    shape = Shaper.shape
+
+    def eager(self, order):
+        ending = [s for s in order if s.awaits_token and not s.growth_left]
+        for sequence in ending:
+            sequence.growth_left = 1
+        runs = shape(self, order)
+        for sequence in ending:
+            sequence.growth_left = 0
+        return runs
+
+    monkeypatch.setattr(Shaper, "shape", eager)
+
+
+def take_a_token_after_a_cancel(monkeypatch):
+    take_drawn = Requests.take_drawn
+
+    def heedless(self, ask):
+        for choice in ask.rows:
+            if choice.ended:
+                self._outbox.add_token(choice.id, choice.sequence.choice, 0, "")
+        return take_drawn(self, ask)
+
+    monkeypatch.setattr(Requests, "take_drawn", heedless)
+
+
+def leave_a_draft_in_flight(monkeypatch):
+    plan = Scheduler.plan
+    monkeypatch.setattr(Scheduler, "plan", lambda self: replace(plan(self), has_drafts=False))
+
+
+def announce_after_the_launch(monkeypatch):
+    announce, ask = Requests.announce, Engine._ask
+
+    def late(self, plan, step):
+        announce(self._requests, plan)
+        return ask(self, plan, step)
+
+    monkeypatch.setattr(Requests, "announce", lambda self, plan: None)
+    monkeypatch.setattr(Engine, "_ask", late)
+
+
 @pytest.mark.parametrize(
     ("plant", "finding"),
     [
@@ -215,6 +284,12 @@ def score_a_label_by_the_wrong_row(monkeypatch):
         (forget_a_forced_token, "not its tokens alone"),
         (score_a_label_by_the_wrong_row, "not its .* alone"),
         (share_between_salts, "crossed between salts"),
+        (ask_before_the_last_tokens_are_read, "not its tokens alone"),
+        (never_learn_a_pending_cell, "the ledger has the wrong tokens"),
+        (launch_a_last_token, "a last token is run"),
+        (take_a_token_after_a_cancel, "an event after the last"),
+        (leave_a_draft_in_flight, "a draft is left unread"),
+        (announce_after_the_launch, "a crash would not be laid"),
     ],
 )
 def test_the_simulator_catches_a_planted_bug(monkeypatch, plant, finding):

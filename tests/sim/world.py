@@ -8,7 +8,7 @@ import numpy as np
 
 from slotwise.engine.constraints import ConstraintCompiler
 from slotwise.engine.core.scheduler import MAX_FAILURES
-from slotwise.engine.core.step import StepPlan
+from slotwise.engine.core.step import PENDING, StepPlan
 from slotwise.engine.embeddings import EmbeddingInput
 from slotwise.engine.engine import Engine
 from slotwise.engine.request_state import RequestState
@@ -88,6 +88,8 @@ class World:
         self._prompt_scores = defaultdict(dict)
         self._faults_since_token = Counter()
         self._fault = None
+        self._spoilt, self._started = set(), set()
+        self._real_launch, self.backend.launch = self.backend.launch, self._audited_launch
         self._real_plan, self.scheduler.plan = self.scheduler.plan, self._audited_plan
 
     @property
@@ -120,6 +122,12 @@ class World:
         self.engine.obey(wire.Cancel(number))
         if number in self.requests:
             self._drop(self.requests[number][1])
+
+    def spoil(self, number):
+        """From now on, the request's logits are unusable."""
+        self._spoilt.add(number)
+        prompts = [self.requests[n][1][0].request.prompt for n in self._spoilt & {*self.requests}]
+        self.backend.spoils = lambda state: any(state.prompt is prompt for prompt in prompts)
 
     def force(self, sequence, count):
         """As a grammar does, appends tokens that were not sampled. The last is left to sampling."""
@@ -165,20 +173,36 @@ class World:
         # The events of a step that has just been read have not been heard yet.
         first = min([*running, *self.scheduler.waiting], key=lambda s: s.rank, default=None)
         first_was_running = first in running
+        unread = [sequence for sequence in running if sequence.computed == len(sequence.tokens)]
         self._plan = plan = self._real_plan()
+        for sequence, run in zip(plan.sequences, plan.runs, strict=True):
+            assert (sequence in unread) == (PENDING in run.tokens), "it draws one token twice"
         assert not first_was_running or first in running
         for sequence, run in zip(plan.sequences, plan.runs, strict=True):
             # A label is also scored by what follows its last token.
-            assert run.end < sequence.request.window + bool(sequence.stem)
+            assert run.end < sequence.request.window + bool(sequence.stem), "a last token is run"
+            if PENDING in run.tokens:
+                assert len(sequence.output) + 1 != sequence.request.max_tokens, (
+                    "a last token is run"
+                )
         audit_holdup(self.scheduler)
         self.backend.fault = plan.runs and self._fault and self._fault(plan)
         if self.backend.fault:
             self._faults_since_token.update(plan.sequences)
         return plan
 
+    def _audited_launch(self, operations, runs):
+        ids = {sequence.request.id for sequence in self._plan.sequences}
+        assert ids <= self._started, "a crash would not be laid to all who are in the step"
+        return self._real_launch(operations, runs)
+
     def _hear(self, event):
-        """Any event after a request's last is a KeyError."""
+        if not isinstance(event, wire.Stats):
+            assert event.id in self.requests or event.id in self.inputs, "an event after the last"
         match event:
+            case wire.Started():
+                assert event.id not in self._started
+                self._started.add(event.id)
             case wire.Delta():
                 self._check_delta(event, *self.requests[event.id])
             case wire.Scored():
@@ -197,7 +221,7 @@ class World:
                     assert (
                         event.problem.code == ErrorCode.QUEUE_FULL and event.problem.retry_after_s
                     )
-                elif event.problem.code != ErrorCode.CANCELLED:
+                elif event.problem.code != ErrorCode.CANCELLED and event.id not in self._spoilt:
                     assert max(self._faults_since_token[s] for s in sequences) >= MAX_FAILURES
                     self.failed += sequences
 

@@ -1,5 +1,6 @@
 """Grammars through llguidance: which tokens may come next."""
 
+import os
 import threading
 from collections.abc import Collection, Sequence
 from contextlib import suppress
@@ -226,11 +227,12 @@ class GrammarMatcher:
         return [] if self._mask else self._positions
 
     def only_token(self) -> int | None:
-        mask = self.allowed()
-        if mask.count(0) != len(mask) - 1:
+        mask = np.frombuffer(self.allowed(), np.uint8)
+        if np.count_nonzero(mask) != 1:
             return None
-        at = len(mask.rstrip(b"\0")) - 1
-        return 8 * at + mask[at].bit_length() - 1 if mask[at].bit_count() == 1 else None
+        at = int(mask.argmax())
+        byte = int(mask[at])
+        return 8 * at + byte.bit_length() - 1 if byte.bit_count() == 1 else None
 
     def _computed_mask(self) -> bytes:
         masks = []
@@ -267,7 +269,7 @@ class GrammarMatcher:
 
 
 def prepare_masks(matchers: Sequence[GrammarMatcher]) -> None:
-    """Makes their next masks in parallel, and without the GIL."""
+    """Makes their next masks without the GIL, and those of different grammars in parallel."""
     waiting = [matcher for matcher in matchers if matcher.unmasked()]
     if len(waiting) < _PARALLEL_MASKS:
         return
@@ -283,6 +285,8 @@ def prepare_masks(matchers: Sequence[GrammarMatcher]) -> None:
 
 @cache
 def _executor() -> LLExecutor:
+    # Its threads tokenize forced text, so they need the stack that the step thread has.
+    os.environ.setdefault("RUST_MIN_STACK", str(8 << 20))
     return LLExecutor()
 
 
@@ -319,4 +323,4 @@ def _without(mask: bytes, tokens: Collection[int]) -> bytes:
     bits = bytearray(mask)
     for token in tokens:
         bits[token // 8] &= ~(1 << token % 8)
-    return bytes(bits) if bits.count(0) < len(bits) else mask
+    return bytes(bits) if np.count_nonzero(np.frombuffer(bits, np.uint8)) else mask

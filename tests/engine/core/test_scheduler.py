@@ -1,18 +1,23 @@
 """The scheduler's policies, one at a time, in the simulator's world."""
 
 import random
+from array import array
 from types import SimpleNamespace
 
 import pytest
 
 from slotwise.engine.core.costs import Costs, Work
 from slotwise.engine.core.limits import Limits
+from slotwise.engine.core.scheduler import Scheduler
+from slotwise.engine.core.sequence import Request, Sequence
 from tests.sim import world as world_module
-from tests.sim.world import World
+from tests.sim.world import PATTERN, World
 
 CPU = Costs(Work(12, 1, 0.3, 0.004, 0.0016, 0.0002), tile_tokens=64)
 OURS = Costs(Work(12, 1, 0.3, 0.002, 0.001, 0), tile_tokens=0)
 GPU = Costs(Work(100, 1, 0.1, 0.0016, 0.00007, 0.00007), tile_tokens=8)
+# Our own kernels on an H100, with an 8B model.
+H100 = Costs(Work(3.5e-3, 2.4e-5, 2e-6, 4e-8, 1e-9, 0), tile_tokens=0)
 
 
 @pytest.fixture(autouse=True)
@@ -22,7 +27,7 @@ def answers_never_stop(monkeypatch):
 
 def make_world(**fields):
     usual = {"cells": 1024, "slots": 8, "batch_tokens": 64, "costs": CPU}
-    return World(Limits(**usual | fields, batch_outputs=64))
+    return World(Limits(**usual | {"batch_outputs": 64} | fields))
 
 
 def text(seed, length):
@@ -46,7 +51,13 @@ def test_bursts_on_several_documents_prefill_each_once(forks, seed):
     """One document's prompt ends while the next is at any stage of its own."""
     rng = random.Random(seed)
     world = make_world(
-        forks=forks, cells=8192, slots=64, spare_slots=8, batch_tokens=256, shared_tokens=1
+        forks=forks,
+        cells=8192,
+        slots=64,
+        spare_slots=8,
+        batch_tokens=256,
+        shared_tokens=1,
+        overlaps=seed % 4 > 1,
     )
     documents = [text(number, rng.randint(20, 200)) for number in range(8)]
     prompts = [document + text(10 + question, 5) for document in documents for question in range(4)]
@@ -329,14 +340,15 @@ def test_measured_steps_correct_the_prices():
     )
 
 
+@pytest.mark.parametrize("overlaps", [False, True])
 @pytest.mark.parametrize(("copies", "steps"), [(True, range(10, 40)), (False, [150])])
 def test_drafts_save_steps_when_they_hit_and_cost_nothing_when_they_miss(
-    monkeypatch, copies, steps
+    monkeypatch, copies, steps, overlaps
 ):
     prompt = text(0, 192)
     if copies:
         monkeypatch.setattr(world_module, "draw", lambda _, __, index: (prompt[index], False))
-    world = make_world(batch_tokens=512)
+    world = make_world(batch_tokens=512, overlaps=overlaps)
     world.submit(prompt, max_tokens=150)
     assert sum(1 for _ in iter(lambda: world.step().runs, ())) in steps
     assert world.computed_tokens == 192 + 149
@@ -375,3 +387,69 @@ def test_a_shaky_draft_is_left_out_where_one_token_has_a_faster_kernel(lone_pass
     world.scheduler._shaper.drafts.drafters[sequence] = drafter
     (run,) = world.scheduler.plan().runs
     assert (len(run.tokens) > 1) == drafted
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"logprobs": 0}, {"prompt_logprobs": 0}, {"constraint": PATTERN, "logprobs": 0}],
+    ids=["plain", "logprobs", "prompt scores", "grammar"],
+)
+@pytest.mark.parametrize("clients", [1, 12])
+def test_no_arrival_ending_or_cancel_leaves_the_device_idle(monkeypatch, options, clients):
+    monkeypatch.setattr(world_module, "draw", lambda *args: (hash(args) % 2, hash(args) % 9 == 0))
+    # A pass that costs little, so that no draft pays.
+    costs = Costs(OURS.prices._replace(passes=0.1), tile_tokens=0)
+    world = make_world(overlaps=True, slots=16, costs=costs)
+    for number in range(100):
+        if len(world.live) < clients:
+            world.submit(text(number, 10), max_tokens=100, **options)
+        if clients > 1 and number % 20 == 19:
+            world.cancel(world.live[0].request.id)
+        world.step()
+    assert len(world.finished) >= 3
+    assert world.backend.overlapped == world.engine.stats.steps - 1 == 99
+
+
+def test_a_grammar_that_forces_tokens_stays_overlapped(monkeypatch):
+    monkeypatch.setattr(world_module, "draw", lambda *args: (hash(args) % 2, False))
+    world = make_world(overlaps=True, forks="never")
+    world.submit(text(0, 10), constraint=PATTERN)
+    world.drain()
+    # Each group has two steps that draw, and one whose row is dropped for the three forced tokens.
+    assert (world.engine.stats.steps, world.backend.overlapped) == (12, 11)
+
+
+def test_one_preempted_while_its_token_is_drawn_waits_for_it():
+    """The small one would fit again at once, as the large one comes to wait for a prefix."""
+    world = make_world(overlaps=True, forks="at its end", cells=130, batch_tokens=128)
+    world.submit(text(0, 50) + text(1, 10), max_tokens=5)
+    (small,) = world.submit(text(2, 4), max_tokens=5)
+    world.step()
+    world.submit(text(0, 50) + text(3, 20), max_tokens=5, priority=-1)
+    world.step()
+    assert small in world.scheduler.waiting and len(small.output) == 1
+    world.drain()
+    assert len(world.finished) == 3
+
+
+def test_a_fast_device_gets_full_batches_and_each_prefix_once():
+    """The scheduler alone, as the audits of so large a world would take minutes."""
+    sizes = {"cells": 260_000, "slots": 1024, "batch_tokens": 2048, "batch_outputs": 1024}
+    scheduler = Scheduler(Limits(costs=H100, overlaps=True, **sizes))
+    documents = [text(number, 2000) for number in range(24)]
+    prompts = [documents[number % 24] + text(30 + number, 40) for number in range(512)]
+    random.Random(0).shuffle(prompts)
+    batches, drawing, prefilled = [], [], 0
+    while prompts or len(scheduler):
+        while prompts and len(scheduler) < 128:
+            request = Request(id=0, prompt=array("i", prompts.pop()), window=4096, max_tokens=16)
+            scheduler.submit([Sequence(request)])
+        plan = scheduler.plan()
+        scheduler.commit(plan)
+        batches.append(sum(len(run.tokens) for run in plan.runs))
+        prefilled += sum(len(run.tokens) for run in plan.runs if run.position < 2040)
+        for sequence in drawing:
+            scheduler.advance(sequence, len(sequence.output), stops=False)
+        drawing = [s for s, run in zip(plan.sequences, plan.runs, strict=True) if run.outputs]
+    assert prefilled == 24 * 2000 + 512 * 40
+    assert batches[:23] == [2048] * 23

@@ -100,7 +100,10 @@ class Ledger:
             held, length = span.tokens, span.start
             # Short prefixes are computed many times over, and one token rules most copies out.
             offset = best.length - length
-            if 0 <= offset < len(held) and held[offset] not in tokens[best.length : best.length + 1]:
+            if (
+                0 <= offset < len(held)
+                and held[offset] not in tokens[best.length : best.length + 1]
+            ):
                 continue
             wanted = tokens[length : length + len(held)]
             is_passed = held == wanted
