@@ -3,12 +3,9 @@
 import itertools
 import os
 from array import array
-from dataclasses import replace
 
 import numpy as np
 import pytest
-import triton.language as tl
-from triton.runtime import interpreter
 
 from slotwise.engine.backend import DRAWN, UNUSABLE, SamplingState, Scoring
 from slotwise.engine.sampling import Sampler
@@ -24,20 +21,6 @@ OPEN = {"top_k": 0, "top_p": 1.0, "min_p": 0.0, "temperature": 1.0}
 pytestmark = pytest.mark.parametrize(
     "vocabulary", [50_257, 128_256, 262_144] if os.environ.get("SLOTWISE_TEST_GPU") else [8_101]
 )
-
-
-@pytest.fixture(autouse=True)
-def quick_interpreter(device, monkeypatch):
-    """It would patch Triton again at each call of a helper, and compute checks that it drops."""
-    if device.capability:
-        yield
-        return
-    builder, helper = interpreter.interpreter_builder, interpreter.InterpretedFunction
-    monkeypatch.setattr(builder, "options", replace(builder.options, sanitize_overflow=False))
-    monkeypatch.setattr(helper, "__call__", lambda f, *args, **named: f.rewrite()(*args, **named))
-    patches = interpreter._patch_lang(tl.max.fn)
-    yield
-    patches.restore()
 
 
 class Bench:

@@ -47,7 +47,7 @@ def variant_of(launch: Launch) -> Variant:
             if (value.address if pointer else value) % 16 == 0:
                 aligned.append(name)
     parts = tuple(types), tuple(constants), tuple(aligned)
-    return Variant(launch.kernel, *parts, launch.warps, launch.stages)
+    return Variant(launch.kernel, *parts, launch.warps, launch.stages, launch.registers)
 
 
 def compile_variant(capability: int, variant: Variant) -> Any:
@@ -57,7 +57,8 @@ def compile_variant(capability: int, variant: Variant) -> Any:
     hints = {(names.index(name),): [["tt.divisibility", 16]] for name in variant.aligned}
     source = ASTSource(variant.kernel, signature, dict(variant.constants), hints)
     # The compiler would fuse a product and a sum for some tiles and not others, which changes bits.
-    options = {"num_warps": variant.warps, "num_stages": variant.stages, "enable_fp_fusion": False}
+    options = {"enable_fp_fusion": False, "maxnreg": variant.registers}
+    options |= {"num_warps": variant.warps, "num_stages": variant.stages}
     return triton.compile(source, GPUTarget("cuda", capability, 32), options)
 
 

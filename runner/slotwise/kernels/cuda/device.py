@@ -60,6 +60,8 @@ class Launch(NamedTuple):
     arguments: tuple[Any, ...]
     warps: int = 4
     stages: int = 3
+    # The most for each thread. Fewer let more programs run at once.
+    registers: int | None = None
 
 
 class Variant(NamedTuple):
@@ -73,6 +75,7 @@ class Variant(NamedTuple):
     aligned: tuple[str, ...]
     warps: int
     stages: int
+    registers: int | None
 
 
 class Device(Protocol):

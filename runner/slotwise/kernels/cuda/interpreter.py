@@ -70,7 +70,7 @@ class Interpreter:
 
     @np.errstate(all="ignore")
     def run(self, launches: Iterable[Launch]) -> None:
-        for kernel, grid, arguments, _, _ in launches:
+        for kernel, grid, arguments, *_ in launches:
             pairs = zip(parameters(kernel).values(), arguments, strict=True)
             kernel[grid](*(value if constant else _tensor(value) for constant, value in pairs))
 
