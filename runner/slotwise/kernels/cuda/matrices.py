@@ -278,6 +278,9 @@ def _split(words: tl.tensor) -> tl.tensor:
 
 @cache
 def _threads() -> ThreadPoolExecutor:
+    # Once glibc has freed a block, it keeps twice that much for reuse. Otherwise each chunk would
+    # get fresh pages, which takes longer than to repack it.
+    np.empty(6 * _CHUNK_WEIGHTS, np.uint8)
     return ThreadPoolExecutor(len(os.sched_getaffinity(0)))
 
 
@@ -331,7 +334,7 @@ def _records(layout: Layout, rows: Bytes, gain: float) -> tuple[NDArray[Any], fl
     words = np.stack([kind.word(read, n) for n in range(kind.block_weights // 4)], axis=-1)
     quants = by_record(words.view(np.uint8), RECORD_COLUMNS).reshape(-1, 1024)
     if kind.signed:
-        quants = quants ^ np.uint8(kind.zero)
+        quants ^= np.uint8(kind.zero)
     planes = [_plane(quants, 8)] if kind.bits == 8 else [_plane(quants & 15, 4)]
     if kind.bits % 4:
         planes.append(_plane(quants >> 4, kind.bits % 4))
@@ -342,25 +345,26 @@ def _records(layout: Layout, rows: Bytes, gain: float) -> tuple[NDArray[Any], fl
             groups = range(kind.block_weights // kind.group_weights)
             values = np.stack([part(read, group) for group in groups], axis=-1)
             peak += most * float(np.abs(values).max())
-            halves = (values * (factor / gain)).astype(np.float16).view(np.uint16)
+            halves = (values * (factor / gain)).astype(np.float16)
             halves = by_record(halves, RECORD_COLUMNS // kind.group_weights)
-            planes.append(halves.transpose(0, 1, 3, 4, 2).reshape(len(quants), -1))
+            halves = np.stack([halves[:, :, 0], halves[:, :, 1]], axis=-1)
+            planes.append(halves.reshape(len(quants), -1).view(np.uint8))
     return np.concatenate(planes, axis=1), peak
 
 
-def _plane(quants: Bytes, bits: int) -> NDArray[np.uint16]:
+def _plane(quants: Bytes, bits: int) -> Bytes:
     """Packs each record's quants, which have so many bits and lie row by row."""
-    slots = quants.take(_plane_order(bits), axis=1)
-    packed = slots[:, 0].astype(np.uint16)
-    for slot in range(1, 16 // bits):
-        packed |= slots[:, slot].astype(np.uint16) << (slot * bits)
+    packed: Bytes = quants.take(_plane_order(bits)[0], axis=1)
+    for slot in range(1, 8 // bits):
+        packed |= quants.take(_plane_order(bits)[slot], axis=1) * np.uint8(1 << slot * bits)
     return packed
 
 
 @cache
 def _plane_order(bits: int) -> NDArray[np.intp]:
-    """Which weight of a record goes in each slot, from the lowest bits up, of each half word."""
+    """Which weight of a record goes in each slot, from the lowest bits up, of each byte."""
     # From h, g, (s and j), t and the half, to lane, pair and half.
     order = np.arange(1024).reshape(2, 8, 8, 4, 2).transpose(1, 3, 2, 0, 4)
-    order = order.reshape(32, -1, min(bits, 4), 16 // bits, 2).transpose(3, 1, 0, 2, 4)
-    return order.reshape(16 // bits, -1)
+    # From lane, four of words, word, byte, slot and half, to their order in memory.
+    order = order.reshape(32, -1, min(bits, 4), 2, 8 // bits, 2).transpose(4, 1, 0, 2, 5, 3)
+    return order.reshape(8 // bits, -1)
