@@ -2,7 +2,7 @@
 
 from array import array
 from contextlib import ExitStack, closing
-from unittest.mock import patch
+from unittest.mock import Mock, patch
 
 import numpy as np
 import pytest
@@ -16,6 +16,7 @@ from slotwise.engine.request_state import RequestState
 from slotwise.llama.backend import LlamaBackend
 from slotwise.llama.context import Context
 from slotwise.llama.model import LlamaModel
+from slotwise.placement.shortage import out_of_memory
 from slotwise.placement.sizing import ContextSizes
 from slotwise.settings import Settings
 from slotwise_protocol.errors import ErrorCode
@@ -172,6 +173,15 @@ def test_embeddings_and_prompts_of_one_priority_go_in_order_of_arrival(bench):
     bench.submit(3, 1000, max_tokens=1)
     bench.embed(4, 1000)
     assert ids(bench.drain(Finished, Embedded)) == [1, 2, 3, 4]
+
+
+def test_an_embedding_with_no_room_can_be_sent_again(bench, monkeypatch):
+    with monkeypatch.context() as full:
+        full.setattr("slotwise.llama.embedder.Context", Mock(side_effect=out_of_memory("CUDA0")))
+        bench.embed(1, 5)
+        assert [each.problem.code for each in bench.drain(Failed)] == [ErrorCode.UNAVAILABLE]
+    bench.embed(2, 5)
+    assert ids(bench.drain(Embedded)) == [2]
 
 
 def test_an_urgent_embedding_passes_background_prompts(bench):

@@ -73,7 +73,7 @@ class LoadingFlags:
     ] = None
     kv_type: Annotated[KvType, flag("--kv-type", None, "Number format of the pool.")] = "f16"
     kernels: Annotated[
-        KernelChoice, flag("--kernels", None, "ggml turns slotwise's own CPU kernels off.")
+        KernelChoice, flag("--kernels", None, "ggml turns slotwise's own kernels off.")
     ] = "auto"
     stall_timeout_s: Annotated[
         float | None, flag("--stall-timeout", "SECONDS", "Replace a runner stuck for this long.")

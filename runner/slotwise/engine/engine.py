@@ -98,8 +98,7 @@ class Engine:
         except DecodeError as error:
             self._last_step_failed = True
             if hopeless := self.scheduler.recover(plan, error.damaged):
-                problem = Problem(ErrorCode.DECODE_FAILED, str(error))
-                self._requests.fail(hopeless.request.id, problem)
+                self._requests.fail(hopeless.request.id, error.problem)
             return None
         self._last_step_failed = False
         self._steps += 1
@@ -172,7 +171,7 @@ class Engine:
         except DecodeError as error:
             if hopeless := self._embeddings.recover(batch):
                 self._embeddings.pop(hopeless.id)
-                self._outbox.add(Failed(hopeless.id, Problem(ErrorCode.DECODE_FAILED, str(error))))
+                self._outbox.add(Failed(hopeless.id, error.problem))
             return True
         for (item, run), vector in zip(batch.items(), vectors, strict=True):
             if run.end == len(item.tokens):

@@ -17,7 +17,7 @@ from slotwise.llama.context import Context
 from slotwise.llama.reranker import Segments, pair_format
 from slotwise.llama.weights import Weights, metadata
 from slotwise.placement.sizing import BATCH_SIZES, CELL_BLOCK, ContextSizes, round_up
-from slotwise_protocol.errors import SlotwiseError
+from slotwise_protocol.errors import ErrorCode, SlotwiseError
 
 MAX_INPUTS = 32
 # Memory grows with the longest input, so a longer one takes --ctx.
@@ -76,9 +76,9 @@ class Embedder:
         except SlotwiseError as error:
             if not self._model.generates_text:
                 raise
-            # Text goes on, and only these inputs fail.
+            # Text goes on, and only these inputs fail, until another program lets go of its memory.
             message = f"there is no room for embeddings: {error}. Try a smaller --kv-tokens"
-            raise DecodeError(message, damaged=False) from None
+            raise DecodeError(message, damaged=False, code=ErrorCode.UNAVAILABLE) from None
 
 
 def _frame(model: Weights) -> tuple[list[int], list[int]]:

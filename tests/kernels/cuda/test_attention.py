@@ -28,7 +28,9 @@ class Rig:
     def expected(self, position):
         (_, window, softcap), group = self.layer, self.layer.heads.group
         seen = slice(max(0, position + 1 - window) if window else 0, position + 1)
-        keys, values = (each[seen].repeat(group, 1).astype(float) for each in (self.keys, self.values))
+        keys, values = (
+            each[seen].repeat(group, 1).astype(float) for each in (self.keys, self.values)
+        )
         scores = np.einsum("hw,phw->ph", self.queries[position].astype(float), keys)
         weights = np.exp(softcap * np.tanh(scores)) if softcap else np.exp2(scores)
         total = weights.sum(0) + (0 if self.sinks is None else np.exp(self.sinks))

@@ -35,7 +35,7 @@ def faulty(*arguments):
     if len(steps) == 5:
         raise DeviceFault("CUDA_ERROR_ILLEGAL_ADDRESS")
     forward(*arguments)
-Check.agrees_with = Check.is_exact = lambda *_: None
+Check.agrees_with = Check.is_exact = Check.draws_right = lambda *_: None
 Executor.forward = faulty
 run()
 """

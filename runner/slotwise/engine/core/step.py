@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from slotwise.engine.core.costs import Work
 from slotwise.engine.core.sequence import Sequence, TokenArray
+from slotwise_protocol.errors import ErrorCode, Problem
 
 
 class Fork(NamedTuple):
@@ -63,6 +64,9 @@ class DecodeError(Exception):
     If `damaged`, a part of the runs may have been, so their slots cannot be trusted.
     """
 
-    def __init__(self, message: str, damaged: bool) -> None:
+    def __init__(
+        self, message: str, damaged: bool, code: ErrorCode = ErrorCode.DECODE_FAILED
+    ) -> None:
         super().__init__(message)
         self.damaged = damaged
+        self.problem = Problem(code, message)

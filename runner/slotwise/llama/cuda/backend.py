@@ -88,6 +88,7 @@ class CudaBackend:
         check = Check(self.executor, text)
         check.agrees_with(reference_logits(model, settings, text))
         check.is_exact()
+        check.draws_right(self.sampler)
         FilePages(model.path).release()
         self.blame.loading = False
 

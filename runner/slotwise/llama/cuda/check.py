@@ -10,17 +10,19 @@ from contextlib import closing
 import numpy as np
 from numpy.typing import NDArray
 
-from slotwise.engine.backend import Tokenizer
+from slotwise.engine.backend import DRAWN, UNUSABLE, SamplingState, Scoring, Tokenizer
 from slotwise.engine.core.step import Fork, Operation, Run, Trim
 from slotwise.kernels.cache import cached
 from slotwise.kernels.cuda.attention import BLOCK, SEGMENT
 from slotwise.kernels.cuda.device import DeviceFault, download
 from slotwise.kernels.cuda.executor import Executor, Sizes
+from slotwise.kernels.cuda.sampling import DeviceSampler
 from slotwise.llama.context import Context
 from slotwise.llama.model import LlamaModel
 from slotwise.models.fingerprint import fingerprint
 from slotwise.placement.sizing import CELL_BLOCK, ContextSizes
 from slotwise.settings import Settings
+from slotwise_protocol.request import Options
 
 Logits = NDArray[np.float32]
 
@@ -90,6 +92,20 @@ class Check:
                     raise DeviceFault(f"their logits change in a batch of {size} tokens")
             executor.apply([Trim(run.slot, 0) for run in runs])
         executor.apply([Trim(0, 0)])
+
+    def draws_right(self, sampler: DeviceSampler) -> None:
+        (logits,) = self._run([], [Run(0, 0, self._text[:2], 1)], [0])
+        self._executor.apply([Trim(0, 0)])
+        state = SamplingState(Options(presence_penalty=1), 0, 0, self._text, self._text[:1])
+        asked = sampler.ask([0], np.zeros(1, np.int32), [state], [Scoring(0, [DRAWN], 1)])
+        (token,), ((logprobs, (best,)),) = asked()
+        expected = logits[[token, best]] - np.logaddexp.reduce(logits, dtype=np.float64)
+        if (
+            token == UNUSABLE
+            or logits[best] < logits.max()
+            or abs(logprobs - expected).max() > 0.01
+        ):
+            raise DeviceFault("their sampler misreads the logits")
 
     def _prefill(self, length: int, chunk: int) -> None:
         for start in range(0, length, chunk):

@@ -14,8 +14,8 @@ from slotwise.settings import RunnerSettings
 
 INTERPRETER = "Interpreter"
 _MISSING = (
-    "slotwise's GPU kernels are not installed, so batches are several times slower. "
-    "To add them: pip install triton cuda-bindings, or install slotwise[cuda]"
+    "slotwise[cuda] is not installed, so batches on this GPU are several times slower. "
+    "To add what it lacks: pip install triton cuda-bindings"
 )
 
 
@@ -27,7 +27,7 @@ def plan_cuda(
     if os.environ.get(INTERPRET):
         gpus = (Gpu(INTERPRETER, machine.host_bytes, machine.host_bytes),)
     if not gpus or settings.kernels == "ggml":
-        raise Unsupported("they are for the CPU alone, or for an NVIDIA card of this machine")
+        raise Unsupported("they need an NVIDIA card in this machine, or the CPU alone")
     if len(settings.tensor_split) > 1:
         raise Unsupported("--tensor-split shares the model among cards")
     if not (find_spec("triton") and find_spec("cuda") and find_spec("cuda.bindings")):

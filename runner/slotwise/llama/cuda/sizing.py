@@ -108,7 +108,7 @@ def plan_whole(
         cpu_experts=[],
         repack=False,
         kernels=KernelPlan("CUDA", whole=True, half_copy=choice.half_copy),
-        shrunk=["the pool and the batches by half" for each in settings.setbacks if each.on_gpu],
+        shrunk=["its share of the card by half" for each in settings.setbacks if each.on_gpu],
         warnings=[],
     )
     return replace(plan, warnings=[*warnings, *plan_warnings(plan, machine, settings)])
