@@ -34,6 +34,8 @@ def test_a_loop_ends_at_the_same_token_after_a_crash(model):
 def test_a_constrained_loop_has_no_value_unless_the_constraint_asks_for_it(model):
     assert "repeated itself" in model.generate("x", regex="A+B", **STUCK).error
     assert model.generate("x", regex="A{1100}", **STUCK).parsed == "A" * 1100
+    assert model.generate("x", regex="0, " * 400).parsed == "0, " * 400
+    assert model.generate("x", schema={"const": [0] * 400}).parsed == [0] * 400
 
 
 def test_an_answer_has_probabilities_only_if_they_are_asked_for(model):

@@ -212,6 +212,8 @@ class Delta(_Message, frozen=True):
     probabilities: list[float] = []
     # The one of the request's `stop` that ended the answer.
     stop_string: str | None = None
+    # Under `length_at_bounds`: a bound kept the model from its likeliest token here.
+    hit_bound: bool = False
 
 
 class Advanced(_Message, frozen=True):

@@ -121,6 +121,9 @@ class Options(Struct, frozen=True, kw_only=True, omit_defaults=True, forbid_unkn
         _flag(None, "End an answer that only repeats itself. On unless --max-tokens is given."),
     ] = None
     constraint: Constraint | None = None
+    # An answer ends with "length" if maxLength, or a regex's {m,n}, ended a string against the
+    # model's will. None is true in a job and in Python, and false over HTTP.
+    length_at_bounds: bool | None = None
     probabilities: Annotated[bool, _flag(None, "Give the probability of each --choice.")] = False
 
     seed: Annotated[Seed | None, _flag("S", "Source of all randomness.")] = None

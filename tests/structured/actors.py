@@ -163,6 +163,8 @@ class Actor:
         crashes = [words.index(at) + len(at) for at in crash_after]
         (file := next(self._files)).write_bytes(pickle.dumps((words, crashes, self.spellings)))
         options = {"seed": 1, "max_tokens": 400, "cache_salt": str(file)} | options
+        # The logits that are scored are noise, which never wants to end a string.
+        options.setdefault("length_at_bounds", False)
         async with self.model.stream(prompt, **options) as stream:
             self.deltas = [delta async for delta in stream]
             self.answer = await stream.answer()

@@ -127,7 +127,10 @@ async def force(caller, name):
     answer = await caller.model.generate(chat, seed=0, n=3, max_tokens=600, logit_bias=BRIEF)
     for choice in answer.choices:
         (call,) = choice.tool_calls
-        assert (call.name, choice.finish_reason) == ("f", "tool_calls")
+        assert (call.name, choice.finish_reason) == (
+            "f",
+            "length" if choice.hit_bound else "tool_calls",
+        )
         validate(json.loads(call.arguments), SCHEMAS[name])
     assert len({choice.tool_calls[0].id for choice in answer.choices}) == 3
 

@@ -45,7 +45,7 @@ async def test_five_hundred_answers_over_varied_schemas_all_validate(plain):
     stopped = Counter()
     for (name, value), answer in zip(SCHEMAS.items(), answers, strict=True):
         for choice in answer.choices:
-            if choice.finish_reason == "stop":
+            if choice.finish_reason == "stop" or choice.hit_bound:
                 validate(value, choice.text)
                 stopped[name] += 1
     assert stopped.keys() == SCHEMAS.keys() and stopped.total() >= 500
@@ -82,7 +82,8 @@ async def test_free_answers_are_the_same_beside_constrained_ones(plain):
 )
 async def test_no_option_gets_an_invalid_answer_past_the_grammar(plain, options):
     value = record(word=text(minLength=7, maxLength=8), n={"type": "integer", "enum": [1, 12]})
-    answer = await plain.model.generate(Text("x"), constraint=schema(value), seed=0, **options)
+    options |= {"seed": 0, "length_at_bounds": False}
+    answer = await plain.model.generate(Text("x"), constraint=schema(value), **options)
     assert answer.choices[0].finish_reason == "stop"
     validate(value, answer.text)
 

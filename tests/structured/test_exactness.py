@@ -31,7 +31,7 @@ def model(tiny_model):
 
 
 def stopped(model, schema, bias):
-    answer = model.generate("a", schema=schema, logit_bias=bias, **WILD)
+    answer = model.generate("a", schema=schema, logit_bias=bias, length_at_bounds=False, **WILD)
     choices = [choice for choice in answer.choices if choice.finish_reason == "stop"]
     assert choices, schema
     return [choice.parsed for choice in choices]

@@ -99,6 +99,9 @@ def _outcome(choice: CompletionOutput, parse: Parser[T] | None) -> dict[str, Any
     if parse is None:
         return {"_value": choice.text}
     count = len(choice.tokens)
+    if choice.hit_bound:
+        cause = "a string was cut off by its bound, though the model would have gone on"
+        return {"error": f"{cause}: raise the bound, or ask for less. The answer is in `text`"}
     # Even if it parses: 12 may be the start of 125.
     if choice.finish_reason == "length":
         return {"error": f"the answer was cut off after {count:,} tokens: raise max_tokens or ctx"}

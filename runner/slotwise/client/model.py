@@ -217,7 +217,8 @@ class PreparedRequest(Generic[T]):
         self._supervisor = model.supervisor
         self._slots = sum(runner.slots for runner in model.supervisor.runners)
         self._prompter = PromptReader(model.defaults, bool(model.info.chat_template), **shaping)
-        self._options = merge_options(given_options(schema, **fields), model.defaults.options)
+        defaults = {"length_at_bounds": True} | model.defaults.options
+        self._options = merge_options(given_options(schema, **fields), defaults)
         self._parse: Parser[Any] | None = None
         if schema is not None:
             self._parse = schemas.parser(schema)

@@ -7,6 +7,9 @@ from slotwise.engine.request_state import Choice
 
 Reader = Callable[[list[Scores]], None]
 
+# Near a bound, so many are searched for the token that the model would take without it.
+_LIKELIEST = 20
+
 
 class Ask:
     _wait: Callable[[], Answers]
@@ -32,8 +35,11 @@ class Ask:
                 [Scoring(rows[choice], [DRAWN], choice.options.logprobs or 0) for choice in scored],
                 lambda scores: kept.update(zip(scored, scores, strict=True)),
             )
+        for choice in (bounded := [each for each in rows if each.rules and each.is_near_bound]):
+            self.score([Scoring(rows[choice], [], _LIKELIEST)], choice.check_bound)
         states = [choice.sampling() for choice in rows]
-        self._wait = self.step.ask(list(rows.values()), states, self._scorings, keep=bool(scored))
+        keep = bool(scored or bounded)
+        self._wait = self.step.ask(list(rows.values()), states, self._scorings, keep=keep)
 
     def wait(self) -> list[int]:
         """Hands the scores to their readers, and returns a token for each of `rows`."""

@@ -5,7 +5,7 @@ import re
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import NamedTuple
@@ -17,6 +17,7 @@ from slotwise.engine.grammar import Grammar, GrammarCompiler
 from slotwise.engine.labels import Labels
 from slotwise.text import lark, schema
 from slotwise.text.arguments import Fields
+from slotwise.text.bounds import unbounded_regex, unbounded_schema
 from slotwise.text.calls import CallFormat, CallRule, Openings
 from slotwise.text.chat import ChatFormat
 from slotwise.text.schema import Unenforceable
@@ -67,6 +68,8 @@ class OutputRules:
     # The tokens that end the thinking, and those of markup that an answer must not have.
     closing: tuple[int, ...]
     markup_tokens: tuple[int, ...]
+    # If bounds are to be reported: for each grammar that bounds a string, the same without.
+    unbounded: dict[Grammar, Grammar]
 
     @property
     def bound(self) -> bool:
@@ -84,14 +87,17 @@ class ConstraintCompiler:
         self._grammars: GrammarCompiler | None = None
         self._indexing = threading.Lock()
 
-    def rules(self, constraint: Constraint | None, reading: Reading | None) -> OutputRules | None:
+    def rules(
+        self, constraint: Constraint | None, reading: Reading | None, reports_bounds: bool = False
+    ) -> OutputRules | None:
         """All is compiled here, and a request holds what it needs until it ends."""
         if constraint is None and reading is None:
             return None
-        rules = self._cached(constraint, reading)
+        rules = self._cached(constraint, reading, reports_bounds)
         if isinstance(rules, Problem):
             raise SlotwiseError.of(rules)
-        for grammar in (*rules.answers, *([rules.calls.grammar] if rules.calls else ())):
+        calls = [rules.calls.grammar] if rules.calls else []
+        for grammar in (*rules.answers, *calls, *rules.unbounded.values()):
             grammar.refresh()
         return rules
 
@@ -106,25 +112,31 @@ class ConstraintCompiler:
         return self._grammars is not None and self._grammars.source_bytes > MAX_HELD_SOURCE_BYTES
 
     def _rules_or_problem(
-        self, constraint: Constraint | None, reading: Reading | None
+        self, constraint: Constraint | None, reading: Reading | None, reports_bounds: bool
     ) -> OutputRules | Problem:
         """A refusal is cached too, as every row of a job may bring the same bad schema."""
         try:
-            return self._rules(constraint, reading)
+            return self._rules(constraint, reading, reports_bounds)
         except SlotwiseError as refusal:
             return refusal.problem
 
-    def _rules(self, constraint: Constraint | None, reading: Reading | None) -> OutputRules:
+    def _rules(
+        self, constraint: Constraint | None, reading: Reading | None, reports_bounds: bool
+    ) -> OutputRules:
         tags, reading = self._format.tags if reading else None, reading or Reading()
-        answers, labels, calls = [], None, None
+        answers, labels, calls, unbounded = [], None, None, {}
         if isinstance(constraint, OneOf):
             labels = Labels(self._tokenizer, _within_limits(constraint.choices))
         elif constraint is not None:
             with self._compiling("constraint") as compile_:
                 answers.append(_compiled(constraint, compile_))
+            if reports_bounds:
+                unbounded |= self._unbounded_answer(answers[0], constraint)
         bound = reading.required or constraint is not None
         if reading.tools:
-            calls = self._calls(replace(reading, thinking="none", required=False))
+            calls = self._calls(offer := replace(reading, thinking="none", required=False))
+            if reports_bounds:
+                unbounded |= self._unbounded_calls(calls.grammar, offer)
             if reading.required:
                 answers, labels = [], None
             # With channels, a call begins in a header and never in the answer.
@@ -144,7 +156,30 @@ class ConstraintCompiler:
             literals={name: self._literal(*each) for name, each in texts.items()},
             closing=tuple(closing),
             markup_tokens=tuple(tokens[0] for tokens in strays if len(tokens) == 1),
+            unbounded=unbounded,
         )
+
+    def _unbounded_answer(
+        self, grammar: Grammar, rule: JsonSchema | Regex
+    ) -> dict[Grammar, Grammar]:
+        """Empty if it has no bound, or cannot do without: lengths may part a oneOf's branches."""
+        with suppress(SlotwiseError), self._compiling("constraint") as compile_:
+            if isinstance(rule, Regex):
+                free: JsonSchema | Regex = Regex(unbounded_regex(rule.pattern))
+            else:
+                free = JsonSchema(unbounded_schema(rule.schema))
+            if free != rule:
+                return {grammar: _compiled(free, compile_)}
+        return {}
+
+    def _unbounded_calls(self, grammar: Grammar, offer: Reading) -> dict[Grammar, Grammar]:
+        with suppress(SlotwiseError, Unenforceable):
+            tools = tuple(
+                replace(t, parameters=unbounded_schema(t.parameters)) for t in offer.tools
+            )
+            if tools != offer.tools:
+                return {grammar: self._calls(replace(offer, tools=tools)).grammar}
+        return {}
 
     def _offered(self, reading: Reading) -> ToolGrammar:
         with self._compiling("tools") as compile_:

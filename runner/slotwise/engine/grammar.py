@@ -2,7 +2,7 @@
 
 import os
 import threading
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, lru_cache
@@ -28,6 +28,8 @@ _MAX_TOKENIZED_BYTES = 256
 _NO_TEXT = b"\xff"
 # Fewer masks than this are not worth waking threads for.
 _PARALLEL_MASKS = 8
+# A bound is near once it rules out this share of the tokens: those of over 12 letters or so.
+_NEAR_BOUND = 0.02
 _OPENERS = b"[", b" [", b"{", b" {"
 
 
@@ -193,8 +195,16 @@ class _Position:
 class GrammarMatcher:
     """Follows a stretch of one answer through any of a few grammars."""
 
-    def __init__(self, grammars: Sequence[Grammar]) -> None:
+    def __init__(
+        self, grammars: Sequence[Grammar], unbounded: Mapping[Grammar, Grammar] | None = None
+    ) -> None:
+        """With `unbounded`, it can tell where a bound on a string binds."""
         self._grammars = grammars[0].grammars
+        self._free: GrammarMatcher | None = None
+        if unbounded and any(each in unbounded for each in grammars):
+            self._free = GrammarMatcher([unbounded.get(each, each) for each in grammars])
+        # How many tokens were allowed when no bound was last seen to bind.
+        self._free_count = 0
         self._positions = [grammar.start() for grammar in grammars]
         self._tokens: list[int] = []
         self._fault = ""
@@ -204,7 +214,39 @@ class GrammarMatcher:
 
     @property
     def done(self) -> bool:
-        return all(each.matcher.is_stopped() for each in self._positions)
+        """At a bound it is not: one more step tells whether the model would have gone on."""
+        stopped = all(each.matcher.is_stopped() for each in self._positions)
+        return stopped and self.beyond_bound() is None
+
+    def beyond_bound(self) -> bytes | None:
+        """The mask without bounds, if one is near. Inside a string it costs a count of bits."""
+        if not (free := self._free):
+            return None
+        count = _count(self.allowed())
+        # A run of forced tokens leaves a count of 1, and no bound lies inside such a run.
+        if abs(count - self._free_count) <= _NEAR_BOUND * count:
+            return None
+        try:
+            for token in self._tokens[len(free._tokens) :]:
+                free.take(token)
+        except SlotwiseError:  # it met a limit on work, which must not fail the answer
+            self._free = None
+            return None
+        free.avoided = self.avoided
+        if count < (1 - _NEAR_BOUND) * _count(free.allowed()):
+            self._free_count = 0
+            return free.allowed()
+        self._free_count = count
+        return None
+
+    def was_bound(self, likeliest: Sequence[int]) -> bool:
+        """Whether the model's choice among these, the best first, is ruled out only by a bound."""
+        free = self.beyond_bound()
+        wanted = next((token for token in likeliest if free and _allows(free, token)), None)
+        return wanted is not None and not _allows(self.allowed(), wanted)
+
+    def ignore_bounds(self) -> None:
+        self._free = None
 
     def begin_with(self, text: bytes) -> bool:
         """Takes the bytes that came in the same token as a tag, if they fit."""
@@ -228,7 +270,7 @@ class GrammarMatcher:
 
     def only_token(self) -> int | None:
         mask = np.frombuffer(self.allowed(), np.uint8)
-        if np.count_nonzero(mask) != 1:
+        if np.count_nonzero(mask) != 1 or self.beyond_bound():
             return None
         at = int(mask.argmax())
         byte = int(mask[at])
@@ -311,6 +353,10 @@ class Dictation:
         if token != self.tokens.pop(0):
             cause = "the model was restarted, and cannot go on with this answer. Send it again"
             raise SlotwiseError(ErrorCode.UNAVAILABLE, cause)
+
+
+def _count(mask: bytes) -> int:
+    return int(np.bitwise_count(np.frombuffer(mask, np.uint32)).sum())
 
 
 def _allows(mask: bytes, token: int) -> bool:

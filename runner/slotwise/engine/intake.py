@@ -135,7 +135,8 @@ class Intake:
                 cause = "this is an embedding model, which makes no text"
                 raise SlotwiseError.refusal("model", cause)
             accepted = self._prompts.accept(question)
-            rules = self._compiler.rules(question.options.constraint, accepted.reading)
+            constraint, bounds = question.options.constraint, question.options.length_at_bounds
+            rules = self._compiler.rules(constraint, accepted.reading, bool(bounds))
             return accepted, RequestState(question, accepted, self._tokenizer, rules)
         if isinstance(question, Tokenize):
             ids = self._prompts.tokenize(question.prompt, question.add_special)

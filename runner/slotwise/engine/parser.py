@@ -238,7 +238,7 @@ class OutputParser(TextParser):
         """From the unread bytes on, output follows one of these grammars, or is free."""
         self.matcher = None
         if grammars:
-            self.matcher = matcher = GrammarMatcher(grammars)
+            self.matcher = matcher = GrammarMatcher(grammars, self._rules.unbounded)
             if self._scanner.unread and not matcher.begin_with(self._scanner.unread):
                 self._scanner.unread = sure
                 matcher.begin_with(sure)

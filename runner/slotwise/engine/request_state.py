@@ -5,9 +5,10 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from slotwise.engine.backend import SamplingState, Tokenizer
+from slotwise.engine.backend import SamplingState, Scores, Tokenizer
 from slotwise.engine.constraints import OutputRules
 from slotwise.engine.core.sequence import Request, Sequence
+from slotwise.engine.grammar import GrammarMatcher
 from slotwise.engine.labels import Label, LabelSearch
 from slotwise.engine.loop_policy import loop_tokens
 from slotwise.engine.parser import ParsedDelta, TextParser, output_parser
@@ -39,6 +40,8 @@ class Choice:
         self.wants_scores = options.logprobs is not None
         # A step in flight may still draw a token for one that has finished or failed.
         self.ended = False
+        # A bound has kept it from its likeliest token, and its next delta is to say so.
+        self.hit_bound = False
         self._parser: TextParser | None = None
         self._sampling = SamplingState(
             options, seed, sequence.choice, sequence.request.prompt, sequence.output
@@ -73,6 +76,18 @@ class Choice:
             state.allowed = self.labels.in_mask(state.allowed, allowed=False)
         return state
 
+    @property
+    def is_near_bound(self) -> bool:
+        matcher = self.parser.matcher
+        return isinstance(matcher, GrammarMatcher) and matcher.beyond_bound() is not None
+
+    def check_bound(self, scores: list[Scores]) -> None:
+        """Takes the likeliest tokens of the row that it draws from, before the drawn one."""
+        matcher = self.parser.matcher
+        if isinstance(matcher, GrammarMatcher) and matcher.was_bound(scores[0].likeliest):
+            self.hit_bound = True
+            matcher.ignore_bounds()
+
     def parse(self, token: int) -> tuple[ParsedDelta, bool]:
         """What a token adds, and whether the answer stops there. Its grammar may raise."""
         parser = self._parser or self.parser
@@ -96,6 +111,8 @@ class Choice:
         delta = Delta(
             self.id, sequence.choice, text, tokens, reason, shifts, scores, reasoning, list(calls)
         )
+        if self.hit_bound:
+            delta, self.hit_bound = replace(delta, hit_bound=True), False
         return replace(delta, stop_string=stop_string) if stop_string else delta
 
     def conclude(self, label: Label) -> Delta:

@@ -79,7 +79,8 @@ class Requests:
         sequence = choice.sequence
         drafted = self._scheduler.advance(sequence, token, stops)
         self.generated_tokens += 1
-        if not (sequence.finish_reason or scores or parsed.reasoning or parsed.calls):
+        has_more = scores or parsed.reasoning or parsed.calls or choice.hit_bound
+        if not (sequence.finish_reason or has_more):
             self._outbox.add_token(choice.id, sequence.choice, token, parsed.text)
             return drafted
         score = token_score(choice.tokenizer, token, scores) if scores else None

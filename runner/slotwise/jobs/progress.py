@@ -22,6 +22,7 @@ from slotwise.data.source import Source
 from slotwise.jobs.batch_lines import LinesTask
 from slotwise.jobs.hosts import JobModel
 from slotwise.jobs.job import Job
+from slotwise.jobs.recipe_task import RecipeTask
 from slotwise.jobs.spelling import spelled
 from slotwise.jobs.task import Task
 from slotwise_protocol.messages import Ready
@@ -246,6 +247,8 @@ def _way_to_redo(task: Task) -> str:
     ctx, retries = spelled("--ctx"), spelled("--retries", 1)
     if isinstance(task, LinesTask):
         return f"To redo those, run their lines as a new job, with a larger max_tokens or {ctx}"
+    if isinstance(task, RecipeTask) and task.recipe.options.constraint:  # any other cut fails
+        return f"A string met its bound in each. Raise that, or try them again with {retries}"
     limit = spelled("--max-tokens")
     return f"To redo only those, run again with a larger {limit} (or {ctx} and {retries})"
 

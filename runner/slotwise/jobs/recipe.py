@@ -61,7 +61,9 @@ class Recipe(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
         return replace(self, outgrown_limits=tuple(sorted(filter(None, limits))))
 
     def options_for(self, position: int, attempt: int, n: int) -> Options:
-        return replace(self.options, seed=derived_seed(self.options.seed, position, attempt), n=n)
+        options = self.options
+        seed, bounds = derived_seed(options.seed, position, attempt), options.length_at_bounds
+        return replace(options, seed=seed, n=n, length_at_bounds=bounds is not False)
 
     def changes_since(self, earlier: "Recipe") -> Iterator[str]:
         before, now = earlier.flags(), self.flags()

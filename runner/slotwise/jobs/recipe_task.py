@@ -250,7 +250,7 @@ class RecipeAnswerer:
 
     def _response(self, choice: CompletionOutput) -> object:
         options = self._recipe.options
-        if options.constraint and choice.finish_reason == "length":
+        if options.constraint and choice.finish_reason == "length" and not choice.hit_bound:
             count = len(choice.tokens)
             way_out = spelled("--max-tokens")
             if count != options.max_tokens:

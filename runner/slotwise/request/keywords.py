@@ -50,6 +50,7 @@ class OptionKeywords(TypedDict, total=False):
     ignore_eos: bool
     stop_loops: bool | None
     constraint: Constraint | None
+    length_at_bounds: bool | None
     probabilities: bool
     seed: int | None
     temperature: float

@@ -87,6 +87,8 @@ class TextCall(Call):
         self._reading: wire.Reading | None = None
         self._outputs = [OutputBuilder(paced or not streamed) for _ in range(self.choices)]
         self.unread = UnreadDeltas(merges=not paced)
+        # The choices in which a bound cut a string off. A runner that replays them cannot tell.
+        self._bounded: set[int] = set()
         # What it ends with if it fills a window that is smaller than the one it began with.
         self._narrowed: SlotwiseError | None = None
 
@@ -176,9 +178,15 @@ class TextCall(Call):
     def _extend(self, delta: wire.Delta, now: float) -> SlotwiseError | None:
         self.first_token_at = self.first_token_at or now
         self.gained_tokens += len(delta.tokens)
+        hit_limit = self._narrowed and delta.finish_reason == "length"
+        if delta.hit_bound:
+            self._bounded.add(delta.choice)
+        if delta.finish_reason and delta.choice in self._bounded:
+            is_whole = delta.finish_reason in ("stop", "tool_calls")
+            reason = "length" if is_whole else delta.finish_reason
+            delta = replace(delta, finish_reason=reason, hit_bound=is_whole)
         output = self._outputs[delta.choice]
         output.extend(delta, now)
-        hit_limit = self._narrowed and delta.finish_reason == "length"
         if hit_limit and len(output.tokens) != self.options.max_tokens:
             return self._narrowed
         candidates = sum(1 + len(score.top) for score in delta.scores) if delta.scores else 0

@@ -26,6 +26,8 @@ class CompletionOutput(Struct, frozen=True):
     reasoning_tokens: int = 0
     # The stop string that ended the answer, if one did.
     stop_string: str | None = None
+    # Whether its "length" is that of a string which met its bound. The text is then still valid.
+    hit_bound: bool = False
 
 
 class RequestOutput(Struct, frozen=True):
@@ -113,4 +115,5 @@ class OutputBuilder:
             label_probabilities(options, self._last),
             self._reasoning_tokens,
             self._last.stop_string,
+            self._last.hit_bound,
         )
