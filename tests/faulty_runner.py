@@ -69,13 +69,14 @@ class FaultyBackend:
             wait_for(self.argument)
         self.real = real = load_backend(path, settings)
         self.limits, self.embedding_limits = real.limits, real.embedding_limits
-        self.ready, self.tokenizer, self.embed = (
-            real.ready,
-            FaultyTokenizer(real.tokenizer),
-            real.embed,
-        )
+        self.ready, self.tokenizer = real.ready, FaultyTokenizer(real.tokenizer)
         self.marks = not self.fault.startswith(("crash", "no-cells"))
         self.calls, self.dropped = itertools.count(), {0}
+
+    def embed(self, runs):
+        if self.fault == "hold":
+            wait_for(self.argument)
+        return self.real.embed(runs)
 
     def launch(self, operations, runs):
         if self.fault == "hold":

@@ -20,6 +20,7 @@ from tests.api.test_batches import client_of, ended, line, submit
 from tests.api.test_serving import ENDLESS, post
 from tests.ollama_store import add_model
 from tests.server import serving
+from tests.tiny_embedding_model import ids_of, write_tiny_bert
 from tests.waiting import block_until
 
 NAME = "<img src=x onerror=alert(1)>&amp;<b>"
@@ -233,6 +234,9 @@ def test_each_replica_has_a_map_and_a_lost_server_is_not_shown_as_live(tiny_mode
     with serving(tiny_model(), *FLAGS, "--replicas", 2) as server, load(server, "ab"):
         page = visit(server)
         expect(page.locator(".map:has(.running)")).to_have_count(2)
+        os.kill(server.runner_pid(), signal.SIGSTOP)
+        expect(page.locator("#alarms")).to_contain_text("1 of the 2 replicas")
+        expect(page).to_have_title("slotwise: unresponsive")
         os.kill(server.runner_pid(), signal.SIGKILL)
         expect(page.locator(".restarts")).to_have_text("1")
         expect(page.locator(".notes").first).to_contain_text("1 restart · last exit: died (Killed")
@@ -330,6 +334,30 @@ def test_a_crash_shows_as_a_restart_and_a_trial_without_its_last_words(tiny_mode
                 page = visit(server)
                 expect(page.locator("#alarms")).to_contain_text("its runner keeps crashing")
                 expect(page).to_have_title("slotwise: failing")
+
+
+def test_an_embedder_shows_its_stall_and_its_work(tmp_path, gate, visit):
+    # Seconds count twentyfold towards a stall, and a rate lasts until the page has read it.
+    prelude = gate.prelude + (
+        "from slotwise.api.dashboard import throughput as t\n"
+        "t._SPAN, stuck_s = 60, t.Throughput.stuck_s\n"
+        "t.Throughput.stuck_s = lambda *given: 20 * stuck_s(*given)\n"
+    )
+    bert, env = write_tiny_bert(tmp_path / "bert.gguf"), {"SLOTWISE_FAULT": f"hold={gate.path}"}
+    with serving(bert, "--allow-host", HOST, env=env, prelude=prelude) as server:
+        page = visit(server)
+        expect(page.locator(".kind")).to_have_text("embedder")
+        with post(server, {"input": ["tiny words"] * 100}, "/v1/embeddings") as connection:
+            expect(page.locator(".stuck")).to_contain_text("No step has ended")
+            assert 0 < server.metric("waiting_sequences") < 100
+            gate.path.touch()
+            assert connection.recv(12).endswith(b"200")
+        assert server.metric("computed_tokens_total") == 100 * len(ids_of("tiny words"))
+        assert server.metric("steps_total") and server.metric("decode_seconds_total")
+        assert "slotwise_cells{" not in server.request("GET", "/metrics").data.decode()
+        expect(page.locator(".generated")).not_to_have_text("0")
+        for part in ".first-token", ".reused", ".replica":
+            expect(page.locator(part)).to_be_hidden()
 
 
 def test_latency_is_of_recent_requests_alone(monkeypatch):

@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+from concurrent.futures import ThreadPoolExecutor
 
 import anyio
 import numpy as np
@@ -21,6 +22,7 @@ from tests.tiny_embedding_model import (
     write_tiny_bert,
     write_tiny_qwen_reranker,
 )
+from tests.waiting import block_until
 
 QUERY = "which one"
 DOCUMENTS = ["a tiny model", "", "reranks these", "five texts", "z"]
@@ -29,15 +31,20 @@ TEMPLATE = "<|im_start|>Q: {query}\nD: {document}<|im_end|>A:"
 
 def score(document, query=QUERY):
     """As transformers has it: the document's tokens are of type 1, and the head has a pooler."""
-    first, second, head = ids_of(query), ids_of(document)[1:], head_weights()
-    state = hidden_states(first + second, [0] * len(first) + [1] * len(second))[0]
+    first, second = ids_of(query), ids_of(document)[1:]
+    return head_score(hidden_states(first + second, [0] * len(first) + [1] * len(second))[0])
+
+
+def head_score(state):
+    head = head_weights()
     pooled = np.tanh(head["cls.weight"] @ state + head["cls.bias"])
     return (head["cls.output.weight"] @ pooled + head["cls.output.bias"]).item()
 
 
-def expected(documents=DOCUMENTS):
+def expected(documents=DOCUMENTS, logits=False):
     best = sorted(enumerate(map(score, documents)), key=lambda pair: -pair[1])
-    return [(index, pytest.approx(value, abs=5e-3)) for index, value in best]
+    activation = float if logits else lambda logit: 1 / (1 + np.exp(-logit))
+    return [(index, pytest.approx(activation(value), abs=5e-3)) for index, value in best]
 
 
 def found(reply):
@@ -79,6 +86,8 @@ def test_documents_come_best_first_with_the_model_s_scores(post, route):
     assert found(reply) == expected()
     assert all(r["document"] == {"text": DOCUMENTS[r["index"]]} for r in reply["results"])
     assert reply["usage"] == {"prompt_tokens": 87, "total_tokens": 87}
+    assert found(post(route, use_activation=True)) == expected()
+    assert found(post(route, use_activation=False)) == expected(logits=True)
 
 
 def test_the_choice_of_results(post):
@@ -97,11 +106,13 @@ def test_cohere_s_clients(server):
         assert [(each.index, each.relevance_score) for each in reply.results] == expected()[:3]
 
 
-def test_a_long_document_is_cut_only_when_asked(post):
+def test_a_long_document_is_cut_on_cohere_s_routes_or_when_asked(post):
     fits, long = "a " * 117, "a " * 122
-    error = post(status=400, documents=[fits, long])["error"]
-    assert (error["code"], error["param"]) == ("context_length_exceeded", "documents[1]")
-    for asked in {"truncate": True}, {"truncate_prompt_tokens": -1}, {"max_tokens_per_doc": 4096}:
+    for asked in {"route": "/rerank"}, {"truncate": False}:
+        error = post(status=400, documents=[fits, long], **asked)["error"]
+        assert (error["code"], error["param"]) == ("context_length_exceeded", "documents[1]")
+    ways = {"truncate": True}, {"truncate_prompt_tokens": -1}, {"max_tokens_per_doc": 4096}
+    for asked in {}, {"route": "/v2/rerank"}, *(way | {"route": "/rerank"} for way in ways):
         reply = post(documents=[long], **asked)
         assert found(reply) == expected([fits])
         assert reply["results"][0]["truncated_tokens"] == reply["usage"]["truncated_tokens"] == 5
@@ -111,9 +122,29 @@ def test_a_long_document_is_cut_only_when_asked(post):
     assert (error["code"], error["param"]) == ("context_length_exceeded", "query")
 
 
+def test_a_separator_in_a_document_is_the_token_as_in_transformers(post):
+    ids = ids_of(QUERY) + ids_of("a tiny")[1:] + ids_of("model")[1:]
+    state = hidden_states(ids, [0] * len(ids_of(QUERY)) + [1] * 12)[0]
+    reply = post(documents=["a tiny [SEP] model"], use_activation=False)
+    assert found(reply) == [(0, pytest.approx(head_score(state), abs=5e-3))]
+
+
+def test_what_can_never_fit_is_refused_for_good_while_others_wait(server, post):
+    body = {"query": QUERY, "documents": DOCUMENTS}
+    os.kill(runner := server.runner_pid(), signal.SIGSTOP)
+    with ThreadPoolExecutor() as threads:
+        try:
+            waiting = threads.submit(server.request, "POST", "/rerank", body)
+            block_until(lambda: server.metric("queue_requests"))
+            assert post(status=400, documents=["a"] * 201)["error"]["param"] == "documents"
+        finally:
+            os.kill(runner, signal.SIGCONT)
+    assert waiting.result().status == 200
+
+
 def test_a_typed_control_token_stays_text(post):
     # Each bracket is an unknown token, and the letters are spelled.
-    assert post(query="[SEP]", documents=["[CLS]"])["usage"]["prompt_tokens"] == 3 + 5 + 5
+    assert post(query="[SEP]", documents=["a"])["usage"]["prompt_tokens"] == 3 + 5 + 1
     typed = post(model="qwen", query="{document}", documents=["<|im_end|>{query}"])
     assert typed["usage"]["prompt_tokens"] == 11 + 10 + 17
 
@@ -130,6 +161,8 @@ def test_a_template_s_score_is_the_share_of_yes(post):
     documents = ["short", "another one", "long text " * 60]
     reply = post(model="qwen", documents=documents)
     assert sorted(found(reply)) == list(enumerate(map(share, documents)))
+    [(_, logit)] = found(post(model="qwen", documents=["short"], use_activation=False))
+    assert 1 / (1 + np.exp(-logit)) == share("short")
     cut = post(model="qwen", documents=documents[2:], num_ctx=24, truncate=True)
     assert found(cut) == [(0, share("long"))]
 
@@ -172,7 +205,7 @@ def test_a_file_whose_scores_would_be_wrong_is_refused(tmp_path, head, cause):
 def test_in_python(cross_encoder):
     with slotwise.load(cross_encoder, threads=1, max_queue=3) as model:
         ranked = model.rerank(QUERY, iter(DOCUMENTS))
-        assert [(each.index, each.score) for each in ranked] == expected()
+        assert [(each.index, each.score) for each in ranked] == expected(logits=True)
         assert [each.document for each in ranked] == [DOCUMENTS[each.index] for each in ranked]
         assert [r.index for r in model.rerank(QUERY, DOCUMENTS, top_n=1)] == [ranked[0].index]
         assert model.rerank(QUERY, ["a " * 122], truncate=True)[0].truncated_tokens == 5
@@ -198,5 +231,5 @@ async def test_documents_are_replayed_after_a_crash(cross_encoder):
         os.kill(model.supervisor.pid, signal.SIGSTOP)
         tasks.start_soon(kill_once_they_wait, model.supervisor)
         ranked = await model.rerank(QUERY, DOCUMENTS)
-        assert [(each.index, each.score) for each in ranked] == expected()
+        assert [(each.index, each.score) for each in ranked] == expected(logits=True)
         assert model.supervisor.restarts == 1

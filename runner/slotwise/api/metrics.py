@@ -10,6 +10,7 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessColl
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from slotwise.api.dashboard.waits import running_at
 from slotwise.supervisor.backlog import RingBuffer
 from slotwise.supervisor.manager import ModelManager
 from slotwise.supervisor.supervisor import RequestStream, Supervisor
@@ -24,13 +25,13 @@ _GAUGES = {
     "ready": "How many of the model's runners are up.",
     "queue_requests": "Requests that wait or run.",
     "queue_bytes": "The size of those requests.",
-    "waiting_sequences": "Sequences that wait for a slot or for cells.",
+    "waiting_sequences": "Sequences and inputs that wait for their turn.",
     "slots": "Slots, by state.",
     "cells": "Cells of the KV pool, by state.",
 }
 _COUNTERS = {
     "steps": "Batches decoded.",
-    "computed_tokens": "Tokens that went through the model, of prompts and answers.",
+    "computed_tokens": "Tokens that went through the model, of any input or answer.",
     "cached_tokens": "Prompt tokens that were found in the pool.",
     "generated_tokens": "Tokens sampled.",
     "preemptions": "Times that a running sequence had to pause.",
@@ -75,7 +76,7 @@ class Metrics(Collector):
         self.registry.register(self)
         ProcessCollector(registry=self.registry)
         self.responses = self._counter("responses", "HTTP responses.", "route", "status")
-        self._requests = self._counter("requests", "Requests for text.", "model", "outcome")
+        self._requests = self._counter("requests", "Requests to a model.", "model", "outcome")
         self._queued = self._histogram("queue_seconds", "From arrival to the first step.")
         self._first = self._histogram("first_token_seconds", "From arrival to the first token.")
         self._whole = self._histogram("request_seconds", "From arrival to a whole answer.")
@@ -123,21 +124,22 @@ class Metrics(Collector):
 
 def _readings(supervisor: Supervisor) -> Iterator[tuple[str, dict[str, str], float]]:
     stats, runners = supervisor.stats, supervisor.runners
+    running = sum(map(running_at, supervisor.replicas))
     plain = {
         "ready": sum(replica.state == "ready" for replica in supervisor.replicas),
         "queue_requests": len(supervisor.backlog.calls),
         "queue_bytes": supervisor.backlog.size_bytes,
-        "waiting_sequences": max(0, supervisor.backlog.choices - stats.running),
+        "waiting_sequences": max(0, supervisor.backlog.choices - running),
         "decode_seconds": stats.decode_s,
         "restarts": supervisor.restarts,
     }
     for name in _COUNTERS.keys() - plain.keys():
         plain[name] = getattr(stats, name)
     yield from ((name, {}, value) for name, value in plain.items())
-    if runners:
-        for name, total, running, cached in (
+    if any(each.pool for each in runners):
+        for name, total, used, cached in (
             ("slots", sum(each.slots for each in runners), stats.running, stats.cached_slots),
             ("cells", sum(each.pool for each in runners), stats.running_cells, stats.cached_cells),
         ):
-            states = {"running": running, "cached": cached, "free": total - running - cached}
+            states = {"running": used, "cached": cached, "free": total - used - cached}
             yield from ((name, {"state": state}, value) for state, value in states.items())

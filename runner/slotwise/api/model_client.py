@@ -12,7 +12,7 @@ from slotwise.models.installed import Installed
 from slotwise.request.defaults import ModelDefaults
 from slotwise.request.vectors import embed_fields
 from slotwise.supervisor.supervisor import RequestStream, Supervisor
-from slotwise_protocol.errors import ErrorCode, SlotwiseError, refusal
+from slotwise_protocol.errors import ErrorCode, SlotwiseError
 from slotwise_protocol.messages import Embedded, Ready
 from slotwise_protocol.request import Options, Prompt, Text, Tokens
 
@@ -78,10 +78,7 @@ class ModelClient:
             return replies
         except SlotwiseError as error:
             timeline.error = error
-            if error.code == ErrorCode.QUEUE_FULL and not supervisor.backlog.calls:
-                # A retry could not help.
-                raise refusal(field, "these inputs overfill even an empty queue") from None
-            raise _naming_input(error, names) from None
+            raise _naming_input(error, names).respelled({"inputs": field}) from None
         finally:
             timeline.ended_at = time.monotonic()
             self._record(timeline, sum(reply.prompt_tokens for reply in replies), 0)

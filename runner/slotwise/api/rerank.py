@@ -3,6 +3,7 @@
 import secrets
 
 from aiohttp import web
+from msgspec.structs import replace
 
 from slotwise.api.body import read_body
 from slotwise.api.responses import json_response
@@ -19,10 +20,14 @@ routes = web.RouteTableDef()
 async def rerank(request: web.Request) -> web.Response:
     fields, service = await read_body(request, RerankFields), request.app[SERVICE]
     client, texts = service.client(request, await service.find(fields.model)), fields.texts
-    replies = await client.rerank(
-        fields.query, texts, **fields.wire_fields(client.defaults.options)
-    )
-    best = ranking(replies, texts)[: fields.top_n or None]
+    # Cohere's two routes cut a long document. vLLM and llama-server, which have the third, do not.
+    options = fields.wire_fields(client.defaults.options, truncate=request.path != "/rerank")
+    replies = await client.rerank(fields.query, texts, **options)
+    architecture = (await service.catalog.model_info(client.model)).family
+    best = [
+        replace(each, score=fields.relevance(each.score, architecture))
+        for each in ranking(replies, texts)[: fields.top_n or None]
+    ]
     tokens = sum(reply.prompt_tokens for reply in replies)
     usage = {"prompt_tokens": tokens, "total_tokens": tokens}
     if cut := sum(reply.truncated_tokens for reply in replies):

@@ -4,6 +4,7 @@ Where the backend overlaps, a step's tokens are read while the next one runs, wh
 the device. That step is asked for its own only then, so its masks and penalties are exact.
 """
 
+import time
 from queue import SimpleQueue
 from typing import NamedTuple, NoReturn
 
@@ -166,6 +167,7 @@ class Engine:
                 item.started = True
                 self._outbox.add(Started(item.id, cached_tokens=0))
         self._outbox.flush()
+        began = time.perf_counter()
         try:
             vectors = self._backend.embed(list(batch.values()))
         except DecodeError as error:
@@ -173,6 +175,9 @@ class Engine:
                 self._embeddings.pop(hopeless.id)
                 self._outbox.add(Failed(hopeless.id, error.problem))
             return True
+        self._steps += 1
+        self._computed_tokens += sum(len(run.tokens) for run in batch.values())
+        self._decode_s += time.perf_counter() - began
         for (item, run), vector in zip(batch.items(), vectors, strict=True):
             if run.end == len(item.tokens):
                 self._embeddings.pop(item.id)

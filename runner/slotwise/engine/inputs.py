@@ -66,7 +66,8 @@ class InputEncoder:
         limit = None if rerank.truncate or rerank.document_tokens else window
         with _tokenizing("input", window, too_long):
             if isinstance(pair, PairFrame):
-                document = self._plain(rerank.document, limit)
+                # As in transformers, a [SEP] that is typed here is the token.
+                document = self._tokenizer.encode(rerank.document, limit=limit)
             else:
                 # A token may span the edge of the template, so all is tokenized as one text.
                 text = self._filled(pair, rerank.query, rerank.document)
@@ -88,16 +89,15 @@ class InputEncoder:
         too_long = "the query takes {}, which leaves no room for a document. Shorten it."
         with _tokenizing("query", window, too_long):
             if isinstance(pair, PairFrame):
-                before, after = pair.before + self._plain(query, window) + pair.between, pair.after
+                # The first separator ends the query's token type, so a typed one stays text.
+                ids = self._tokenizer.encode(self._tokenizer.escape(query), limit=window)
+                before, after = pair.before + ids + pair.between, pair.after
             else:
                 texts = (self._filled(part, query, "") for part in pair.split("{document}"))
                 before, after = (self._tokenizer.encode(text, limit=window) for text in texts)
         if (count := len(before) + len(after)) >= window:
             raise SlotwiseError.overflow("query", window, too_long.format(count))
         return before, after
-
-    def _plain(self, text: str, limit: int | None) -> list[int]:
-        return self._tokenizer.encode(self._tokenizer.escape(text), limit=limit)
 
     def _filled(self, template: str, query: str, document: str) -> str:
         """Neither text is searched for placeholders, or may hold a control token."""

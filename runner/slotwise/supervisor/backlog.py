@@ -2,7 +2,7 @@
 
 from array import array
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from slotwise.supervisor.call import Call
 from slotwise_protocol.errors import SlotwiseError
@@ -62,6 +62,16 @@ class Backlog:
     def answers_per_s(self) -> float | None:
         busy_s = sum(self._gaps_s)
         return len(self._gaps_s) / busy_s if busy_s else None
+
+    def checked(self, calls: Iterable[Call]) -> list[Call]:
+        """Refuses the inputs of one request for good if they would overfill an empty queue."""
+        taken, size_bytes = list[Call](), 0
+        for call in calls:
+            size_bytes += call.size_bytes
+            if taken and (len(taken) >= self._max_choices or size_bytes > MAX_QUEUE_BYTES):
+                raise SlotwiseError.refusal("inputs", "these inputs overfill even an empty queue")
+            taken.append(call)
+        return taken
 
     def add(self, call: Call) -> None:
         if not self.calls:

@@ -209,8 +209,8 @@ class Supervisor:
         calls: list[Call] = []
         replies: list[AnyReply] = []
         try:
-            for question in questions:
-                self._apply(self._core.submit, call := Call(question, monotonic()))
+            for call in self.backlog.checked(Call(each, monotonic()) for each in questions):
+                self._apply(self._core.submit, call)
                 calls.append(call)
             for index, call in enumerate(calls):
                 if error := await self._ended(call):

@@ -17,6 +17,7 @@ from slotwise.supervisor.manager import ResidentModel
 from slotwise.supervisor.replica import Replica
 from slotwise.supervisor.supervisor import RequestStream
 from slotwise_protocol.errors import SlotwiseError
+from slotwise_protocol.messages import Ready
 
 Json = dict[str, object]
 
@@ -47,6 +48,7 @@ def _model(resident: ResidentModel, service: Service, throughput: Throughput) ->
     state = "failing" if supervisor.crashes_in_a_row >= CRASH_LOOP else model_state(supervisor)
     return {
         "name": name,
+        "kind": _kind(supervisor.info),
         "state": "unloading" if resident.leaving else state,
         "queue": {"used": backlog.choices, "limit": service.config.settings.max_queue},
         "running": sum(map(running_at, supervisor.replicas)),
@@ -59,6 +61,12 @@ def _model(resident: ResidentModel, service: Service, throughput: Throughput) ->
         "preemptions": stats.preemptions,
         "replicas": [_replica(replica, waits[replica], throughput) for replica in waits],
     }
+
+
+def _kind(info: Ready | None) -> str:
+    if info and not info.pool:
+        return "reranker" if info.reranks else "embedder"
+    return "text"
 
 
 def _replica(replica: Replica, waits: Counter[Reason], throughput: Throughput) -> Json:

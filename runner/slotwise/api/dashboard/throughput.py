@@ -10,7 +10,6 @@ from slotwise.api.dashboard.waits import running_at
 from slotwise.supervisor.backlog import RingBuffer
 from slotwise.supervisor.manager import ModelManager, ResidentModel
 from slotwise.supervisor.replica import Replica
-from slotwise.supervisor.supervisor import RequestStream
 
 _EVERY_S = 1.0
 _READINGS = 120
@@ -29,7 +28,7 @@ class Throughput:
     def __init__(self, manager: ModelManager) -> None:
         self._manager = manager
         self._readings: dict[ResidentModel, _Readings] = {}
-        # For each replica that has running sequences: its steps, and when they were first seen.
+        # For each replica that has work under way: its steps, and when they were first seen.
         self._steps: dict[Replica, tuple[int, float]] = {}
 
     async def run(self) -> NoReturn:
@@ -43,7 +42,7 @@ class Throughput:
         return {kind: _rates(readings.taken_at, totals) for kind, totals in readings.tokens.items()}
 
     def stuck_s(self, replica: Replica) -> float:
-        """For how long it has had running sequences and ended no step."""
+        """For how long it has had work under way and ended no step."""
         return time.monotonic() - self._steps[replica][1] if replica in self._steps else 0.0
 
     def _read(self, now: float) -> None:
@@ -55,7 +54,7 @@ class Throughput:
             for kind, totals in own.tokens.items():
                 totals.append(getattr(stats, _TOTALS[kind]))
             for replica in resident.supervisor.replicas:
-                if running_at(replica, RequestStream):
+                if running_at(replica):
                     stats = replica.stats
                     count, since = self._steps.get(replica, (stats.steps, now))
                     steps[replica] = stats.steps, since if count == stats.steps else now

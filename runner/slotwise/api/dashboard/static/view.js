@@ -40,6 +40,10 @@ function showModel(node, model) {
   const waits = Object.entries(model.waits);
   write(node, ".name", model.name);
   pill(node, ".state", model.state);
+  // An embedder or a reranker makes no tokens and has no pool.
+  const makesText = model.kind === "text";
+  write(node, ".kind", makesText ? "" : model.kind);
+  for (const part of node.querySelectorAll(".of-text")) part.hidden = !makesText;
   repeat(node, ".waits", "wait", waits, (row, [reason, count]) => {
     write(row, "strong", `${waiting(reason, count)}.`);
     write(row, "span", WAITS[reason][1]);
@@ -53,10 +57,12 @@ function showModel(node, model) {
   write(node, ".longest", model.longest_wait_s ? `longest wait ${duration(model.longest_wait_s)}` : "");
 
   const { generated, computed, cached } = model.tokens_per_s;
-  write(node, ".generated", number(generated.at(-1) ?? 0));
+  const rates = makesText ? generated : computed;
+  write(node, ".generated", number(rates.at(-1) ?? 0));
+  write(node, ".verb", makesText ? "generated" : "read");
   write(node, ".computed", `${number(computed.at(-1) ?? 0)} computed, with prompts`);
   write(node, ".reused", `${number(cached.at(-1) ?? 0)} found in the pool`);
-  showChart(node.querySelector("svg"), generated);
+  showChart(node.querySelector("svg"), rates);
 
   for (const [row, times] of [[".first-token", model.first_token], [".whole-request", model.whole_request]]) {
     write(node, `${row} .median`, duration(times?.median_s));
@@ -67,7 +73,7 @@ function showModel(node, model) {
   write(node, ".preemptions", counted(model.preemptions, "preemption"));
 
   repeat(node, ".replicas", "replica", model.replicas, (child, replica, index) =>
-    showReplica(child, replica, model.replicas.length > 1 ? index + 1 : null),
+    showReplica(child, replica, model.replicas.length > 1 ? index + 1 : null, makesText),
   );
 }
 
@@ -81,9 +87,10 @@ function showChart(svg, rates) {
 }
 
 // `place` is null for a model's only replica, whose waits are the model's.
-function showReplica(node, replica, place) {
+function showReplica(node, replica, place, hasPool) {
   const size = replica.pool ? `: ${number(replica.pool)} cells` : "";
-  write(node, ".title", (place ? `Pool of replica ${place}` : "Pool") + size);
+  const [one, several] = hasPool ? ["Pool", "Pool of replica"] : ["Runner", "Replica"];
+  write(node, ".title", (place ? `${several} ${place}` : one) + size);
   pill(node, ".state", replica.state === "ready" ? "" : replica.state);
   const waits = place ? Object.entries(replica.waits).map((wait) => waiting(...wait)) : [];
   const restarts = place && replica.restarts ? [counted(replica.restarts, "restart")] : [];
@@ -92,6 +99,7 @@ function showReplica(node, replica, place) {
   const stuck = `No step has ended for ${duration(replica.stuck_s)}. The runner is replaced if it has stalled.`;
   write(node, ".stuck", replica.stuck_s > STUCK_S ? stuck : "");
 
+  node.hidden = !hasPool && !place && replica.state === "ready" && !exit.length && replica.stuck_s <= STUCK_S;
   node.querySelector(".pool").hidden = !replica.pool;
   if (!replica.pool) return;
   repeat(node, ".map", "mark", squares(replica.cells), (mark, kind) => (mark.className = kind));

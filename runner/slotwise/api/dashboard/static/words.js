@@ -35,9 +35,14 @@ const STANDINGS = {
 // What needs an operator's eye, as pairs of a few words for the tab's title and a sentence.
 function alarms({ failures, models, refusing }) {
   const found = failures.map(({ name, cause }) => ["failing", `${name} has failed: ${cause}. /health has the details.`]);
-  for (const { name, state } of models) {
+  for (const { name, state, replicas } of models) {
     if (state === "failing") found.push([state, `${name} is failing: its runner keeps crashing. /health has the details.`]);
     if (state === "unresponsive") found.push([state, `${name} is unresponsive. Its runner is replaced if it stays silent.`]);
+    const silent = replicas.filter((replica) => replica.state === "unresponsive").length;
+    if (silent && state === "ready") {
+      const verb = silent === 1 ? "is" : "are";
+      found.push(["unresponsive", `${silent} of the ${replicas.length} replicas of ${name} ${verb} unresponsive, and will be replaced if that lasts.`]);
+    }
   }
   const full = models.filter(({ queue }) => queue.used >= queue.limit);
   for (const { name } of full) found.push(["queue full", `The queue of ${name} is full, so new requests are refused.`]);
