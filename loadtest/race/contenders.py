@@ -79,7 +79,8 @@ def start(
     elif contender == "openvino":
         # Room for every request, so that it never grows its cache or evicts a prefix.
         blocks = sum(r.cells // _OPENVINO_BLOCK + 1 for r in (workload.warm_up, *workload.sent))
-        starting = openvino_server(options.openvino, (model, threads, blocks, setting), log)
+        arguments = model, threads, blocks, setting, *workload.bos
+        starting = openvino_server(options.openvino, arguments, log)
     elif contender == "ollama":
         starting = ollama_server(options.ollama, model, _window(workload), scratch, log)
     else:

@@ -1,4 +1,4 @@
-"""python openvino_server.py MODEL THREADS BLOCKS paced|eager: OpenVINO GenAI over HTTP.
+"""python openvino_server.py MODEL THREADS BLOCKS paced|eager [BOS]: OpenVINO GenAI over HTTP.
 
 It answers only what the race sends. It runs in OpenVINO's own environment, so it imports nothing
 of ours.
@@ -21,6 +21,8 @@ from http.client import parse_headers
 from itertools import count
 from typing import Any
 
+import numpy as np
+import openvino  # type: ignore[import-not-found]
 import openvino_genai as genai  # type: ignore[import-not-found]
 
 _HEAD = b"HTTP/1.1 200 OK\r\nContent-Type: text/event-stream\r\nConnection: close\r\n\r\n"
@@ -64,19 +66,21 @@ class OpenVinoStream:
         self.client.sendall(b"data: %b\n\n" % json.dumps(event).encode())
 
 
-def admit(client: socket.socket, pipeline: Any, request_id: int) -> OpenVinoStream:
+def admit(client: socket.socket, pipeline: Any, request_id: int, bos: list[int]) -> OpenVinoStream:
     client.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
     with client.makefile("rb") as request:
         request.readline()
         body = json.loads(request.read(int(parse_headers(request)["Content-Length"])))
     fields = {_RENAMED.get(name, name): body[name] for name in body if name not in _UNUSED}
     config = genai.GenerationConfig(do_sample=body["temperature"] > 0, **fields)
-    tokens = pipeline.get_tokenizer().encode(body["prompt"]).input_ids
+    # The tokenizer that OpenVINO makes from a GGUF adds no BOS, even if the file asks for one.
+    ids = pipeline.get_tokenizer().encode(body["prompt"], add_special_tokens=False).input_ids
+    tokens = openvino.Tensor(np.array([[*bos, *ids.data[0]]], np.int64))
     client.sendall(_HEAD)
     return OpenVinoStream(client, pipeline.add_request(request_id, tokens, config), tokens.size)
 
 
-def serve(model: str, threads: int, blocks: int, paced: bool) -> None:
+def serve(model: str, threads: int, blocks: int, paced: bool, bos: list[int]) -> None:
     scheduler = genai.SchedulerConfig()
     scheduler.enable_prefix_caching = True
     scheduler.num_kv_blocks = blocks
@@ -94,11 +98,12 @@ def serve(model: str, threads: int, blocks: int, paced: bool) -> None:
             while not streams or select.select([listener], [], [], 0)[0]:
                 if paced and streams and not streams[-1].completion_tokens:
                     break
-                streams.append(admit(listener.accept()[0], pipeline, next(request_ids)))
+                streams.append(admit(listener.accept()[0], pipeline, next(request_ids), bos))
             pipeline.step()
             streams = [stream for stream in streams if stream.send_new_tokens(pieces)]
 
 
 if __name__ == "__main__":
     with suppress(KeyboardInterrupt):
-        serve(sys.argv[1], int(sys.argv[2]), int(sys.argv[3]), sys.argv[4] == "paced")
+        path, threads, blocks, policy, *bos = sys.argv[1:]
+        serve(path, int(threads), int(blocks), policy == "paced", list(map(int, bos)))

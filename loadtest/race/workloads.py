@@ -68,6 +68,8 @@ class Workload:
     warm_up: LoadRequest
     # Sent from outside the closed loop, while the first request streams.
     long_prompt: LoadRequest | None = None
+    # The token that the model wants before every prompt, if any.
+    bos: tuple[int, ...] = ()
 
     @property
     def sent(self) -> list[LoadRequest]:
@@ -112,7 +114,7 @@ def build(name: str, corpus: Corpus, size: str, scale: float, seed: int) -> Work
     long_prompt = None
     if name == "stall":
         long_prompt = _request(0, corpus.passage(rng, shape.prefix_tokens, taken), max_tokens=1)
-    return Workload(name, shape.clients, requests, warm_up, long_prompt)
+    return Workload(name, shape.clients, requests, warm_up, long_prompt, corpus.tokenize("").tokens)
 
 
 def draw_requests(

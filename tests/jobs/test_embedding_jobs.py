@@ -1,7 +1,9 @@
 import json
 import re
+import shutil
 from contextlib import closing
 from functools import partial
+from pathlib import Path
 
 import duckdb
 import numpy as np
@@ -128,7 +130,15 @@ def test_what_the_model_cannot_read_is_dropped_only_as_an_exact_copy(run, tmp_pa
     rows = [{"text": text} for text in ["แมวกินอะไร", "แมวกินอะไรได้", "😀", "😡", "😀", TEXT]]
     run(DedupeTask("text", threshold=0.5), rows)
     assert read_rows(tmp_path / "out.jsonl") == rows[:4] + rows[5:]
-    assert re.search("cannot read 5 rows.*multilingual", capsys.readouterr().err)
+    assert re.search("5 compared only as exact text.*multilingual", capsys.readouterr().err)
+
+
+def test_a_dedupe_job_of_the_last_release_gets_back_what_it_dropped_wrongly(run, tmp_path):
+    shutil.copytree(Path(__file__).parents[1] / "data/3de28fd/dedupe", tmp_path, dirs_exist_ok=True)
+    rows, kept = read_rows(tmp_path / "in.jsonl"), read_rows(tmp_path / "out.jsonl")
+    assert (len(rows), len(kept)) == (5, 2)
+    assert not run(DedupeTask("text"), rows).prompt_tokens
+    assert read_rows(tmp_path / "out.jsonl") == rows[:4]
 
 
 def test_a_window_that_the_model_lacks_is_refused(run):

@@ -43,6 +43,7 @@ def within(values, low, high):
 )
 def test_unique_prompts_share_only_the_bos(corpus, name, size, clients, requests, prompt, output):
     workload = build(name, corpus, size, 1, 0)
+    assert {request.tokens[:1] for request in workload.sent} == {workload.bos}
     prompts = [corpus.tokenize(request.prompt).tokens for request in workload.requests]
     assert (workload.clients, len(prompts)) == (clients, requests)
     assert within(map(len, prompts), *prompt)

@@ -124,7 +124,8 @@ class ConstraintCompiler:
         self, constraint: Constraint | None, reading: Reading | None, reports_bounds: bool
     ) -> OutputRules:
         tags, reading = self._format.tags if reading else None, reading or Reading()
-        answers, labels, calls, unbounded = [], None, None, {}
+        answers, labels, calls = [], None, None
+        unbounded: dict[Grammar, Grammar] = {}
         if isinstance(constraint, OneOf):
             labels = Labels(self._tokenizer, _within_limits(constraint.choices))
         elif constraint is not None:

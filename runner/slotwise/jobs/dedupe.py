@@ -26,6 +26,7 @@ from slotwise.jobs.spelling import spelled
 from slotwise.jobs.task import Answerer
 
 DEDUPE_FIELDS = ("duplicate_of", "dedupe_error")
+_RULES = 2  # raised when the same vectors give other verdicts, so that outputs are made anew
 _MULTILINGUAL = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
 
 
@@ -133,8 +134,8 @@ class DedupedOutput(ConvertedOutput):
             said += f", {self._truncated:,} cut and so compared word for word"
         if self._unreadable:
             said += (
-                f". This model cannot read {counted(self._unreadable)}, of which only exact "
-                f"copies were found. For other languages, use {_MULTILINGUAL}"
+                f", {self._unreadable:,} compared only as exact text since this model cannot read "
+                f"them ({_MULTILINGUAL} reads more languages)"
             )
         written = len(self._originals) - (0 if self._mark else found)
         where = f"{written:,} of {counted(len(self._originals))} in {self.path}"
@@ -149,7 +150,7 @@ class DedupedOutput(ConvertedOutput):
             yield at, record, original or None
 
     def _origin(self, journal: Journal) -> str:
-        digest = sha256(repr((self._threshold, self._mark)).encode())
+        digest = sha256(repr((_RULES, self._threshold, self._mark)).encode())
         for line in journal.lines_after(0):
             digest.update(line)
         return digest.hexdigest()

@@ -166,7 +166,7 @@ class JobReport(logging.Handler):
         else:
             self._say(f"{output.summary()}, {failed}.")
         for cause, _ in tally.failures.most_common():
-            self._say(f"  {cause}: {_way_out(cause)}.")
+            self._say(f"  {cause}: {_way_out(cause, self._job.task.kind)}.")
         if tally.cut:
             way_out = _way_to_redo(self._job.task)
             self._say(f"Cut off by a length limit: {counted(tally.cut, 'answer')}. {way_out}.")
@@ -227,9 +227,11 @@ class JobReport(logging.Handler):
                 print(time.strftime("%Y-%m-%d %H:%M:%S"), line, file=file)
 
 
-def _way_out(cause: str) -> str:
+def _way_out(cause: str, kind: str = "recipe") -> str:
     ctx, retries = spelled("--ctx"), spelled("--retries", 1)
     match cause:
+        case "context_length_exceeded" if kind == "embed":  # few embedders have a larger window
+            return f"run again with {spelled('--truncate', True)} and {retries}"
         case "context_length_exceeded":
             return f"run again with a larger {ctx} or {spelled('--truncate', True)}, and {retries}"
         case "cut_off":
