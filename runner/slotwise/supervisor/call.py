@@ -85,7 +85,7 @@ class TextCall(Call):
         self.started_at: float | None = None
         self.first_token_at: float | None = None
         self._reading: wire.Reading | None = None
-        self._outputs = [OutputBuilder(paced or not streamed) for _ in range(self.choices)]
+        self._outputs = tuple(OutputBuilder(paced or not streamed) for _ in range(self.choices))
         self.unread = UnreadDeltas(merges=not paced)
         # The choices in which a bound cut a string off. A runner that replays them cannot tell.
         self._bounded: set[int] = set()
@@ -157,7 +157,8 @@ class TextCall(Call):
 
     def advance(self, choice: int, token: int, text: str, now: float) -> None:
         """Takes a row of an `Advanced`."""
-        self.first_token_at = self.first_token_at or now
+        if self.first_token_at is None:
+            self.first_token_at = now
         self.gained_tokens += 1
         self._outputs[choice].advance(token, text, now)
         if self.streamed:

@@ -1,6 +1,7 @@
 """A request's whole output, and how it is built from deltas."""
 
 from array import array
+from dataclasses import dataclass, field
 from io import StringIO
 
 from msgspec import Struct, msgpack
@@ -55,20 +56,22 @@ def label_probabilities(options: Options, delta: Delta) -> dict[str, float] | No
     return dict(zip(labels, delta.probabilities, strict=True))
 
 
+@dataclass(slots=True)
 class OutputBuilder:
     """A choice while its deltas arrive."""
 
-    def __init__(self, keeps_scores: bool) -> None:
-        self._keeps_scores = keeps_scores
-        self.tokens = array("i")
-        self._text, self._reasoning = StringIO(), StringIO()
-        self._reasoning_tokens = 0
-        self._calls: list[tuple[CallDelta, StringIO]] = []
-        # Packed, they take a seventh of the memory.
-        self._scores: list[bytes] = []
-        self._extras_bytes = 0
-        self.extended_at: float | None = None
-        self._last: Delta | None = None
+    keeps_scores: bool
+    tokens: "array[int]" = field(default_factory=lambda: array("i"))
+    extended_at: float | None = None
+    # As UTF-8. A StringIO would keep an object for each token.
+    _text: bytearray = field(default_factory=bytearray)
+    _reasoning: bytearray = field(default_factory=bytearray)
+    _reasoning_tokens: int = 0
+    _calls: list[tuple[CallDelta, StringIO]] = field(default_factory=list)
+    # Packed, they take a seventh of the memory.
+    _scores: list[bytes] = field(default_factory=list)
+    _extras_bytes: int = 0
+    _last: Delta | None = None
 
     @property
     def is_finished(self) -> bool:
@@ -77,26 +80,26 @@ class OutputBuilder:
     @property
     def size_bytes(self) -> int:
         """Roughly, in memory."""
-        characters = self._text.tell() + self._reasoning.tell()
-        return 4 * (len(self.tokens) + characters) + self._extras_bytes
+        text_bytes = len(self._text) + len(self._reasoning)
+        return 4 * (len(self.tokens) + text_bytes) + self._extras_bytes
 
     def advance(self, token: int, text: str, now: float) -> None:
         self.extended_at = now
         self.tokens.append(token)
-        self._text.write(text)
+        self._text += text.encode()
 
     def extend(self, delta: Delta, now: float) -> None:
         self.extended_at = now
         self.tokens.extend(delta.tokens)
-        self._text.write(delta.text)
+        self._text += delta.text.encode()
         if delta.reasoning:
-            self._reasoning.write(delta.reasoning)
+            self._reasoning += delta.reasoning.encode()
             self._reasoning_tokens = len(self.tokens)
         for call in delta.calls:
             if call.index == len(self._calls):
                 self._calls.append((call, StringIO()))
             self._calls[call.index][1].write(call.arguments)
-        if delta.scores and self._keeps_scores:
+        if delta.scores and self.keeps_scores:
             self._scores.append(msgpack.encode(delta.scores))
             self._extras_bytes += len(self._scores[-1])
         self._extras_bytes += _FLOAT_BYTES * len(delta.probabilities)
@@ -105,12 +108,12 @@ class OutputBuilder:
     def build(self, options: Options) -> CompletionOutput:
         assert self._last and self._last.finish_reason
         return CompletionOutput(
-            self._text.getvalue(),
+            self._text.decode(),
             list(self.tokens),
             self._last.finish_reason,
             self._last.shifts,
             [score for packed in self._scores for score in _unpack_scores(packed)],
-            self._reasoning.getvalue(),
+            self._reasoning.decode(),
             [ToolCall(call.id, call.name, arguments.getvalue()) for call, arguments in self._calls],
             label_probabilities(options, self._last),
             self._reasoning_tokens,

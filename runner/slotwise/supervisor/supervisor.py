@@ -22,8 +22,8 @@ from slotwise_protocol.request import Options, Prompt, Text, Tokens
 
 AnyReply = TypeVar("AnyReply", bound=wire.Reply)
 
-# Waking a reader costs as much as forty tokens do, so all readers together are woken only so often,
-# and each then takes its tokens merged. With a step of 10 ms, that holds up none of 50 streams.
+# Waking a reader costs far more than taking in a token, so all readers together are woken only so
+# often, and each then takes several. With a step of 10 ms, that holds up none of 50 streams.
 _WAKES_PER_S = 5000
 
 
