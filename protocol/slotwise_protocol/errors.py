@@ -32,9 +32,9 @@ class ErrorCode(StrEnum):
     LOAD_FAILED = "load_failed"
     PROTOCOL_ERROR = "protocol_error"
     INTERNAL_ERROR = "internal_error"
+    KERNEL_FAULT = "kernel_fault"
     # Only a supervisor raises these.
     RUNNER_DIED = "runner_died"
-    KERNEL_FAULT = "kernel_fault"
     SLOW_READER = "slow_reader"
     UNAVAILABLE = "unavailable"
 

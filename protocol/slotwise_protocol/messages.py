@@ -143,7 +143,7 @@ class Ready(_Message, frozen=True):
     warnings: list[str] = []
     # Host memory that the pool takes only as it fills. Until then the system counts it as free.
     reserved_bytes: int = 0
-    # The CPU kernels in use, in words.
+    # The kernels in use, in words.
     kernels: str = ""
     # A reranker scores documents, and does nothing else.
     reranks: bool = False
