@@ -31,6 +31,8 @@ def test_the_words_alone_tell_apart_numbers_signs_and_what_is_beside_a_passage(g
         ("Should I stretch before running?", "Should I stretch after running?", False),
         ("Why does it start?", "Why won't it start?", False),
         ("Where is the station?", "Wo ist der Bahnhof?", False),
+        ("Is vitamin A in eggs?", "Is vitamin D in eggs?", False),
+        ("Simplify x + a", "Simplify x + y", False),
         ("Is Gambia hot?", "Is Zambia hot?", False),
         ("How do I sort a list in Python?", "In Python, how can I sort lists?", True),
         ("Compare frogs and toads", "Compare toads and frogs", True),

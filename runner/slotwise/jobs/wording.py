@@ -22,6 +22,8 @@ _LETTERS = rf"(?:[^\W\d_²³¹⁰-₟{_UNSPACED}]|[{_COMBINING}])+"
 _PIECES = re.compile(rf"\d+(?:[.,:]\d+)*!?|{_LETTERS}(?:-(?=[^\W\d]{{2}}))?|\S")
 _IS_UNSPACED = re.compile(f"[{_UNSPACED}]+").fullmatch
 _NOT = re.compile(r"\b(?:can(?:not|['\u2019]t)|won['\u2019]t)|n['\u2019]t\b")
+# "Vitamin A" and "x + a" hold no article.
+_LETTER_A = re.compile(r"(?<=[a-z,:] )A\b|\b[Aa]\b(?! \w)")
 _ENDING = re.compile(r"['\u2019](?:s|re|ve|ll|d|m)\b")
 
 _SIGNS, _BRACKETS = frozenset("-*/%#&@\\"), frozenset("()[]{}")
@@ -88,7 +90,8 @@ def _is_foreign_letter(character: str) -> bool:
 
 @lru_cache(maxsize=32)
 def _read(text: str) -> _Wording:
-    text = _ENDING.sub("", _NOT.sub(" not", unicodedata.normalize("NFC", text).lower()))
+    text = _LETTER_A.sub("aa", unicodedata.normalize("NFC", text)).lower()
+    text = _ENDING.sub("", _NOT.sub(" not", text))
     words, figures = [], []
     for piece in _PIECES.findall(text):
         word, is_figure = _read_piece(piece)
