@@ -58,6 +58,11 @@ class TextParser:
     def stop_string(self) -> str | None:
         return self._answer.stop_string
 
+    @property
+    def is_at_rest(self) -> bool:
+        """Whether text that begins no stop string would pass through it and leave no trace."""
+        return self._answer.is_empty
+
     def push(self, token: int) -> ParsedDelta:
         if token in self._stop_token_ids:
             self._met_stop_token = True

@@ -1,7 +1,7 @@
 """A request inside the engine: its choices, and the text that their tokens make."""
 
 from array import array
-from functools import partial
+from functools import lru_cache, partial
 
 from msgspec.structs import replace
 
@@ -21,6 +21,22 @@ from slotwise_protocol.request import OneOf, Options
 
 class Choice:
     """One answer to a request. The scheduler knows only its sequence."""
+
+    __slots__ = (
+        "_is_plain",
+        "_parser",
+        "_sampling",
+        "_stop_initials",
+        "ended",
+        "id",
+        "labels",
+        "options",
+        "rules",
+        "seed",
+        "sequence",
+        "tokenizer",
+        "wants_scores",
+    )
 
     def __init__(
         self,
@@ -43,6 +59,9 @@ class Choice:
         # A bound has kept it from its likeliest token, and its next delta is to say so.
         self.hit_bound = False
         self._parser: TextParser | None = None
+        # Whether its parser would pass on any text that has none of these bytes.
+        self._is_plain = False
+        self._stop_initials = _initials(options.stop)
         self._sampling = SamplingState(
             options, seed, sequence.choice, sequence.request.prompt, sequence.output
         )
@@ -90,12 +109,19 @@ class Choice:
 
     def parse(self, token: int) -> tuple[ParsedDelta, bool]:
         """What a token adds, and whether the answer stops there. Its grammar may raise."""
+        if self._is_plain and token not in self.tokenizer.end_tokens:
+            # Most tokens are a word that means only itself.
+            piece = self.tokenizer.piece(token)
+            if piece and piece.isascii() and self._stop_initials.isdisjoint(piece):
+                return ParsedDelta(piece.decode()), False
         parser = self._parser or self.parser
         if parser.matcher:
             parser.matcher.take(token)
         if token in self.tokenizer.end_tokens:
             return ParsedDelta(), True
-        return parser.push(token), parser.stopped
+        parsed = parser.push(token)
+        self._is_plain = not (self.rules or self.options.stop_token_ids) and parser.is_at_rest
+        return parsed, parser.stopped
 
     def delta(self, parsed: ParsedDelta, score: Score | None) -> Delta:
         """Reports the token that the sequence has just taken."""
@@ -142,6 +168,11 @@ class Choice:
         if not self.labels or not self.parser.choosing:
             return False
         return not self.parser.matcher or token in self.labels.first_tokens
+
+
+@lru_cache(16)
+def _initials(stops: tuple[str, ...]) -> frozenset[int]:
+    return frozenset(ord(stop[0]) for stop in stops)
 
 
 class RequestState:

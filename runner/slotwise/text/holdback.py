@@ -11,6 +11,18 @@ _MARKS = range(0xD800, 0xE000)
 class Holdback:
     """Holds back an unfinished character, and any text that may yet become a stop string."""
 
+    __slots__ = (
+        "_begun",
+        "_given",
+        "_held",
+        "_initials",
+        "_marked",
+        "_marks",
+        "_stops",
+        "stop_string",
+        "stopped",
+    )
+
     def __init__(self, stop: Sequence[str]) -> None:
         self.stopped = False
         # The one that was met.
@@ -27,6 +39,10 @@ class Holdback:
     @property
     def is_in_character(self) -> bool:
         return bool(self._begun)
+
+    @property
+    def is_empty(self) -> bool:
+        return not (self._begun or self._held)
 
     def push(self, piece: bytes) -> str:
         """Returns the text that is now safe. Nothing follows a stop string."""

@@ -46,6 +46,27 @@ class Request:
 
 
 class Sequence:
+    # A step visits a thousand of these several times, and compact ones stay in the CPU's cache.
+    __slots__ = (
+        "__weakref__",
+        "_probed_from",
+        "checkpoints",
+        "choice",
+        "computed",
+        "failures",
+        "favoured",
+        "finish_reason",
+        "growth_left",
+        "is_helper",
+        "output",
+        "overtaken",
+        "rank",
+        "request",
+        "shifts",
+        "stem",
+        "tokens",
+    )
+
     def __init__(self, request: Request, choice: int = 0) -> None:
         self.request = request
         self.choice = choice
