@@ -28,6 +28,7 @@ class Choice:
         "_sampling",
         "_stop_initials",
         "ended",
+        "hit_bound",
         "id",
         "labels",
         "options",
