@@ -29,8 +29,8 @@ NEW = ["response", "finish_reason", "usage", "error"]
 
 
 def test_dicts_keep_their_own_values_and_steps_chain(blocking, tmp_path):
-    odd = {"thing": object(), "price": Decimal("1.10"), "ids": np.arange(2), "tags": {"a", "b"}}
-    rows = [{"text": "one \ud83d", "reasoning": "mine", 7: b"\xff"} | odd, {"usage": 1}]
+    odd = {"path": tmp_path, "price": Decimal("1.10"), "ids": np.arange(2), "tags": {"a", "b"}}
+    rows = [{"text": "one \ud83d", "reasoning": "mine", 7: b"text"} | odd, {"usage": 1}]
     drafts = blocking.batch(rows, output=tmp_path / "1.csv", output_column="draft", **WHOLE)
     assert all(drafts[0][name] is value for name, value in rows[0].items())
     assert [row["draft"] for row in drafts] == ["AA", None]
@@ -193,7 +193,7 @@ async def test_two_jobs_share_a_model(model, tmp_path):
         ({"text": ["a"]}, {}, "rows: give a path, a list of dicts"),
         (["a"], {}, r"rows\[0\]: give a dict, not str"),
         ([], {}, "the input has no rows"),
-        ([{"text": object()}], {}, "row 1, column 'text': a value of type object"),
+        ([{"text": object()}], {}, "column 'text' has a value of type object in row 1"),
         ([{"url": "/v1/completions", "body": {}}], {}, "OpenAI batch lines"),
         (MANY, {"output": None}, "output"),
         (MANY, {"limit": 0}, "limit: "),
@@ -229,9 +229,9 @@ def test_messages_name_keywords_and_no_flags(blocking, tmp_path, capsys):
         blocking.batch(rows, choices=[1, 2], **ask)
 
 
-@pytest.mark.parametrize("value", [object(), b"\xff", [{"bytes": b"PNG", "path": None}]])
-def test_select_refuses_a_value_that_it_could_not_give_back(value, tmp_path):
-    with pytest.raises(SlotwiseError, match=r"row 1, column 'image'.*Drop"):
+@pytest.mark.parametrize("value", [object(), b"\xff", [{"bytes": b"PNG"}, {"other": 1}]])
+def test_select_refuses_a_value_that_its_output_cannot_hold(value, tmp_path):
+    with pytest.raises(SlotwiseError, match=r"column 'image'"):
         slotwise.select([{"image": value}], "FROM input", output=tmp_path / "out.jsonl")
     assert not list(tmp_path.iterdir())
 

@@ -1,12 +1,18 @@
+import bz2
+import gzip
 import json
+import lzma
+import math
 import subprocess
 import sys
 from datetime import datetime
+from itertools import count
 
 import duckdb
 import openpyxl
 import pytest
 
+import slotwise
 from slotwise.data import json_rows
 from slotwise.data.formats import read_rows
 from slotwise_protocol.errors import SlotwiseError
@@ -58,7 +64,11 @@ def workbook(tmp_path):
         ("in.json", "\n" + JSONL.replace("\n", " \n\t\n").rstrip()),
         ("in.JSON", "\ufeff\n" + json.dumps(ROWS, indent=2)),
         ("in.jsonl", json.dumps(ROWS)[:-1] + ",]\n"),
-        ("in.CSV", "\ufeff" + CSV.replace("\n", "\r\n")),
+        ("in.CSV", "\ufeff" + CSV.replace("\n", "\r\n").replace(";\r", ";")),
+        ("in.csv", CSV.replace("\n", "\r").replace(";\r", ";\n")),
+        ("in.jsonl.gz", gzip.compress(JSONL.encode())),
+        ("in.json.xz", lzma.compress(json.dumps(ROWS).encode())),
+        ("in.csv.BZ2", bz2.compress(CSV.encode())),
         ("in.csv", with_delimiter(";")),
         ("in.csv", with_delimiter(", ")),
         ("in.csv", "sep=;\n" + with_delimiter(";")),
@@ -67,6 +77,7 @@ def workbook(tmp_path):
         ("in.csv", CSV.replace("1.10", "\ufeffid,prompt\n1.10").replace("id,", " id , ")),
         ("in.csv", CSV.replace("t\n", "t,\n").replace("N\n", "N,,\n")),
     ],
+    ids=count(),
 )
 def test_untidy_files_read_like_the_clean_one(file, name, text):
     assert values(file(name, text)) == ROWS
@@ -90,9 +101,17 @@ def test_an_array_may_be_cut_into_chunks_anywhere(file, monkeypatch, chars):
         ),
         ("in.csv", "id,prompt\n1, a\n", [{"id": "1", "prompt": " a"}]),
         ("in.csv", ",prompt\n0,a\n", [{"column_1": "0", "prompt": "a"}]),
+        ("in.csv", 'id,prompt\r\n1,"a\r\nb\rc"\r\n', [{"id": "1", "prompt": "a\r\nb\rc"}]),
+        ("in.csv", 'prompt\na\n\n""\n \nb\n\n', [{"prompt": t} for t in ("a", "", "", " ", "b")]),
+        ("in.csv", ",q\n0,a\n1,b\n", [{"column_1": "0", "q": "a"}, {"column_1": "1", "q": "b"}]),
+        (
+            "in.csv",
+            "1,a,\nid,prompt,x\n2,b,c\n",
+            [{"id": "1", "prompt": "a", "x": ""}, {"id": "2", "prompt": "b", "x": "c"}],
+        ),
         ("in.csv", "Title;\nq;a\nx;\n", [{"q": "x", "a": ""}]),
         ("in.tsv", 'prompt\tid\n"Hi" she said\t1\n', [{"prompt": '"Hi" she said', "id": "1"}]),
-        ("in.jsonl", '{"a": [NaN, -Infinity], "b": "NaN"}', [{"a": [None, None], "b": "NaN"}]),
+        ("in.jsonl", '{"a": [NaN, -Infinity], "b": "NaN"}', [{"a": [None, -math.inf], "b": "NaN"}]),
     ],
 )
 def test_odd_files(file, name, text, expected):
@@ -141,6 +160,9 @@ def test_a_broken_row_fails_alone_and_says_where(file, monkeypatch, name, line, 
         ("in.xlsx", CSV, "no xlsx workbook"),
         ("in.parquet", CSV, "cannot be read as Parquet"),
         ("in.xls", CSV, ".xls is not read"),
+        ("in.png", b"\x89PNG\r\n", ".png is not read"),
+        ("in.tar.gz", CSV, ".tar.gz is not read"),
+        ("in.jsonl.gz", gzip.compress(JSONL.encode(), mtime=0)[:-9], "is damaged"),
     ],
 )
 def test_other_files_are_refused_with_the_cause(file, tmp_path, name, data, cause):
@@ -193,6 +215,28 @@ def test_a_data_row_is_not_taken_for_the_header(file, text):
         values(file("in.csv", text))
 
 
+def test_a_first_line_is_not_skipped_for_a_fuller_data_row(file):
+    texts = ["a", "b", "c, d", "e"]
+    assert values(file("in.csv", "\n".join(["q", *texts]))) == [{"q": text} for text in texts]
+    with pytest.raises(SlotwiseError, match="header is ambiguous"):
+        values(file("in.csv", "name,,\nann,3,4\nbob,5,6\n"))
+
+
+def test_skipped_lines_are_counted_in_the_summary(file, tmp_path, capsys):
+    source = file("in.csv", "My list\n\nid,prompt\n1,a\nid,prompt\n2,b\n,\n")
+    assert len(slotwise.select(source, "FROM input", output=tmp_path / "out.jsonl")) == 2
+    assert "3 lines, the first being line 1 ('My list')" in capsys.readouterr().err
+    with Bench(tmp_path, "in.csv", "job.jsonl").open() as job:
+        assert job.survey.skipped.count == 3
+
+
+@pytest.mark.parametrize("name", ["out.csv", "out.xlsx"])
+def test_every_row_of_our_own_table_is_read_back(tmp_path, name):
+    rows = [{"a": "", "b": ""}, {"a": "a", "b": "b"}, {"a": "prompt", "b": "1"}, {"a": "", "b": ""}]
+    slotwise.select(rows, "FROM input", output=tmp_path / name)
+    assert values(tmp_path / name) == rows
+
+
 def test_an_unnamed_column_may_begin_late(file, workbook):
     text = file("in.csv", "prompt,\n" + "a,\n" * 200 + "b,late\n")
     book = workbook(Data=[["prompt"], *[["a"]] * 200, ["b", "late"]])
@@ -237,5 +281,6 @@ def test_a_header_is_found_in_any_letter_case(file):
 
 
 def test_heavy_libraries_wait_for_their_format():
-    code = "import sys, slotwise.jobs.job; assert not {'duckdb', 'openpyxl'} & set(sys.modules)"
+    heavy = {"duckdb", "openpyxl", "pyarrow"}
+    code = f"import sys, slotwise.jobs.job; assert not {heavy} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)

@@ -3,6 +3,7 @@
 import shutil
 from pathlib import Path
 
+import pyarrow.parquet as pq
 import pytest
 
 from tests.jobs.bench import Bench
@@ -35,3 +36,9 @@ async def test_waiting_rows_that_were_edited_are_the_users(folder):
         file.write("{}\n")
     await Bench(folder, "in.csv", "table.csv").run()
     assert waiting.read_text().endswith("{}\n")
+
+
+async def test_a_parquet_file_that_one_began_gets_its_own_types(folder):
+    await (bench := Bench(folder, "in.parquet", "typed.parquet")).run()
+    given = pq.read_table(bench.source)
+    assert pq.read_table(bench.output).select(given.column_names) == given

@@ -2,11 +2,15 @@ import json
 from pathlib import Path
 
 import duckdb
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
+import slotwise
 from slotwise.data.parquet import write_parquet
 from slotwise.jobs.claim import folder_of
-from tests.jobs.bench import Bench
+from tests.jobs.bench import Bench, said
+from tests.jobs.test_formats import values
 
 
 @pytest.fixture
@@ -25,19 +29,23 @@ def table(path):
         (["null"], "VARCHAR", None),
         (['"2024-02-01"'], "VARCHAR", "2024-02-01"),
         (["1", "2.5"], "DOUBLE", 2.5),
-        (["2.5", str(2**53 + 1)], "VARCHAR", str(2**53 + 1)),
+        (["2.5", str(2**53 + 1)], "JSON", str(2**53 + 1)),
         (["1", str(2**63 - 1)], "BIGINT", 2**63 - 1),
-        (["1", str(10**30)], "VARCHAR", str(10**30)),
-        (["1.5", "1e400"], "VARCHAR", "1e400"),
-        (["1", "true", '"007"'], "VARCHAR", "007"),
-        (["[1]", '{"a":1}'], "VARCHAR", '{"a":1}'),
-        (["{}"], "VARCHAR", "{}"),
-        (['{"a":1,"A":2}'], "VARCHAR", '{"a":1,"A":2}'),
+        (["1", str(10**30)], "JSON", str(10**30)),
+        (["1.5", "1e400"], "JSON", "1e400"),
+        (["1.5", "-1e999"], "DOUBLE", float("-inf")),
+        (["1", "true", '"007"'], "JSON", '"007"'),
+        (["[1]", '{"a":1}'], "JSON", '{"a":1}'),
+        (["{}"], "JSON", "{}"),
+        (['{"a":1,"A":2}'], "JSON", '{"a":1,"A":2}'),
+        (["[]", '[{"a":1}]', '[{"b":[]}]'], "JSON[]", ['{"b":[]}']),
         (
-            ["[]", '[{"a":1}]', '[{"b":[]}]'],
-            "STRUCT(a BIGINT, b VARCHAR[])[]",
-            [{"a": None, "b": []}],
+            ['{"a":1,"b":[]}', '{"b":[],"a":0.5}'],
+            "STRUCT(a DOUBLE, b VARCHAR[])",
+            {"a": 0.5, "b": []},
         ),
+        (['{"o":{"a":1,"b":2}}', '{"o":{"b":2,"a":1}}'], "STRUCT(o JSON)", {"o": '{"b":2,"a":1}'}),
+        (['{"o":{"a":0.5}}', '{"o":{"a":2}}'], "STRUCT(o STRUCT(a JSON))", {"o": {"a": "2"}}),
     ],
 )
 def test_a_column_gets_a_type_that_holds_all_its_values(tmp_path, cells, kind, last):
@@ -47,12 +55,27 @@ def test_a_column_gets_a_type_that_holds_all_its_values(tmp_path, cells, kind, l
     assert (str(found.types[0]), found.fetchall()[-1]) == (kind, (last,))
 
 
-async def test_odd_column_names_lose_nothing(bench):
-    bench.given([{"prompt": "a", "Response": 1, "": 2, 'it\'s "a/b~"': 3}])
-    await bench.run()
-    found = table(bench.output)
-    assert found.columns[1:5] == ["input_Response", "input_", 'it\'s "a/b~"', "response"]
-    assert found.fetchall()[0][:4] == ("a", 1, 2, 3)
+async def test_odd_column_names_lose_nothing(bench, tmp_path):
+    own = {"prompt": "a", "": 2, 'it\'s "a/b~"': 3, "X": 4, "x": 5}
+    await bench.given([own | {"Response": 1}]).run()
+    (row,) = pq.read_table(bench.output).to_pylist()
+    assert list(row.items())[:6] == [*own.items(), ("input_Response", 1)]
+    for name in "again.parquet", "again.jsonl":
+        assert slotwise.select(bench.output, "FROM input", output=tmp_path / name) == [row]
+        assert values(tmp_path / name) == [row]
+
+
+async def test_an_input_that_changes_during_the_job_is_not_mixed_in(tmp_path):
+    async def replace_input(text, options):
+        pq.write_table(pa.table({"prompt": ["other"]}), bench.source)
+        return [said("an answer to a")]
+
+    bench = Bench(tmp_path, "in.parquet", "out.parquet")
+    pq.write_table(pa.table({"prompt": ["a"]}), bench.source)
+    bench.script = replace_input
+    with pytest.raises(OSError, match=r"in\.parquet has changed"):
+        await bench.run()
+    assert not bench.output.exists()
 
 
 async def test_the_file_grows_by_runs_and_is_guarded_like_any_output(bench, tmp_path):

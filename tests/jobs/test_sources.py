@@ -59,7 +59,8 @@ class DatasetHandler(_Handler):
         """Data sets have the routes of models, under another prefix."""
         assert "/datasets/" in self.path
         self.path = self.path.replace("/api/datasets", "/api/models").removeprefix("/datasets")
-        self.path = self.path.partition("/revision/")[0]
+        self.server.asked.append(self.path)
+        self.path = self.path.partition("/revision/")[0].replace("refs%2Fconvert%2Fparquet", "main")
         super().do_GET()
 
     do_HEAD = do_GET
@@ -71,6 +72,8 @@ def test_a_data_set_on_the_hub(tmp_path, hub, monkeypatch):
         duckdb.sql(f"SELECT {number} AS n").write_parquet(str(shard := tmp_path / "shard"))
         files[f"data/train-{number}.parquet"] = shard.read_bytes()
     hub.RequestHandlerClass = DatasetHandler
+    hub.asked = []
+    files["rows.jsonl.zst"] = b"packed"
     hub.publish("org/set", files)
     root = Path("hf://datasets/org/set")
     assert next(read_rows(root / "data/*")).source == b'{"n":2}'
@@ -78,13 +81,17 @@ def test_a_data_set_on_the_hub(tmp_path, hub, monkeypatch):
     select(as_source(Path(f"{root}@main/**/*.parquet")), "FROM input", tmp_path / "out.jsonl")
     assert values(tmp_path / "out.jsonl") == [{"n": 2}, {"n": 10}]
     assert values(root / "test.csv") == [{"n": "007"}]
+    assert values(Path(f"{root}@refs/convert/parquet/test.csv")) == [{"n": "007"}]
+    assert any("refs%2Fconvert%2Fparquet/test.csv" in path for path in hub.asked)
     causes = {
+        "rows.jsonl.zst": ".zst is not read",
         "*.parquet": r"no file matches hf://datasets/org/set/\*.parquet; org/set has data/train-2",
         "data": "org/set has no file data",
     }
     for name, cause in causes.items():
         with pytest.raises(SlotwiseError, match=cause):
             values(root / name)
+    assert "rows.jsonl.zst" not in hub.downloads
     with pytest.raises(SlotwiseError, match="no repo datasets/org/other"):
         values(root.with_name("other") / "*.csv")
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)

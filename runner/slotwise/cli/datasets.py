@@ -25,12 +25,15 @@ def select(
     overwrite: Annotated[
         bool, flag("--overwrite", None, "Replace a file that select did not write.")
     ] = False,
+    memory: Annotated[
+        str | None, flag("--memory", "SIZE", "The memory for the query, if not 512MiB.")
+    ] = None,
 ) -> None:
     """Filter, explode or reshape the rows of a file with SQL. Needs no model."""
     from slotwise.data.source import as_source
     from slotwise.jobs.select import select
 
-    select(as_source(source), query, output, overwrite)
+    select(as_source(source), query, output, overwrite, memory=memory)
 
 
 @with_groups

@@ -1,57 +1,32 @@
-"""A Python caller's rows on their way into a job, and back in the form that they came in.
+"""A Python caller's rows on their way into a job or a query, and back in the form they came in.
 
-A job sees JSON. The caller's own values never make that trip back, so they keep their types.
+The caller's own values do not make the trip back: each row is taken from the input by its place.
 """
 
-import json
 import os
 import sys
 from abc import ABC, abstractmethod
 from array import array
-from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Generator, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
-from functools import lru_cache
-from importlib import import_module
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import msgspec
-
-from slotwise.data.json_rows import json_row
-from slotwise.data.rows import Line, Row, as_named_in, decode_columns, json_line
+from slotwise.data.rows import Line, Row, decode_columns, decode_value, json_line
 from slotwise.data.source import Source, as_source
+from slotwise.data.values import row_of, typed_array
+from slotwise.jobs.chaining import JobColumns, split_columns
 from slotwise_protocol.errors import refusal
+
+if TYPE_CHECKING:
+    from slotwise.data.result import QueryResult
+    from slotwise.data.typed import TypedColumns
 
 _KINDS = "a path, a list of dicts, a pandas or polars frame, or a datasets.Dataset"
 _NAME = "the input"
 _CHUNK_ROWS = 512
-_decode = msgspec.json.Decoder(float_hook=float).decode  # the hook lets 1e400 through
-
-
-@dataclass(frozen=True)
-class JobColumns:
-    """Those that a job may write. A row's own column of such a name is renamed to make way."""
-
-    names: tuple[str, ...]
-    in_place: str | None = None  # but this one is replaced
-
-
-@lru_cache(64)
-def _split(
-    written: JobColumns, own: tuple[str, ...], found: tuple[str, ...]
-) -> tuple[dict[str, str], list[str]]:
-    """Of a line's columns: the new names of the row's own, and those that the job wrote."""
-    taken = {name.lower() for name in written.names}
-    in_the_way = sorted((name for name in own if name.lower() in taken), key=len, reverse=True)
-    renamed = {}
-    for name in (name for name in found if name not in own and name not in written.names):
-        if old := next((old for old in in_the_way if name.endswith(f"_{old}")), None):
-            renamed[old] = name
-    is_new = {name for name in written.names if name not in own or name in renamed}
-    if chat := written.in_place:
-        is_new.add(as_named_in(own, chat))
-    return renamed, [name for name in found if name in is_new]
 
 
 class CallerRows(ABC):
@@ -59,18 +34,12 @@ class CallerRows(ABC):
     @abstractmethod
     def source(self) -> Source: ...
 
-    @property
-    def whole_source(self) -> Source:
-        """For `remade`, whose rows have only what the job saw: it refuses what JSON would lose."""
-        return self.source
-
     @abstractmethod
     def joined(self, lines: Iterable[Line], written: JobColumns) -> Any:
         """The rows that have a line, each with the columns that the job wrote in it."""
 
-    def remade(self, rows: Iterable[Row], column_names: Callable[[], list[str]]) -> Any:
-        """Other rows, in the same form. `column_names` is for when there are none."""
-        return [_decode(row.source) for row in rows]
+    @abstractmethod
+    def selected(self, result: "QueryResult") -> Any: ...
 
 
 def caller_rows(rows: object) -> CallerRows:
@@ -79,7 +48,15 @@ def caller_rows(rows: object) -> CallerRows:
     if isinstance(rows, getattr(sys.modules.get("datasets"), "Dataset", ())):
         return _DatasetRows(rows)
     if hasattr(type(rows), "columns"):
-        return _FrameRows(rows)
+        import narwhals
+
+        try:
+            frame = narwhals.from_native(rows, eager_only=True)  # type: ignore[call-overload]
+        except (TypeError, ValueError) as error:
+            raise refusal("rows", f"give {_KINDS} ({error})") from None
+        if frame.implementation.is_pandas_like():
+            return _PandasRows(frame)
+        return _PolarsRows(frame) if frame.implementation.is_polars() else _ArrowRows(frame)
     if isinstance(rows, Mapping | bytes) or not isinstance(rows, Iterable):
         raise refusal("rows", f"give {_KINDS}, not {type(rows).__name__}")
     return _ListRows(list(rows))
@@ -94,34 +71,49 @@ class _FileRows(CallerRows):
         return as_source(self.path)
 
     def joined(self, lines: Iterable[Line], written: JobColumns) -> Any:
-        return [_decode(line) for _, line in lines]
+        places, rows = array("q"), []
+        for position, line in lines:
+            places.append(position - 1)
+            rows.append(decode_value(line))
+        with TemporaryDirectory() as folder:
+            if not rows or not (typed := self.source.typed(Path(folder), places[-1] + 1)):
+                return rows
+            from slotwise.data.arrow_types import python_rows
+
+            tables = typed.taken(typed.schema.names, places, Path(folder))
+            own_rows = (row for table in tables for row in python_rows(table))
+            for row, own in zip(rows, own_rows, strict=False):
+                renamed, new = split_columns(written, tuple(typed.names), tuple(row))
+                kept = ((renamed.get(name, name), value) for name, value in own.items())
+                row.update((name, value) for name, value in kept if name not in new)
+        return rows
+
+    def selected(self, result: "QueryResult") -> Any:
+        return result.values()
 
 
 class _MemoryRows(CallerRows):
+    _nan_is_missing = False
+
     @abstractmethod
     def _dicts(self) -> Iterable[Mapping[Any, Any]]: ...
+
+    @abstractmethod
+    def _typed(self, folder: Path) -> "TypedColumns | None": ...
 
     @property
     def source(self) -> Source:
         def read(wanted: Collection[str]) -> Generator[Row, None, None]:
-            used = {name.casefold() for name in wanted}
             for position, values in enumerate(self._dicts(), 1):
-                yield _row(position, values, used)
+                yield row_of(position, values, self._nan_is_missing)
 
-        return Source(_NAME, read)
-
-    @property
-    def whole_source(self) -> Source:
-        def read(wanted: Collection[str]) -> Generator[Row, None, None]:
-            for position, values in enumerate(self._dicts(), 1):
-                yield _whole_row(position, values)
-
-        return Source(_NAME, read)
+        return Source(_NAME, read, typed=lambda folder, rows: self._typed(folder))
 
 
 @dataclass
 class _ListRows(_MemoryRows):
     rows: list[Any]
+    _nan_is_missing = True  # they may be a pandas frame's
 
     def __post_init__(self) -> None:
         for index, row in enumerate(self.rows):
@@ -131,82 +123,128 @@ class _ListRows(_MemoryRows):
     def _dicts(self) -> Iterable[Mapping[Any, Any]]:
         return self.rows
 
+    def _typed(self, folder: Path) -> "TypedColumns | None":
+        keys = dict.fromkeys(key for row in self.rows for key in row)
+        arrays = {str(key): typed_array([row.get(key) for row in self.rows]) for key in keys}
+        return _saved(arrays, folder)
+
     def joined(self, lines: Iterable[Line], written: JobColumns) -> Any:
         rows = []
         for position, line in lines:
             own, found = self.rows[position - 1], decode_columns(line)
-            renamed, new = _split(written, tuple(map(str, own)), tuple(found))
+            renamed, new = split_columns(written, tuple(map(str, own)), tuple(found))
             row = {renamed.get(name, name): value for name, value in own.items()}
-            rows.append(row | {name: _decode(found[name]) for name in new})
+            rows.append(row | {name: decode_value(found[name]) for name in new})
         return rows
+
+    def selected(self, result: "QueryResult") -> Any:
+        return result.values([{str(key): row[key] for key in row} for row in self.rows])
 
 
 class _TableRows(_MemoryRows):
     """New columns pass through Parquet, which finds a type that holds all of a column's values."""
 
     names: Sequence[Any]
+    _holds_json = True  # or else unlike objects get each other's keys
 
     @abstractmethod
-    def __init__(self, table: Any) -> None: ...
+    def _of_arrow(self, table: Any) -> Any: ...
 
     @abstractmethod
-    def _read(self, lines: Path) -> Any: ...
-
-    @abstractmethod
-    def _join(self, indexes: Sequence[int], renamed: dict[str, str], new: Any) -> Any:
-        """`new` is what `_read` gave, or None."""
+    def _join(self, places: Sequence[int], own: dict[Any, Any], new: Any, names: list[Any]) -> Any:
+        """`own` gives the input's name for each of its columns. `new` has any others."""
 
     def joined(self, lines: Iterable[Line], written: JobColumns) -> Any:
-        own, indexes, all_renamed = tuple(map(str, self.names)), array("q"), {}
+        texts, places = tuple(map(str, self.names)), array("q")
+        all_renamed, all_new = dict[str, str](), dict[str, None]()
 
         def new_columns() -> Iterator[bytes]:
             for position, line in lines:
                 found = decode_columns(line)
-                renamed, new = _split(written, own, tuple(found))
-                indexes.append(position - 1)
+                renamed, new = split_columns(written, texts, tuple(found))
+                places.append(position - 1)
                 all_renamed.update(renamed)
+                all_new.update(dict.fromkeys(new))
                 if new:
                     yield json_line({name: found[name] for name in new})
 
-        new = self._table(new_columns())
-        return self._join(indexes, all_renamed, new)
-
-    def remade(self, rows: Iterable[Row], column_names: Callable[[], list[str]]) -> Any:
-        if (table := self._table(row.source + b"\n" for row in rows)) is not None:
-            return table
-        nulls = self._table([json_line(dict.fromkeys(column_names()))])
-        return type(self)(nulls)._join([], {}, None)
-
-    def _table(self, lines: Iterable[bytes]) -> Any:
         with TemporaryDirectory() as folder:
             with (path := Path(folder, "rows.jsonl")).open("wb") as file:
-                file.writelines(lines)
-            return self._read(path) if path.stat().st_size else None
+                file.writelines(new_columns())
+            new = self._of_lines(path) if all_new else None
+        own = {all_renamed.get(name, name): name for name in self.names}
+        kept = {name: old for name, old in own.items() if name not in all_new}
+        return self._join(places, kept, new, list(own | all_new))
+
+    def selected(self, result: "QueryResult") -> Any:
+        new = result.computed_table(self._holds_json)
+        labels = {str(name): name for name in self.names}
+        own = {name: labels[old] for name, old in result.passed.items()}
+        return self._join(
+            result.places, own, None if new is None else self._of_arrow(new), result.names
+        )
+
+    def _of_lines(self, lines: Path) -> Any:
+        from slotwise.data.parquet import write_parquet
+        from slotwise.data.typed import open_parquet
+
+        write_parquet(lines, path := lines.with_suffix(".parquet"), exact=self._holds_json)
+        with open_parquet(path) as file:
+            return self._of_arrow(file.read())
 
 
 class _FrameRows(_TableRows):
     def __init__(self, frame: Any) -> None:
-        import narwhals
-
-        try:
-            self._frame = narwhals.from_native(frame, eager_only=True)
-        except (TypeError, ValueError) as error:
-            raise refusal("rows", f"give {_KINDS} ({error})") from None
-        self.names = self._frame.columns
+        self._frame, self.names = frame, frame.columns
 
     def _dicts(self) -> Iterable[Mapping[Any, Any]]:
         yield from self._frame.iter_rows(named=True, buffer_size=_CHUNK_ROWS)
 
-    def _read(self, lines: Path) -> Any:
-        import narwhals
 
-        backend = self._frame.implementation
-        if not backend.is_pandas_like():
-            return narwhals.read_parquet(str(_as_parquet(lines)), backend=backend).to_native()
-        # pandas keeps lists and dicts as they are, and may have no means to read Parquet.
+class _PandasRows(_FrameRows):
+    _nan_is_missing = True
+
+    def _typed(self, folder: Path) -> "TypedColumns | None":
+        import pyarrow as pa
+
+        frame, arrays, dtyped = self._frame.to_native(), {}, {}
+        for name, column in frame.items():
+            arrays[name := str(name)] = None
+            if column.dtype == object:  # Arrow would give its dicts each other's keys
+                arrays[name] = typed_array(column.tolist())
+            else:
+                with suppress(pa.ArrowException, TypeError):
+                    arrays[name] = found = pa.array(column)
+                    if not pa.types.is_nested(found.type):  # pandas cannot read that dtype's name
+                        dtyped[name] = column.iloc[:0]
+        empty = type(frame)(dtyped)
+        return _saved(arrays, folder, pa.Schema.from_pandas(empty, preserve_index=False).metadata)
+
+    def selected(self, result: "QueryResult") -> Any:
+        frame = super().selected(result).reset_index(drop=True)
+        return frame.rename(columns={str(name): name for name in self.names})
+
+    def _of_arrow(self, table: Any) -> Any:
+        import pyarrow as pa
+
+        from slotwise.data.arrow_types import has_json, python_values
+
+        pandas = self._frame.implementation.to_native_namespace()
+        nested = [f.name for f in table.schema if pa.types.is_nested(f.type) or has_json(f.type)]
+        frame = table.drop_columns(nested).to_pandas(integer_object_nulls=True)
+        frame = frame.reindex(range(len(table)))
+        for field, column in zip(table.schema, table.columns, strict=True):
+            if field.name in nested:  # as lists, and not numpy's arrays
+                frame[field.name] = pandas.Series(python_values(column), dtype=object)
+            elif pa.types.is_integer(field.type) and frame[field.name].dtype == object:
+                frame[field.name] = frame[field.name].convert_dtypes()
+        return frame[table.column_names]
+
+    def _of_lines(self, lines: Path) -> Any:
+        """pandas keeps lists and dicts as they are."""
         with lines.open("rb") as file:
-            rows = list(map(_decode, file))
-        pandas = backend.to_native_namespace()
+            rows = list(map(decode_value, file))
+        pandas = self._frame.implementation.to_native_namespace()
         frame = pandas.DataFrame(rows)
         # pandas makes floats of integers that have a null among them, which rounds a long id.
         for name in frame.select_dtypes("float"):
@@ -215,107 +253,116 @@ class _FrameRows(_TableRows):
                 frame[name] = pandas.array(values)
         return frame
 
-    def _join(self, indexes: Sequence[int], renamed: dict[str, str], new: Any) -> Any:
-        import narwhals
+    def _join(self, places: Sequence[int], own: dict[Any, Any], new: Any, names: list[Any]) -> Any:
+        if not own:
+            return new
+        frame = self._frame.to_native().take(list(places))[list(own.values())]
+        frame = frame.set_axis(list(own), axis=1)
+        for name, column in () if new is None else new.items():
+            frame[name] = column.set_axis(frame.index)
+        return frame[names]
 
-        frame = self._frame[list(indexes), :].rename(renamed)
-        if new is not None:
-            columns = narwhals.from_native(new, eager_only=True).iter_columns()
-            frame = frame.with_columns(*columns)
-        return frame.to_native()
+
+class _PolarsRows(_FrameRows):
+    _holds_json = False
+
+    def _dicts(self) -> Iterable[Mapping[Any, Any]]:
+        polars, frame = sys.modules["polars"], self._frame.to_native()
+        # Python's datetime ends at microseconds.
+        times = frame.select(polars.col(polars.Datetime("ns", "*"), polars.Datetime("ns")))
+        finer = (each for each in times if (each.dt.nanosecond() % 1000).any())
+        return frame.with_columns(*(each.dt.to_string() for each in finer)).iter_rows(named=True)  # type: ignore[no-any-return]
+
+    def _typed(self, folder: Path) -> "TypedColumns | None":
+        import pyarrow as pa
+
+        arrays = dict.fromkeys(self.names)
+        for column in self._frame.to_native():
+            with suppress(pa.ArrowException):
+                if not column.dtype.is_object():
+                    arrays[column.name] = column.to_arrow()
+        return _saved(arrays, folder)
+
+    def _of_arrow(self, table: Any) -> Any:
+        from slotwise.data.arrow_types import with_json_as_text
+
+        return sys.modules["polars"].from_arrow(with_json_as_text(table))
+
+    def _join(self, places: Sequence[int], own: dict[Any, Any], new: Any, names: list[Any]) -> Any:
+        frame, polars = self._frame.to_native(), sys.modules["polars"]
+        indexes = polars.Series(list(places), dtype=polars.Int64)
+        columns = (frame[own[n]].gather(indexes).alias(n) if n in own else new[n] for n in names)
+        return polars.DataFrame(list(columns))
+
+
+class _ArrowRows(_FrameRows):
+    def _dicts(self) -> Iterable[Mapping[Any, Any]]:
+        from slotwise.data.arrow_types import python_rows
+
+        for batch in self._frame.to_native().to_batches(_CHUNK_ROWS):
+            yield from python_rows(batch)
+
+    def _typed(self, folder: Path) -> "TypedColumns | None":
+        from slotwise.data.typed import saved
+
+        table = self._frame.to_native()
+        return saved([table], table.schema, self.names, folder)
+
+    def _of_arrow(self, table: Any) -> Any:
+        return table
+
+    def _join(self, places: Sequence[int], own: dict[Any, Any], new: Any, names: list[Any]) -> Any:
+        from slotwise.data.typed import joined_table
+
+        return joined_table(self._frame.to_native(), places, own, new, names)
 
 
 class _DatasetRows(_TableRows):
     def __init__(self, dataset: Any) -> None:
-        self._dataset, self.names = dataset, dataset.column_names
+        # As they are stored: images and sound are not decoded, and no transform is applied.
+        self._dataset, self._stored = dataset, dataset.with_format("arrow")
+        self.names = dataset.column_names
 
     def _dicts(self) -> Iterable[Mapping[Any, Any]]:
-        # As they are stored: images and sound are not decoded, and no transform is applied.
-        for chunk in self._dataset.with_format("arrow").iter(_CHUNK_ROWS):
-            yield from chunk.to_pylist()
+        from slotwise.data.arrow_types import python_rows
 
-    def _read(self, lines: Path) -> Any:
-        parquet = import_module("pyarrow.parquet")  # which datasets depends on
-        return sys.modules["datasets"].Dataset(parquet.read_table(_as_parquet(lines)))
+        for chunk in self._stored.iter(_CHUNK_ROWS):
+            yield from python_rows(chunk)
 
-    def _join(self, indexes: Sequence[int], renamed: dict[str, str], new: Any) -> Any:
-        dataset = self._dataset.select(indexes, keep_in_memory=True).rename_columns(renamed)
-        if new is None:
-            return dataset
-        order = dict.fromkeys([*dataset.column_names, *new.column_names])
-        dataset = dataset.remove_columns([n for n in new.column_names if n in dataset.column_names])
-        for name in new.column_names:
-            dataset = dataset.add_column(name, new.data.column(name))
-        return dataset.select_columns(list(order))
+    def _typed(self, folder: Path) -> "TypedColumns | None":
+        from slotwise.data.typed import saved
 
+        schema = self._dataset.features.arrow_schema
+        return saved(self._stored.iter(_CHUNK_ROWS), schema, self.names, folder)
 
-def _as_parquet(lines: Path) -> Path:
-    from slotwise.data.parquet import write_parquet
+    def _of_arrow(self, table: Any) -> Any:
+        return table
 
-    write_parquet(lines, target := lines.with_suffix(".parquet"))
-    return target
+    def _join(self, places: Sequence[int], own: dict[Any, Any], new: Any, names: list[Any]) -> Any:
+        from slotwise.data.typed import joined_table
 
-
-def _row(position: int, values: Mapping[Any, Any], used: Collection[str]) -> Row:
-    cells = {}
-    for name, value in values.items():
-        try:
-            cells[name := str(name)] = _cell(value)
-        except (TypeError, ValueError, RecursionError) as error:
-            if name.casefold() in used:
-                raise refusal("rows", f"row {position}, column {name!r}: {error}") from None
-            # Not its repr, which may hold an address, and would keep the job from resuming.
-            cells[name] = msgspec.Raw(_encode(f"<{type(value).__name__}>"))
-    return Row(position, _encode(cells))
+        datasets, given = sys.modules["datasets"], self._dataset.features
+        rows = (
+            self._stored.select_columns(list(dict.fromkeys(own.values())))[list(places)]
+            if own
+            else None
+        )
+        table = joined_table(rows, range(len(places)), own, new, names)
+        made = {} if new is None else datasets.Features.from_arrow_schema(new.schema)
+        info = self._dataset.info.copy()
+        info.features = datasets.Features(
+            {n: given[own[n]] if n in own else made[n] for n in names}
+        )
+        return datasets.Dataset(table.replace_schema_metadata(), info, self._dataset.split)
 
 
-def _whole_row(position: int, values: Mapping[Any, Any]) -> Row:
-    cells = {}
-    for name, value in values.items():
-        try:
-            if _has_binary(value):
-                raise TypeError("binary data cannot be given to a job")
-            cells[str(name)] = _cell(value)
-        except (TypeError, ValueError, RecursionError) as error:
-            cause = f"row {position}, column {name!r}: {error}. Drop that column first"
-            raise refusal("rows", cause) from None
-    return Row(position, _encode(cells))
-
-
-def _has_binary(value: object) -> bool:
-    """Such as the image in a data set's `{"bytes": ..., "path": ...}`."""
-    if isinstance(value, dict):
-        return any(map(_has_binary, value.values()))
-    if isinstance(value, list | tuple) and value and not isinstance(value[0], float):
-        return any(map(_has_binary, value))
-    return isinstance(value, bytes | bytearray)
-
-
-def _cell(value: object) -> msgspec.Raw:
-    if isinstance(value, bytes):
-        value = value.decode(errors="backslashreplace")
-    elif isinstance(value, set | frozenset):
-        value = sorted(value, key=repr)  # or it would differ in the process that resumes the job
-    try:
-        return msgspec.Raw(_encode(value))
-    except UnicodeError:  # half a surrogate pair, which is read as it is in a file
-        text = json.dumps({"": value}, default=_plain)
-        return decode_columns(json_row(0, "it", text).source)[""]
-
-
-def _plain(value: Any) -> Any:
-    if type(value).__name__ in ("NAType", "NaTType"):  # pandas's missing values
+def _saved(arrays: dict[str, Any], folder: Path, metadata: Any = None) -> "TypedColumns | None":
+    """A column whose array is None has only its JSON."""
+    if not (typed := {name: each for name, each in arrays.items() if each is not None}):
         return None
-    if hasattr(value, "isoformat"):
-        return value.isoformat()
-    if hasattr(value, "tolist"):
-        return value.tolist()
-    if isinstance(value, Mapping):
-        return dict(value)
-    # It has a text of its own, as a path or pandas's Period has.
-    if any("__str__" in vars(kind) for kind in type(value).__mro__[:-1]):
-        return str(value)
-    raise TypeError(f"a value of type {type(value).__name__} cannot be given to a job")
+    import pyarrow as pa
 
+    from slotwise.data.typed import saved
 
-_encode = msgspec.json.Encoder(enc_hook=_plain).encode
+    table = pa.table(typed, metadata=metadata)
+    return saved([table], table.schema, list(arrays), folder)

@@ -11,7 +11,6 @@ from dataclasses import replace
 from functools import partial
 from itertools import takewhile
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Annotated, Any, TypeVar
 
 import anyio
@@ -20,12 +19,10 @@ from anyio.from_thread import BlockingPortal
 from msgspec import Meta, Struct
 from msgspec.structs import asdict
 
-from slotwise.client.frames import JobColumns, caller_rows
+from slotwise.client.frames import caller_rows
 from slotwise.client.options import given_options
-from slotwise.data.formats import read_rows
 from slotwise.data.rows import Row
 from slotwise.data.source import Source
-from slotwise.jobs.chaining import FIELDS
 from slotwise.jobs.hosts import SharedHost
 from slotwise.jobs.job import Job
 from slotwise.jobs.kinds import choose_task, recipe_answerer
@@ -88,10 +85,9 @@ def batch(
     task, source = choose_task(by_recipe, _stoppable(own.source, host), options.seed, how.progress)
     if task is not by_recipe:
         raise refusal("rows", "these are OpenAI batch lines, which `slotwise batch` runs")
-    names = (*FIELDS, "probabilities", recipe.output_column, *filter(None, [recipe.append_to]))
 
     def collect(job: Job) -> Any:
-        return own.joined(job.lines(), JobColumns(names, recipe.append_to))
+        return own.joined(job.lines(), by_recipe.written)
 
     answerer = partial(recipe_answerer, by_recipe)
     return run_job(
@@ -101,7 +97,7 @@ def batch(
 
 @python_spelling()
 def dedupe(rows: object, keywords: Mapping[str, Any], host: SharedHost) -> Any:
-    from slotwise.jobs.dedupe import DEDUPE_FIELDS, DedupedOutput, DedupeTask  # loads numpy
+    from slotwise.jobs.dedupe import DedupedOutput, DedupeTask  # loads numpy
 
     left = {name: value for name, value in keywords.items() if value is not None}
     how, fields = _take(left, _JobFields), _take(left, _DedupeFields)
@@ -112,7 +108,7 @@ def dedupe(rows: object, keywords: Mapping[str, Any], host: SharedHost) -> Any:
     def collect(job: Job) -> Any:
         assert isinstance(job.output, DedupedOutput)
         lines = takewhile(lambda line: line[0] <= job.tally.total, job.output.lines())
-        return own.joined(lines, JobColumns(DEDUPE_FIELDS))
+        return own.joined(lines, task.written)
 
     more: dict[str, Any] = how.for_run_job() | {"open_output": task.open_output, "collect": collect}
     source = _stoppable(own.source, host)
@@ -127,25 +123,16 @@ def select(
     output: str | os.PathLike[str] | None = None,
     overwrite: bool = False,
     progress: bool = True,
+    memory: str | None = None,
 ) -> Any:
     """Runs DuckDB's SQL over the table `input`. The result has the form that `rows` has."""
-    from slotwise.data.sql import connect
     from slotwise.jobs import select as sql  # loads duckdb
 
     own = caller_rows(rows)
-    source = own.whole_source
-    with TemporaryDirectory() as folder:
-
-        def column_names() -> list[str]:
-            """With no rows, only Parquet tells them."""
-            sql.select(source, query, empty := Path(folder, "rows.parquet"), progress=False)
-            with connect() as database:
-                return database.read_parquet(str(empty)).columns
-
-        target = Path(folder, "rows.jsonl") if output is None else Path(output).expanduser()
-        sql.select(source, query, target, overwrite, progress and output is not None)
-        with closing(read_rows(target)) as selected:
-            return own.remade(selected, column_names)
+    if output is None:
+        return sql.selected(own.source, query, memory, own.selected)
+    target = Path(output).expanduser()
+    return sql.select(own.source, query, target, overwrite, progress, memory, own.selected)
 
 
 async def off_loop(supervisor: Supervisor, job: Callable[[SharedHost], T]) -> T:

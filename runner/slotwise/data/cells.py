@@ -1,6 +1,7 @@
 """From JSON lines to the cells of a CSV file or a sheet, and back from the escapes in those."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import msgspec
@@ -13,11 +14,12 @@ _decode_exactly = msgspec.json.Decoder(float_hook=Raw).decode
 _decode_texts = msgspec.json.Decoder(dict[str, str]).decode
 
 
-def cell_rows(lines: Path, declared: Iterable[str]) -> Iterator[Sequence[str | Raw | None]]:
+def cell_rows(lines: Path, declared: Collection[str]) -> Iterator[Sequence[str | Raw | None]]:
     """The header, then each row. Numbers and booleans stay JSON; lists and objects become text."""
     with lines.open("rb") as file:
         names = _names(map(decode_columns, file))
         names += [name for name in declared if name not in names]
+        names = list(declared) if len(declared) == len(names) else names
         yield names
         file.seek(0)
         for columns in map(decode_columns, file):
@@ -29,7 +31,7 @@ def unescaped(rows: Iterable[Row], sign: bytes, unescape: Callable[[str], str]) 
     for row in rows:
         if sign in row.source and not row.broken:
             texts = {unescape(k): unescape(v) for k, v in _decode_texts(row.source).items()}
-            row = Row(row.position, msgspec.json.encode(texts), former_source=row.source)
+            row = replace(row, source=msgspec.json.encode(texts), former_source=row.source)
         yield row
 
 

@@ -4,11 +4,12 @@ The standard library's parser lets a bad record fail alone, in its place.
 """
 
 import csv
+import io
 import re
 from collections import deque
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from functools import partial
-from itertools import islice, product
+from itertools import product
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,7 +18,7 @@ from msgspec import Raw
 from slotwise.data.cells import cell_rows, unescaped
 from slotwise.data.rows import MAX_ROW_CHARS, Row, excerpt
 from slotwise.data.shapes import Shape
-from slotwise.data.table import SAMPLE_RECORDS, TableRecord, find_header, table_rows
+from slotwise.data.table import TableRecord, find_header, sample_of, table_rows
 
 # A spreadsheet runs a cell that begins so, unless an apostrophe stands before it. Text that has
 # apostrophes there already gets one more, so that taking one away always gives the text back.
@@ -35,10 +36,11 @@ class _Span(NamedTuple):
     cells: list[str] | None
 
 
-def read_delimited(path: Path, wanted: Collection[str]) -> Iterator[Row]:
-    with path.open("rb") as file:
-        is_own = _OWN_HEADER.match(file.read(1 << 20))
-    rows = _read(path, wanted)
+def read_delimited(
+    name: str, file: io.BufferedReader, wanted: Collection[str], prefers_tabs: bool
+) -> Iterator[Row]:
+    is_own = bool(_OWN_HEADER.match(file.read(1 << 20)))
+    rows = _read(name, file, wanted, "\t,;|" if prefers_tabs else ",;\t|", is_own)
     # In another program's file, an apostrophe is the user's text.
     return unescaped(rows, b"\"'", _unguarded) if is_own else rows
 
@@ -63,9 +65,11 @@ def _unguarded(text: str) -> str:
     return text[1:] if text.startswith("'") and _FORMULA.match(text) else text
 
 
-def _read(path: Path, wanted: Collection[str]) -> Iterator[Row]:
+def _read(
+    name: str, data: io.BufferedReader, wanted: Collection[str], delimiters: str, is_own: bool
+) -> Iterator[Row]:
     csv.field_size_limit(MAX_ROW_CHARS)
-    with path.open(encoding="utf-8-sig", errors="surrogateescape") as file:
+    with io.TextIOWrapper(data, "utf-8-sig", "surrogateescape", newline="") as file:
 
         def fit(dialect: tuple[str, bool]) -> tuple[int, bool, int, bool]:
             file.seek(0)
@@ -78,7 +82,6 @@ def _read(path: Path, wanted: Collection[str]) -> Iterator[Row]:
             even = sum(len(record.cells) == width for record in sound)
             return sample[at].wanted_in(wanted), width > 1, even, tidy
 
-        delimiters = "\t,;|" if path.suffix.lower() == ".tsv" else ",;\t|"
         delimiter, spaced = max(product(delimiters, (False, True)), key=fit)
 
         def spans() -> Iterator[_Span]:
@@ -89,17 +92,19 @@ def _read(path: Path, wanted: Collection[str]) -> Iterator[Row]:
             return
         header = sample[find_header(sample, wanted)]
         strays, signs = _quoting(spans(), header)
-        if delimiter == "\t" and strays > signs:  # many programs write TSV with no quoting at all
-            file.seek(0)
-            records = _unquoted(file, delimiter)
-        else:
-            doubt_width = 0 if signs and not strays else len(header.cells)
-            records = _records(spans(), delimiter, doubt_width)
-        yield from table_rows(str(path), list(islice(records, SAMPLE_RECORDS)), records, wanted)
+        doubt_width = 0 if signs and not strays else len(header.cells)
+
+        def records() -> Iterator[TableRecord]:
+            if delimiter == "\t" and strays > signs:  # many programs write TSV with no quoting
+                file.seek(0)
+                return _unquoted(file, delimiter)
+            return _records(spans(), delimiter, doubt_width)
+
+        yield from table_rows(name, records, wanted, is_own)
 
 
 def _sample(spans: Iterable[_Span], delimiter: str) -> list[TableRecord]:
-    return list(islice(_records(spans, delimiter), SAMPLE_RECORDS))
+    return sample_of(_records(spans, delimiter))
 
 
 def _quoting(spans: Iterable[_Span], header: TableRecord) -> tuple[int, int]:
@@ -121,14 +126,14 @@ def _quoted(cell: str) -> str:
 
 def _unquoted(lines: Iterable[str], delimiter: str) -> Iterator[TableRecord]:
     for number, line in enumerate(lines, 1):
-        if (record := TableRecord(f"line {number}", line.rstrip("\n").split(delimiter))).filled:
-            yield record
+        text = line.rstrip("\r\n")
+        yield TableRecord(f"line {number}", text.split(delimiter) if text else [])
 
 
 def _records(spans: Iterable[_Span], delimiter: str, doubt_width: int = 0) -> Iterator[TableRecord]:
     """Lines that quotes join, though each has `doubt_width` cells, fail one by one."""
     edge = re.escape(delimiter)
-    whole_cell = re.compile(f'(?<![^{edge}]) *"(?:[^"]|"")*+"(?![^{edge}\\n])')
+    whole_cell = re.compile(f'(?<![^{edge}]) *"(?:[^"]|"")*+"(?![^{edge}\\r\\n])')
     for number, lines, cells in spans:
         widths = (whole_cell.sub("", line).count(delimiter) + 1 for line in lines if line.strip())
         if cells is None:
@@ -140,12 +145,11 @@ def _records(spans: Iterable[_Span], delimiter: str, doubt_width: int = 0) -> It
                 "if they are one, put the header's names in quotes and mend any unmatched quote"
             )
         else:
-            if (record := TableRecord(f"line {number}", cells)).filled:
-                yield record
+            yield TableRecord(f"line {number}", cells)
             continue
         for at, line in enumerate(lines, number):
             if line.strip():
-                yield TableRecord(f"line {at}", line.rstrip("\n").split(delimiter), cause)
+                yield TableRecord(f"line {at}", line.rstrip("\r\n").split(delimiter), cause)
 
 
 def _spans(file: Iterable[str], delimiter: str, spaced: bool) -> Iterator[_Span]:

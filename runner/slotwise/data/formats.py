@@ -1,9 +1,17 @@
 """Rows from each kind of file, and JSON lines into each. Every reader and writer streams."""
 
+import bz2
+import gzip
+import io
+import lzma
+import mimetypes
 import sys
+import zlib
 from collections.abc import Callable, Collection, Generator, Iterator, Mapping
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from slotwise.data.delimited import read_delimited, write_delimited
 from slotwise.data.json_rows import read_json
@@ -14,7 +22,9 @@ from slotwise.data.shards import STDIN, is_pattern, name_of, shards
 # Takes a file of JSON lines, the file to write, and columns to have whatever the lines hold.
 Writer = Callable[[Path, Path, Mapping[str, Shape]], None]
 
-_NOT_READ = {".xls", ".xlsb", ".ods", ".numbers", ".arrow", ".gz", ".zst", ".bz2", ".xz", ".zip"}
+_NOT_READ = {".xls", ".xlsb", ".ods", ".numbers", ".arrow", ".zst", ".zip", ".pdf", ".docx"}
+_OPENERS: dict[str, Callable[[Path], Any]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
+_TEXT = ("", ".jsonl", ".json", ".ndjson", ".csv", ".tsv")
 
 
 def read_rows(source: Path, wanted: Collection[str] = ()) -> Generator[Row, None, None]:
@@ -23,14 +33,20 @@ def read_rows(source: Path, wanted: Collection[str] = ()) -> Generator[Row, None
         with open(sys.stdin.fileno(), "rb", closefd=False) as file:
             yield from read_json(name_of(source), file)
         return
-    position, several = 0, is_pattern(source)
-    for name, path in shards(source):
-        for row in _read_file(path, wanted):
+    position, several, found = 0, is_pattern(source), shards(source)
+    for name, _ in found:  # before any download
+        _check_readable(name)
+    for name, fetch in found:
+        for row in _read_file(fetch(), wanted):
             position += 1
             if several:
                 broken = row.broken and f"in {name}, {row.broken}"
-                row = Row(position, row.source, broken, row.former_source)
+                row = replace(row, position=position, broken=broken)
             yield row
+
+
+def is_parquet(path: Path) -> bool:
+    return path.suffix.lower() == ".parquet"
 
 
 def writer_for(target: Path) -> Writer | None:
@@ -49,11 +65,22 @@ def writer_for(target: Path) -> Writer | None:
     return None
 
 
+def _check_readable(name: str) -> None:
+    suffix = (path := Path(name)).suffix.lower()
+    if suffix in _OPENERS and (packed := Path(path.stem).suffix.lower()) not in _TEXT:
+        suffix, is_read = packed + suffix, False
+    else:
+        kind = "" if suffix in _TEXT else mimetypes.guess_type(name)[0] or ""
+        is_read = suffix not in _NOT_READ and not kind.startswith(("image/", "audio/", "video/"))
+    if not is_read:
+        raise data_error(
+            f"{name}: {suffix} is not read; use JSONL, JSON, CSV, TSV, xlsx or Parquet"
+        )
+
+
 def _read_file(path: Path, wanted: Collection[str]) -> Iterator[Row]:
     suffix = path.suffix.lower()
-    if suffix in (".csv", ".tsv"):
-        yield from read_delimited(path, wanted)
-    elif suffix in (".xlsx", ".xlsm"):
+    if suffix in (".xlsx", ".xlsm"):
         from slotwise.data.xlsx import read_xlsx
 
         yield from read_xlsx(path, wanted)
@@ -61,10 +88,20 @@ def _read_file(path: Path, wanted: Collection[str]) -> Iterator[Row]:
         from slotwise.data.parquet import read_parquet
 
         yield from read_parquet(path)
-    elif suffix in _NOT_READ:
-        raise data_error(
-            f"{path}: {suffix} is not read; use JSONL, JSON, CSV, TSV, xlsx or Parquet"
-        )
+    elif unpack := _OPENERS.get(suffix):
+        with unpack(path) as file:
+            try:
+                yield from _read_text(str(path), Path(path.stem).suffix.lower(), file, wanted)
+            except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
+                raise data_error(f"{path} is damaged, or is no {suffix} file: {error}") from None
     else:
         with path.open("rb") as file:
-            yield from read_json(str(path), file)
+            yield from _read_text(str(path), suffix, file, wanted)
+
+
+def _read_text(
+    name: str, suffix: str, file: io.BufferedReader, wanted: Collection[str]
+) -> Iterator[Row]:
+    if suffix in (".csv", ".tsv"):
+        return read_delimited(name, file, wanted, prefers_tabs=suffix == ".tsv")
+    return read_json(name, file)

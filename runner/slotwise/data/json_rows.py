@@ -4,7 +4,7 @@ import codecs
 import io
 import re
 from collections.abc import Iterator
-from contextlib import suppress
+from functools import partial
 from typing import IO
 
 import msgspec
@@ -15,7 +15,9 @@ _CHUNK_CHARS = 1 << 16
 _SHAPE = "JSONL has one JSON object on each line"
 _STRING = r'"(?:[^"\\]++|\\.)*+"'
 _MARKS = re.compile(_STRING + r'|["\[\]{},]', re.DOTALL)
-_NON_FINITE = re.compile(f"({_STRING})|-?(?:NaN|Infinity)")
+_NON_FINITE = re.compile(f"({_STRING})|-?NaN|(Infinity)")
+# Too large for a double, so that it reads as infinity and is still JSON.
+INFINITY = "1e999"
 # Any sound escape, or else half of a surrogate pair.
 _HALF_PAIR = re.compile(
     r"(\\u[dD][89abAB]..\\u[dD][c-fC-F]..)|\\u[dD][89a-fA-F][0-9a-fA-F]{2}|(\\.)"
@@ -23,7 +25,7 @@ _HALF_PAIR = re.compile(
 
 
 def read_json(name: str, file: io.BufferedReader) -> Iterator[Row]:
-    array = file.peek().removeprefix(codecs.BOM_UTF8).lstrip().startswith(b"[")
+    array = file.peek(_CHUNK_CHARS).removeprefix(codecs.BOM_UTF8).lstrip().startswith(b"[")
     # Bad bytes are carried as far as their row, which then fails alone.
     with io.TextIOWrapper(file, encoding="utf-8-sig", errors="surrogateescape") as text:
         for position, (line, item) in enumerate((_items if array else _lines)(name, text), 1):
@@ -33,8 +35,12 @@ def read_json(name: str, file: io.BufferedReader) -> Iterator[Row]:
 def json_row(position: int, where: str, text: str, one_line: bool = True) -> Row:
     try:
         if len(text) < MAX_ROW_CHARS:
-            source = _checked(text)
-            return Row(position, source if one_line else msgspec.json.format(source, indent=-1))
+            source, columns = _checked(text)
+            if not one_line:
+                return Row(position, msgspec.json.format(source, indent=-1))
+            row = Row(position, source)
+            row.columns = columns
+            return row
         cause = f"is over {MAX_ROW_CHARS:,} characters long"
     except (UnicodeError, msgspec.DecodeError, RecursionError) as error:
         if isinstance(error, UnicodeError) or "\0" in text:
@@ -47,16 +53,28 @@ def json_row(position: int, where: str, text: str, one_line: bool = True) -> Row
     return Row(position, text.encode(errors="surrogateescape"), f"{where} {cause}")
 
 
-def _checked(text: str) -> bytes:
-    with suppress(msgspec.DecodeError):
-        decode_columns(source := text.encode())
-        return source
-    # Python and duckdb write NaN and Infinity, which JSON lacks.
-    text = _NON_FINITE.sub(lambda match: match[1] or "null", text)
+def non_finite_columns(text: str) -> list[str]:
+    """Those of a sound row that have NaN or Infinity in them."""
+    if "NaN" not in text and "Infinity" not in text:
+        return []
+    zeros, ones = (decode_columns(_NON_FINITE.sub(partial(_kept_or, n), text)) for n in "01")
+    return [name for name in zeros if zeros[name] != ones[name]]
+
+
+def _kept_or(number: str, match: re.Match[str]) -> str:
+    return match[1] or number
+
+
+def _checked(text: str) -> tuple[bytes, dict[str, msgspec.Raw]]:
+    try:
+        return (source := text.encode()), decode_columns(source)
+    except msgspec.DecodeError:
+        pass
+    # Python and duckdb write these, which JSON lacks. NaN is pandas's missing value.
+    text = _NON_FINITE.sub(lambda match: match[1] or (INFINITY if match[2] else "null"), text)
     # Text that was cut inside an emoji. The half that is left is no character.
     source = _HALF_PAIR.sub(lambda match: match[1] or match[2] or "\ufffd", text).encode()
-    decode_columns(source)
-    return source
+    return source, decode_columns(source)
 
 
 def _lines(name: str, file: IO[str]) -> Iterator[tuple[int, str]]:

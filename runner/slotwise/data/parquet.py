@@ -1,54 +1,67 @@
-"""Reads and writes Parquet through duckdb."""
+"""Reads Parquet as JSON rows, and writes JSON lines as Parquet, through duckdb."""
 
-import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import duckdb
 import msgspec
-from msgspec import Raw
 
-from slotwise.data.json_rows import json_row
-from slotwise.data.rows import Row, data_error, decode_columns
-from slotwise.data.shapes import TEXT, Shape, Shapes
+from slotwise.data.rows import Row, data_error
+from slotwise.data.shapes import Shape, Shapes
 from slotwise.data.sql import (
     Database,
     connect,
     first_line,
     identifier,
-    json_texts,
     literal,
     pattern,
+    sql_names,
     typed_rows,
 )
+from slotwise.data.sql_rows import decimal_types, json_rows
 
-_DECIMAL = re.compile(r'("[^"]*")|DECIMAL\(\d+, ?\d+\)')  # but not in a field's name
-_GROUP_BYTES = 16 << 20  # duckdb holds a row group in memory
-_decode_items = msgspec.json.Decoder(list[Raw]).decode
-_NULL = Raw(b"null")
-# Takes a value as JSON, and leaves all but its blobs as they are, digit for digit.
-_Decoder = Callable[[Raw], object]
+if TYPE_CHECKING:
+    from slotwise.data.typed import KeptColumns
+
+CODEC = "zstd"  # of an output. Scratch files have none.
+_GROUP_BYTES = 16 << 20  # a writer holds a row group in memory
 
 
-def read_parquet(path: Path) -> Iterator[Row]:
-    file = parquet_table([path])
+def read_parquet(path: Path, only: Collection[str] | None = None) -> Iterator[Row]:
+    """With `only`, rows have no other columns."""
+    from slotwise.data.arrow_types import beyond_json
+    from slotwise.data.typed import open_parquet
+
+    with open_parquet(path) as file:
+        schema = file.schema_arrow
+    chosen = {at: field for at, field in enumerate(schema) if only is None or field.name in only}
+    unheld = {each.name: what for each in chosen.values() if (what := beyond_json(each.type))}
     try:
         with connect() as database:
-            described = database.execute(f"DESCRIBE FROM {file}").fetchall()
-            columns = ", ".join(_exact(name, kind) for name, kind, *_ in described)
-            as_text = _object_decoder(
-                {name: database.sqltype(kind) for name, kind, *_ in described if "BLOB" in kind}
-            )
-            texts = json_texts(database, f"SELECT {columns} FROM {file}")
-            for position, text in enumerate(texts, 1):
-                row = json_row(position, "it", text)
-                if as_text and not row.broken:
-                    source = msgspec.json.encode(as_text(Raw(row.source)))
-                    row = Row(position, source, former_source=row.source)
+            table = parquet_table([path])
+            # duckdb renames columns that it cannot tell apart.
+            in_sql = database.sql(f"FROM {table}").columns
+            names = {in_sql[at]: field.name for at, field in chosen.items()}
+            if not names:
+                yield from (Row(at + 1, b"{}") for at in range(len(database.sql(f"FROM {table}"))))
+                return
+            query = f"SELECT {', '.join(map(identifier, names))} FROM {table}"
+            is_renamed = list(names) != list(names.values())
+            for row in json_rows(database, query, decimal_types(database, query)):
+                row = _renamed(row, names) if is_renamed and not row.broken else row
+                if unheld:
+                    row.unheld = {**(row.unheld or {}), **unheld}
                 yield row
     except duckdb.Error as error:
         raise data_error(f"{path} cannot be read as Parquet: {first_line(error)}") from None
+
+
+def _renamed(row: Row, names: Mapping[str, str]) -> Row:
+    source = msgspec.json.encode({names[name]: raw for name, raw in row.columns.items()})
+    unheld = {names[name]: what for name, what in (row.unheld or {}).items()}
+    return replace(row, source=source, former_source=row.source, unheld=unheld)
 
 
 def parquet_table(paths: Iterable[Path]) -> str:
@@ -56,65 +69,55 @@ def parquet_table(paths: Iterable[Path]) -> str:
     return f"read_parquet([{files}], hive_partitioning = false, union_by_name = true)"
 
 
-def _exact(name: str, kind: str) -> str:
-    """Decimals become text, since every reader of JSON rounds a number to a double."""
-    column, exact = identifier(name), _DECIMAL.sub(lambda match: match[1] or "VARCHAR", kind)
-    return column if exact == kind else f"CAST({column} AS {exact}) AS {column}"
-
-
-def _blob_decoder(kind: Any) -> _Decoder | None:
-    """For values of this duckdb type, if it has blobs: Spark and Impala store text as BINARY."""
-    if kind.id == "blob":
-        return _text_of_blob
-    if kind.id == "struct":
-        return _object_decoder(dict(kind.children))
-    if kind.id == "list" and (item := _blob_decoder(kind.child)):
-        return lambda raw: [_unless_null(item, each) for each in _decode_items(raw)]
-    if kind.id == "map" and (value := _blob_decoder(kind.value)):
-        return lambda raw: {k: _unless_null(value, v) for k, v in decode_columns(raw).items()}
-    return None
-
-
-def _object_decoder(kinds: dict[str, Any]) -> _Decoder | None:
-    fields = {name: decode for name, kind in kinds.items() if (decode := _blob_decoder(kind))}
-
-    def decoded(raw: Raw) -> object:
-        values = decode_columns(raw)
-        return values | {name: _unless_null(each, values[name]) for name, each in fields.items()}
-
-    return decoded if fields else None
-
-
-def _unless_null(decode: _Decoder, raw: Raw) -> object:
-    return None if raw == _NULL else decode(raw)
-
-
-def _text_of_blob(raw: Raw) -> object:
-    """duckdb writes a byte as `\\xC3`. A blob that is not UTF-8 stays so."""
-    escaped = msgspec.json.decode(raw, type=str).encode()
-    try:
-        return escaped.decode("unicode_escape").encode("latin-1").decode()
-    except UnicodeError:
-        return raw
-
-
-def write_parquet(lines: Path, target: Path, types: Mapping[str, Shape] = {}) -> None:
-    shapes = Shapes(types)
+def write_parquet(
+    lines: Path,
+    target: Path,
+    types: Mapping[str, Shape] = {},
+    kept: "KeptColumns | None" = None,
+    exact: bool = True,
+) -> None:
+    """The `kept` columns are taken from where they came from, and not from the lines."""
+    taken = kept.names if kept else {}
+    shapes = Shapes({**types, **dict.fromkeys(taken)})
     with lines.open("rb") as file:
         for line in file:
             shapes.add(line)
-    rows = typed_rows(lines, shapes, TEXT)
+    found = shapes.types(exact)
+    made = {name: shape for name, shape in found.items() if name not in taken}
+    names = sql_names(made)
+    query = typed_rows(lines, made, names, shapes.longest_bytes) if made else None
     try:
         with connect() as database:
-            copy_to_parquet(database, rows, target, shapes.size_bytes / shapes.rows)
+            row_bytes = shapes.size_bytes / shapes.rows
+            columns = {name: names.get(name) for name in found}
+            store(database, query, columns, target, row_bytes, kept, CODEC)
     except duckdb.Error as error:
         raise OSError(first_line(error)) from None
 
 
-def copy_to_parquet(database: Database, query: str, target: Path, row_bytes: float) -> None:
-    database.execute(f"""
-        COPY ({query}) TO {literal(str(target))} (
-            FORMAT parquet, COMPRESSION zstd, USE_TMP_FILE false,
-            ROW_GROUP_SIZE {max(2048, int(_GROUP_BYTES / row_bytes))}
-        )
-    """)
+def store(
+    database: Database,
+    query: str | None,
+    columns: Mapping[str, str | None],
+    target: Path,
+    row_bytes: float,
+    kept: "KeptColumns | None",
+    codec: str = "none",
+) -> None:
+    """`columns` are those of the file, each with its name in the query unless it is kept."""
+    is_whole = not kept and list(columns) == list(columns.values())
+    made = target if is_whole else target.with_name(f"{target.name}.made")
+    if query:
+        compression = codec if is_whole and codec != "none" else "uncompressed"
+        listed = ", ".join(identifier(name) for name in columns.values() if name)
+        database.execute(f"""
+            COPY (SELECT {listed} FROM ({query})) TO {literal(str(made))} (
+                FORMAT parquet, COMPRESSION {compression},
+                USE_TMP_FILE false, ROW_GROUP_SIZE {max(16, int(_GROUP_BYTES / row_bytes))}
+            )
+        """)
+    if not is_whole:
+        from slotwise.data.typed import write_joined
+
+        write_joined(target, columns, made if query else None, kept, codec)
+        made.unlink(missing_ok=True)

@@ -1,6 +1,6 @@
 """One row of input, whatever kind of file it came from."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from hashlib import blake2b
@@ -12,17 +12,26 @@ from slotwise_protocol.errors import ErrorCode, SlotwiseError
 
 MAX_ROW_CHARS = 32 << 20
 _HASH_BYTES = 16
+# What JSON cannot hold.
+BINARY, NOT_FINITE = "binary data", "NaN or infinity"
 
 # A line of a job's output, after the position of the row that it comes from.
 Line = tuple[int, bytes]
 
 decode_columns = msgspec.json.Decoder(dict[str, Raw]).decode
+decode_value = msgspec.json.Decoder(float_hook=float).decode  # the hook lets 1e400 through
 _decode = msgspec.json.Decoder(float_hook=lambda text: text.removesuffix(".0")).decode
 
 
 def data_error(message: str) -> SlotwiseError:
     """Refuses a whole file or query."""
     return SlotwiseError(ErrorCode.INVALID_REQUEST, message)
+
+
+def cannot_hold(name: str, what: str, is_typed: bool) -> SlotwiseError:
+    """Refuses a column that the output would change. `is_typed`: Parquet may keep it."""
+    way_out = "try Parquet, or leave the column out" if is_typed else "leave the column out"
+    return data_error(f"column {name!r} has {what}, which the output cannot hold: {way_out}")
 
 
 def json_line(value: object) -> bytes:
@@ -54,6 +63,11 @@ class Row:
     broken: str | None = None
     # How 0.1.0 read the row, if that differs. Its journals hold digests of that.
     former_source: bytes | None = None
+    # By column, what it holds that its JSON only stands in for, such as "binary data".
+    unheld: Mapping[str, str] | None = None
+    # The lines of a table that were passed over since the row before, each in words.
+    skipped: Sequence[str] = ()
+    was_skipped: bool = False  # by the readers of earlier releases
 
     @cached_property
     def columns(self) -> dict[str, Raw]:

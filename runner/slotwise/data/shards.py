@@ -3,9 +3,12 @@
 import glob
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from fnmatch import fnmatchcase
+from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 from urllib.parse import unquote
 
 from slotwise.data.rows import data_error
@@ -36,11 +39,15 @@ def is_pattern(source: Path) -> bool:
     return bool(_WILDCARD.search(str(source))) and not source.exists()
 
 
-def shards(source: Path) -> Iterator[tuple[str, Path]]:
-    """Each file's name, and where it is on this machine. A download waits for its turn."""
+class Shard(NamedTuple):
+    name: str
+    fetch: Callable[[], Path]  # where it is on this machine, once it is downloaded
+
+
+def shards(source: Path) -> list[Shard]:
     if _is_on_hub(source):
         return _hub_shards(source)
-    return ((str(path), path) for path in local_files(source))
+    return [Shard(str(path), partial(Path, path)) for path in local_files(source)]
 
 
 def local_files(source: Path) -> list[Path]:
@@ -80,9 +87,8 @@ def _matches(pattern: Sequence[str], parts: Sequence[str]) -> bool:
     return same and _matches(pattern[1:], parts[1:])
 
 
-def _hub_shards(source: Path) -> Iterator[tuple[str, Path]]:
+def _hub_shards(source: Path) -> list[Shard]:
     from huggingface_hub import HfApi
-    from huggingface_hub.errors import RemoteEntryNotFoundError
 
     from slotwise.hub_errors import LISTING_TIMEOUT_S, translating_errors
 
@@ -90,6 +96,8 @@ def _hub_shards(source: Path) -> Iterator[tuple[str, Path]]:
         raise data_error(f"{name_of(source)}: the form is hf://datasets/ORG/NAME[@REVISION]/FILE")
     _, _, org, name, *pattern = source.parts
     name, _, revision = name.partition("@")
+    if revision == "refs" and pattern[:1] in (["convert"], ["pr"]):  # these have slashes
+        revision, pattern = "/".join([revision, *pattern[:2]]), pattern[2:]
     repo, revision, files = f"{org}/{name}", unquote(revision) or "main", ["/".join(pattern)]
     if not pattern or is_pattern(source):
         with translating_errors(f"datasets/{repo}"):
@@ -101,12 +109,15 @@ def _hub_shards(source: Path) -> Iterator[tuple[str, Path]]:
             data = [file for file in listed if not file.startswith((".", "README"))]
             some = ", ".join(data[:_SHOWN_FILES]) + ", ..." * (len(data) > _SHOWN_FILES)
             raise data_error(f"no file matches {name_of(source)}; {repo} has {some or 'no data'}")
-    for file in files:
-        with translating_errors(f"datasets/{repo}"):
-            try:
-                path = HfApi().hf_hub_download(repo, file, repo_type="dataset", revision=revision)
-            except RemoteEntryNotFoundError:
-                path = None
-        if path is None:
-            raise data_error(f"{repo} has no file {file}; a folder's files are {file}/*")
-        yield file, Path(path)
+    return [Shard(file, partial(_download, repo, revision, file)) for file in files]
+
+
+def _download(repo: str, revision: str, file: str) -> Path:
+    from huggingface_hub import HfApi
+    from huggingface_hub.errors import RemoteEntryNotFoundError
+
+    from slotwise.hub_errors import translating_errors
+
+    with translating_errors(f"datasets/{repo}"), suppress(RemoteEntryNotFoundError):
+        return Path(HfApi().hf_hub_download(repo, file, repo_type="dataset", revision=revision))
+    raise data_error(f"{repo} has no file {file}; a folder's files are {file}/*")

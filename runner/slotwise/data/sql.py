@@ -1,7 +1,7 @@
-"""What Parquet files and `select` share of duckdb: a connection, and rows to and from JSON."""
+"""What Parquet files and `select` share of duckdb: a connection, and pieces of SQL."""
 
 import glob
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -9,10 +9,11 @@ from typing import Any
 import duckdb
 import msgspec
 
-from slotwise.data.shapes import Shape, Shapes
+from slotwise.data.shapes import Shape
 
 Database = duckdb.DuckDBPyConnection
 
+_PIECE_BYTES = 16 << 20
 _CONFIG: dict[str, Any] = {
     "autoinstall_known_extensions": False,
     "autoload_known_extensions": False,
@@ -37,10 +38,10 @@ def connect() -> Iterator[Database]:
             raise
 
 
-def typed_rows(lines: Path, shapes: Shapes, mixed: str) -> str:
-    """A query that reads a file of JSON lines, whose shapes these are."""
-    types = shapes.settled(mixed)
-    names = dict(zip(types, _distinct(types), strict=True))
+def typed_rows(
+    lines: Path, types: Mapping[str, Shape], names: Mapping[str, str], longest_bytes: int
+) -> str:
+    """A query that reads these columns of a file of JSON lines. `names` are theirs in SQL."""
     # One parse gives all columns but those whose names duckdb cannot tell apart.
     plain = {name: shape for name, shape in types.items() if names[name] == name}
 
@@ -53,22 +54,49 @@ def typed_rows(lines: Path, shapes: Shapes, mixed: str) -> str:
         pointer = "/" + name.replace("~", "~0").replace("/", "~1")
         return transform(f"json -> {literal(pointer)}", types[name])
 
+    files = ", ".join(map(pattern, _pieces(lines, longest_bytes)))
     return f"""
-        SELECT {", ".join(f"{column(name)} AS {identifier(new)}" for name, new in names.items())}
+        SELECT {", ".join(f"{column(name)} AS {identifier(names[name])}" for name in types)}
         FROM (
             SELECT json, {transform("json", plain) if plain else "NULL"} AS cells
             FROM read_ndjson_objects(
-                {pattern(lines)}, hive_partitioning = false,
-                maximum_object_size = {max(2 * shapes.longest_bytes, 4 << 20)}
+                [{files}], hive_partitioning = false,
+                maximum_object_size = {max(2 * longest_bytes, 4 << 20)}
             )
         )
     """
 
 
-def json_texts(database: Database, query: str) -> Iterator[str]:
-    cursor = database.execute(f'SELECT to_json("whole row") FROM ({query}) "whole row"')
-    while rows := cursor.fetchmany(256):
-        yield from (text for (text,) in rows)
+def _pieces(lines: Path, longest_bytes: int) -> Iterator[Path]:
+    """duckdb reads 2,048 lines at once, however long they are, unless their file ends first."""
+    if min(2048 * longest_bytes, lines.stat().st_size) <= 4 * _PIECE_BYTES:
+        yield lines
+        return
+    with lines.open("rb") as file:
+        for at, piece in enumerate(iter(lambda: file.readlines(_PIECE_BYTES), [])):
+            with (path := Path(f"{lines}.{at}")).open("wb") as copy:
+                copy.writelines(piece)
+            yield path
+
+
+def side_by_side(queries: Iterable[str]) -> str:
+    """The columns of queries whose rows are in the same order."""
+    return "FROM " + " POSITIONAL JOIN ".join(f"({query})" for query in queries)
+
+
+def only_value(database: Database, sql: str) -> Any:
+    return database.execute(sql).fetchall()[0][0]
+
+
+def parts_of(kind: Any, name: str = "") -> Iterator[tuple[str, Any]]:
+    """A duckdb type and all the types in it, each with the name of its field."""
+    yield name, kind
+    if kind.id in ("list", "array", "map"):
+        for _, child in kind.children[: 2 if kind.id == "map" else 1]:
+            yield from parts_of(child, name)
+    elif kind.id == "struct":
+        for field, child in kind.children:
+            yield from parts_of(child, field)
 
 
 def pattern(path: Path) -> str:
@@ -88,11 +116,12 @@ def first_line(error: Exception) -> str:
     return str(error).partition("\n")[0]
 
 
-def _distinct(given: Iterable[str]) -> list[str]:
-    """duckdb ignores case. Only the input's names can still clash: see `own_columns`."""
-    names: dict[str, str] = {}
-    for name in reversed(list(given)):
+def sql_names(given: Iterable[str]) -> dict[str, str]:
+    """The name of each column in duckdb, which ignores case and has no empty name."""
+    names: dict[str, tuple[str, str]] = {}
+    for own in reversed(list(given)):
+        name = own
         while not name or name.lower() in names:
             name = f"input_{name}"
-        names[name.lower()] = name
-    return list(reversed(names.values()))
+        names[name.lower()] = own, name
+    return dict(reversed(names.values()))

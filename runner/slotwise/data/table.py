@@ -1,15 +1,17 @@
 """From the cells of a CSV file or a sheet to rows. Every value stays text, so 007 stays 007."""
 
+import re
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator, Sequence
-from itertools import zip_longest
-from typing import NamedTuple
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from itertools import islice, takewhile, zip_longest
+from typing import Literal, NamedTuple
 
 import msgspec
 
-from slotwise.data.rows import Row, data_error, excerpt
+from slotwise.data.rows import Row, counted, data_error, excerpt
 
-SAMPLE_RECORDS = 100
+_SAMPLE_RECORDS = 100
+_NUMBER = re.compile(r"[+-]?[0-9]+([.,][0-9]+)?")
 
 
 class TableRecord(NamedTuple):
@@ -25,6 +27,10 @@ class TableRecord(NamedTuple):
     def names(self) -> list[str]:
         return [cell.lstrip("\ufeff").strip() for cell in self.cells]
 
+    @property
+    def shown(self) -> str:
+        return f"{self.where} ({excerpt('|'.join(self.names))})"
+
     def wanted_in(self, wanted: Collection[str]) -> int:
         """A name counts for less in another letter case."""
         names = set(self.names)
@@ -32,34 +38,109 @@ class TableRecord(NamedTuple):
         return sum((name in names) + (name.casefold() in folded) for name in wanted)
 
 
+class SkippedLines:
+    """For a summary."""
+
+    count, first = 0, ""
+
+    def add(self, lines: Sequence[str]) -> None:
+        self.count, self.first = self.count + len(lines), self.first or lines[0]
+
+    def __str__(self) -> str:
+        what = "titles, repeated headers or empty cells"
+        return f"Skipped as {what}: {counted(self.count, 'line')}, the first being {self.first}."
+
+
+def sample_of(records: Iterable[TableRecord]) -> list[TableRecord]:
+    """The first that are not blank."""
+    return list(islice((record for record in records if record.filled), _SAMPLE_RECORDS))
+
+
 def find_header(sample: Sequence[TableRecord], wanted: Collection[str]) -> int:
-    """What stands above it is a title. With no wanted name to go by, it is the first full row."""
-    half = max(record.filled for record in sample) / 2
-    ranks = [(record.wanted_in(wanted), record.filled > half) for record in sample]
+    """With no wanted name to go by, it is the first row that is about as full as the others."""
+    ((width, _),) = Counter(len(record.cells) for record in reversed(sample)).most_common(1)
+    half = max(record.filled for record in sample if len(record.cells) == width) / 2
+
+    def is_full(record: TableRecord) -> bool:
+        lacks_only_first = not record.names[0] and record.filled == width - 1  # pandas's index
+        return record.filled > half or lacks_only_first
+
+    ranks = [(record.wanted_in(wanted), is_full(record)) for record in sample]
     return ranks.index(max(ranks))
 
 
 def table_rows(
     name: str,
-    sample: Sequence[TableRecord],
-    rest: Iterable[TableRecord],
+    records: Callable[[], Iterable[TableRecord]],
     wanted: Collection[str],
+    is_own: bool,
     grid: bool = False,
 ) -> Iterator[Row]:
-    """No record is blank. In a `grid`, a cell beyond the header is no sign of a ragged row."""
-    if not sample:
+    """`records` reads from the top. In a `grid`, a cell beyond the header is no sign of a fault.
+
+    In a file that `is_own`, as one written here is, every line under the first is a row.
+    """
+    if not (sample := sample_of(records())):
         return
     at = find_header(sample, wanted)
-    header, body = sample[at], sample[at + 1 :]
+    is_own = is_own and _may_be_header(sample[0], sample)
+    header, body = (sample[0], sample[1:]) if is_own else (sample[at], sample[at + 1 :])
     names = _names(name, header, body, wanted)
-    _check_titles(name, sample[:at], header, body, wanted)
-    position = 0
-    for records in (body, rest):
-        for record in records:
-            if len(names) == 1 or record.names != header.names:  # joined files repeat the header
-                position += 1
-                beyond = [""] * (len(record.cells) - len(names)) if grid else []
-                yield _row(position, record, names + beyond)
+    if not is_own:
+        _check_titles(name, sample[:at], header, body, wanted)
+    held, position, skipped = None, 0, list[str]()
+    for record, verdict in _judged(records(), header, is_own):
+        if verdict == "skipped":
+            skipped.append(record.shown)
+            continue
+        if held:
+            yield held
+        beyond = [""] * (len(record.cells) - len(names)) if grid else []
+        held = _row(position := position + 1, record, names + beyond)
+        held.was_skipped = verdict == "odd row"
+        if skipped:
+            held.skipped, skipped = skipped, []
+    if held:  # it tells of the lines after it too
+        held.skipped = [*held.skipped, *skipped]
+        yield held
+
+
+def _judged(
+    records: Iterable[TableRecord], header: TableRecord, is_own: bool
+) -> Iterator[tuple[TableRecord, Literal["row", "odd row", "skipped"]]]:
+    """Leaves out the header and blank lines. In a lone column, one between rows is an empty row."""
+    records, names, blanks = iter(records), header.names, list[TableRecord]()
+    for record in takewhile(lambda each: each.where != header.where, records):
+        if record.filled:
+            yield record, "odd row" if _is_data(record, header) else "skipped"
+    is_lone = len(names) == 1
+    for record in records:
+        if not record.cells:
+            blanks += [TableRecord(record.where, [""])] * is_lone
+            continue
+        if blanks:
+            yield from ((blank, "odd row") for blank in blanks)
+            blanks = []
+        if any(cells := record.names) or record.filled:
+            if is_lone or cells != names:  # joined files repeat the header
+                yield record, "row"
+                continue
+        elif is_lone and len(cells) == 1:
+            yield record, "odd row"
+            continue
+        yield record, "odd row" if is_own else "skipped"
+
+
+def _may_be_header(first: TableRecord, sample: Sequence[TableRecord]) -> bool:
+    """Other programs quote every cell too, and may put a title on top."""
+    return all(len(each.cells) == len(first.cells) for each in sample) and all(first.cells[1:])
+
+
+def _is_data(record: TableRecord, header: TableRecord) -> bool:
+    """Of a line above the header. A title has one cell, or is a sentence or a labelled note."""
+    has_its_cells = len(record.cells) == len(header.cells) and not record.broken
+    is_note = record.names[0].endswith(":") or (_spaced(record) and not _spaced(header))
+    return has_its_cells and record.filled > 1 and not is_note
 
 
 def _check_titles(
@@ -72,19 +153,23 @@ def _check_titles(
     """Refuses to skip what may be the real header, and the rows under it."""
     one_column = all(record.filled == 1 for record in (header, *body))
     folded = {each.casefold() for each in wanted}
+    is_guess = not header.wanted_in(wanted)
+    is_like_data = _spaced(header) or any(map(_NUMBER.fullmatch, header.names))
     for title in titles:
         names_one = any(each.casefold() in folded for each in title.names)
-        if title.filled > 1:
+        if is_guess and (_is_data(title, header) or (is_like_data and header.filled > 1)):
+            doubt = True
+        elif title.filled > 1:
             prose = _spaced(title) and not _spaced(header)  # as in: Questions, May 2024
             doubt = names_one or (title.filled >= header.filled and not prose)
         else:
             doubt = one_column and (names_one or len(titles) > 1)
         if doubt:
             raise data_error(
-                f"{name}: the header is ambiguous. {header.where.capitalize()} names the wanted "
-                f"columns ({excerpt('|'.join(header.names))}), but {title.where} could be the "
-                f"header too ({excerpt('|'.join(title.names))}). If it is, use its names; "
-                "if not, delete what stands above the header"
+                f"{name}: the header is ambiguous. It seems to be {header.shown}, but "
+                f"{title.where} could be the header too ({excerpt('|'.join(title.names))}). If it "
+                "is, use its names, and give every column one; if not, delete what stands above "
+                "the header"
             )
 
 

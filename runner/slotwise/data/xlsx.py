@@ -5,7 +5,6 @@ import warnings
 from collections.abc import Collection, Iterator, Mapping
 from datetime import date, datetime, time
 from functools import partial
-from itertools import islice
 from pathlib import Path
 from typing import Any
 from zipfile import BadZipFile
@@ -18,14 +17,14 @@ from openpyxl.worksheet._writer import ALL_TEMP_FILES, WorksheetWriter
 from slotwise.data.cells import cell_rows, unescaped
 from slotwise.data.rows import Row, data_error
 from slotwise.data.shapes import Shape
-from slotwise.data.table import SAMPLE_RECORDS, TableRecord, table_rows
+from slotwise.data.table import TableRecord, sample_of, table_rows
 
 # Excel's limits. It counts characters in UTF-16, where an emoji is two.
 MAX_ROWS, _MAX_COLUMNS, _MAX_CELL_CHARS, _MAX_DIGITS = 1_048_575, 16_384, 32_767, 15
 # What XML cannot hold is spelled as in _x001B_, and so is the _ of text that looks like that.
 _UNWRITABLE = re.compile(r"[\x00-\x08\x0b-\x1f\ufffe\uffff]|_(?=x[0-9a-fA-F]{4})")
-_SPELLED = re.compile(r"_x(00[01][0-9A-F]|FFF[EF]|005F)_")
-_SPELLED_CR = re.compile(r"(?<!_x005F)_x000[dD]_\n?")
+_SPELLED = re.compile(r"_x(00[01][0-9A-F]|000d|FFF[EF]|005F)_")
+_CREATOR = "slotwise"
 
 
 def read_xlsx(path: Path, wanted: Collection[str]) -> Iterator[Row]:
@@ -37,9 +36,9 @@ def read_xlsx(path: Path, wanted: Collection[str]) -> Iterator[Row]:
             formulas = openpyxl.load_workbook(file, read_only=True)
             sheet, sample = _choose(path, book, formulas, wanted)
             width = max((len(record.cells) for record in sample), default=0)
-            records = _records(sheet, formulas, width)
-            first = list(islice(records, SAMPLE_RECORDS))
-            rows = table_rows(str(path), first, records, wanted, grid=True)
+            is_own = book.properties.creator == _CREATOR
+            records = partial(_records, sheet, formulas, width, is_own)
+            rows = table_rows(str(path), records, wanted, is_own, grid=True)
             yield from unescaped(rows, b"_x", partial(_SPELLED.sub, lambda at: chr(int(at[1], 16))))
         except (BadZipFile, KeyError, ValueError, SyntaxError) as error:
             raise data_error(f"{path} is damaged, encrypted or no xlsx workbook: {error}") from None
@@ -49,7 +48,7 @@ def _choose(
     path: Path, book: Any, formulas: Any, wanted: Collection[str]
 ) -> tuple[Any, list[TableRecord]]:
     visible = [sheet for sheet in book.worksheets if sheet.sheet_state == "visible"]
-    samples = {sheet: list(islice(_records(sheet, formulas), SAMPLE_RECORDS)) for sheet in visible}
+    samples = {sheet: sample_of(_records(sheet, formulas)) for sheet in visible}
     ranks = {
         sheet: max(record.wanted_in(wanted) for record in sample)
         for sheet, sample in samples.items()
@@ -66,12 +65,14 @@ def _choose(
     return best[0], samples[best[0]]
 
 
-def _records(sheet: Any, formulas: Any, width: int = 0) -> Iterator[TableRecord]:
+def _records(
+    sheet: Any, formulas: Any, width: int = 0, is_own: bool = False
+) -> Iterator[TableRecord]:
     twin = formulas[sheet.title]
     for each in (sheet, twin):
         each.reset_dimensions()  # many programs state them wrongly
     for number, (cells, sources) in enumerate(zip(sheet.rows, twin.rows, strict=True), 1):
-        texts = [_text(cell) for cell in cells] + [""] * (width - len(cells))
+        texts = [_text(cell, is_own) for cell in cells] + [""] * (width - len(cells))
         broken = None
         for at, (cell, source) in enumerate(zip(cells, sources, strict=True)):
             # A formula whose saved value is empty text has the type "str".
@@ -81,12 +82,11 @@ def _records(sheet: Any, formulas: Any, width: int = 0) -> Iterator[TableRecord]
                     f"has a formula with no saved value in {source.coordinate}: "
                     "open the workbook in Excel or LibreOffice, and save it"
                 )
-        record = TableRecord(f"sheet row {number}", texts, broken)
-        if record.filled:
-            yield record
+        # Spreadsheets leave empty rows behind, and these are like a text file's blank lines.
+        yield TableRecord(f"sheet row {number}", texts if is_own or any(texts) else [], broken)
 
 
-def _text(cell: Any) -> str:
+def _text(cell: Any, is_own: bool) -> str:
     match cell.value:
         case None:
             return ""
@@ -99,17 +99,18 @@ def _text(cell: Any) -> str:
             size = len(whole) + len(decimals) + bool(decimals) + (value < 0)
             return shown.zfill(size) if float(shown) == value else f"{value:.15g}"
         case float(value):
-            return f"{value:.15g}"  # all that a spreadsheet keeps
+            return repr(value) if is_own else f"{value:.15g}"  # all that a spreadsheet shows
         case datetime() as value if value.time() == time():
             return value.date().isoformat()
         case date() | time() as value:
             return value.isoformat()
         case value:
-            return _SPELLED_CR.sub("\n", str(value))
+            return str(value)
 
 
 def write_xlsx(lines: Path, target: Path, types: Mapping[str, Shape] = {}) -> None:
     book = openpyxl.Workbook(write_only=True)
+    book.properties.creator = _CREATOR
     sheet = book.create_sheet("rows")
     sheet.freeze_panes = "A2"
     _stage_beside(sheet, target)
@@ -127,6 +128,8 @@ def write_xlsx(lines: Path, target: Path, types: Mapping[str, Shape] = {}) -> No
                         _check(len(value.encode("utf-16-le")) // 2, _MAX_CELL_CHARS, what)
                     if value.startswith(("=", "+", "-", "@", "#")):
                         values[at] = _text_cell(sheet, value)
+                elif isinstance(value, float) and float(f"{value:.16g}") != value:
+                    values[at] = _number_cell(sheet, value)
             sheet.append(values)
     except BaseException:
         sheet.close()  # or else openpyxl complains when it is collected
@@ -169,4 +172,11 @@ def _text_cell(sheet: Any, text: str) -> Any:
     cell: Any = WriteOnlyCell(sheet, text)
     cell.data_type = "s"
     cell.quotePrefix = True  # it stays text when someone edits it, too
+    return cell
+
+
+def _number_cell(sheet: Any, number: float) -> Any:
+    """openpyxl would write 16 digits of the 17 that a double can need."""
+    cell: Any = WriteOnlyCell(sheet, repr(number))
+    cell.data_type = "n"
     return cell

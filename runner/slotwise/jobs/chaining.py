@@ -1,17 +1,44 @@
 """Rows that are the output of an earlier job."""
 
 from collections.abc import Collection
+from dataclasses import dataclass
+from functools import lru_cache
 
 import msgspec
 from msgspec import Raw
 
-from slotwise.data.rows import Row
+from slotwise.data.rows import Row, as_named_in
 
 FIELDS = ("choice", "reasoning", "tool_calls", "finish_reason", "usage", "error")
 _PASSED_ON = "failed in an earlier job: "
 _REASON = "finish_reason"
 _OUTCOME = [_REASON, "usage", "error"]
 _NOT_WHOLE = {b'"length"': "was cut off", b'"repetition"': "looped"}
+
+
+@dataclass(frozen=True)
+class JobColumns:
+    """Those that a job may write. A row's own column of such a name is renamed to make way."""
+
+    names: tuple[str, ...]
+    in_place: str | None = None  # but this one is replaced
+
+
+@lru_cache(64)
+def split_columns(
+    written: JobColumns, own: tuple[str, ...], found: tuple[str, ...]
+) -> tuple[dict[str, str], list[str]]:
+    """Of a line's columns: the new names of the row's own, and those that the job wrote."""
+    taken = {name.lower() for name in written.names}
+    in_the_way = sorted((name for name in own if name.lower() in taken), key=len, reverse=True)
+    renamed = {}
+    for name in (name for name in found if name not in own and name not in written.names):
+        if old := next((old for old in in_the_way if name.endswith(f"_{old}")), None):
+            renamed[old] = name
+    is_new = {name for name in written.names if name not in own or name in renamed}
+    if chat := written.in_place:
+        is_new.add(as_named_in(own, chat))
+    return renamed, [name for name in found if name in is_new]
 
 
 def earlier_error(row: Row) -> str | None:

@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 from msgspec import Raw
 
-from slotwise.data.rows import Row
+from slotwise.data.rows import Row, decode_value
 from slotwise.jobs.errors import RowError
 from slotwise.request.prompts import ChatMessage, call_as_dict
 from slotwise_protocol.errors import SlotwiseError
@@ -15,7 +15,6 @@ from slotwise_protocol.request import Message
 
 Turn = dict[str, Any]
 
-decode_value = msgspec.json.Decoder(float_hook=float).decode
 _decode_turns = msgspec.json.Decoder(list[Raw] | None).decode
 _OBJECT_ARGUMENTS = re.compile(rb'"arguments"\s*:\s*\{')
 

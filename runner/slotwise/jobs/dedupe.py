@@ -14,7 +14,7 @@ from pathlib import Path
 import msgspec
 
 from slotwise.data.rows import Line, Row, counted, json_line
-from slotwise.jobs.chaining import own_columns
+from slotwise.jobs.chaining import JobColumns, own_columns
 from slotwise.jobs.copies import ComparedText, find_originals
 from slotwise.jobs.embed_task import EmbedTask, RowEmbedding
 from slotwise.jobs.errors import job_error
@@ -25,7 +25,6 @@ from slotwise.jobs.similarity import embed_in_parts, is_readable, unrelated_simi
 from slotwise.jobs.spelling import spelled
 from slotwise.jobs.task import Answerer
 
-DEDUPE_FIELDS = ("duplicate_of", "dedupe_error")
 _RULES = 2  # raised when the same vectors give other verdicts, so that outputs are made anew
 _MULTILINGUAL = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
 
@@ -47,6 +46,7 @@ _decode_record = msgspec.json.Decoder(_Record).decode
 
 class DedupeTask(EmbedTask):
     kind = "dedupe"
+    written = JobColumns(("duplicate_of", "dedupe_error"))
 
     def __init__(
         self,
@@ -154,6 +154,9 @@ class DedupedOutput(ConvertedOutput):
         for line in journal.lines_after(0):
             digest.update(line)
         return digest.hexdigest()
+
+    def _lines(self, journal: Journal) -> Iterator[Line]:
+        return self.lines()
 
     def _write_draft(self, journal: Journal) -> None:
         with self.lines_path.open("wb") as file:

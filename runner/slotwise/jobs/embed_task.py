@@ -11,9 +11,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from slotwise.data.formats import writer_for
-from slotwise.data.rows import Row, json_line
-from slotwise.jobs.chaining import earlier_error, own_columns
-from slotwise.jobs.chats import decode_value, listed, read_turns
+from slotwise.data.rows import Row, decode_value, json_line
+from slotwise.jobs.chaining import JobColumns, earlier_error, own_columns
+from slotwise.jobs.chats import listed, read_turns
 from slotwise.jobs.errors import RowError, job_error
 from slotwise.jobs.hosts import JobModel
 from slotwise.jobs.output import ConvertedOutput, Output, open_output
@@ -48,6 +48,7 @@ class _Settings(msgspec.Struct):
 class EmbedTask:
     kind = "embed"
     seed = None
+    written = JobColumns(("embedding", "truncated_tokens", "error"))
 
     def __init__(self, column: str, truncate: bool = False, window: int | None = None) -> None:
         self._column, self._truncate, self._window = column, truncate, window

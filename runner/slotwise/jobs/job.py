@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, aclosing, closing
 from dataclasses import dataclass, field
+from itertools import takewhile
 from pathlib import Path
 
 import anyio
@@ -15,9 +16,19 @@ from slotwise.jobs.agenda import Agenda
 from slotwise.jobs.errors import job_error
 from slotwise.jobs.journal import Journal, State
 from slotwise.jobs.output import Output, Recorder, check_finished, open_output
+from slotwise.jobs.own_columns import OwnColumns
 from slotwise.jobs.spelling import spelled
 from slotwise.jobs.survey import survey
-from slotwise.jobs.task import CUT_MARK, LOOP_MARK, Answerer, Attempt, Result, Task, TextTask
+from slotwise.jobs.task import (
+    CUT_MARK,
+    LOOP_MARK,
+    Answerer,
+    Attempt,
+    ColumnTask,
+    Result,
+    Task,
+    TextTask,
+)
 
 OpenOutput = Callable[[Path | None, Path], AbstractContextManager[Output]]
 
@@ -85,10 +96,15 @@ class Job:
             self._round = state.round + (state.round_retries != retries)
             self._agenda = stack.enter_context(closing(Agenda()))
             with closing(source.read(task.wanted_columns)) as unread:
-                rows = unread if rows is None else rows
+                rows = migration.as_read_then(state, unread if rows is None else rows)
                 before = self._round if retries else 0
                 found = survey(source.name, rows, task, self._agenda, limit, journal, before)
             output.check_room(found.rows)
+            if isinstance(task, ColumnTask):
+                most = max(found.rows, journal.last_position() if journal else 0)
+                own = OwnColumns(source, task.written, target, output.claim.folder, most)
+                own.check(found.unheld)
+                output.own_columns = own
             self.survey = found
             self.tally = JobCounts(
                 found.rows, found.done, found.failures.copy(), found.cut, found.loops
@@ -144,8 +160,7 @@ class Job:
     def lines(self) -> Iterator[Line]:
         """Of a finished job, whatever the format of its output."""
         assert self._journal
-        rows = zip(range(1, self.tally.total + 1), self._journal.lines_after(0), strict=False)
-        return ((position, line) for position, lines in rows for line in lines.splitlines())
+        return takewhile(lambda line: line[0] <= self.tally.total, self._journal.numbered_lines())
 
     def close(self) -> None:
         self._stack.close()

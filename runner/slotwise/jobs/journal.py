@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 import msgspec
 
+from slotwise.data.rows import Line
 from slotwise.jobs.errors import occupied
 from slotwise.jobs.task import CUT_MARK, LOOP_MARK, Attempt, Result
 
@@ -147,6 +148,10 @@ class Journal:
             if found != wanted:
                 return
             yield lines
+
+    def numbered_lines(self) -> Iterator[Line]:
+        rows = enumerate(self.lines_after(0), 1)
+        return ((position, line) for position, lines in rows for line in lines.splitlines())
 
     def last_position(self) -> int:
         return self._number("SELECT max(position) FROM rows")

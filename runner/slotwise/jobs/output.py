@@ -5,6 +5,7 @@ import re
 import shutil
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from contextlib import asynccontextmanager, closing, contextmanager, suppress
+from functools import partial
 from hashlib import file_digest
 from itertools import islice
 from pathlib import Path
@@ -12,12 +13,13 @@ from pathlib import Path
 import anyio
 
 from slotwise.data.formats import writer_for
-from slotwise.data.rows import counted
+from slotwise.data.rows import Line, counted
 from slotwise.data.shapes import Shape
 from slotwise.data.shards import STDIN, Stamp, local_files, stamp_of, would_match
 from slotwise.jobs.claim import Claim, folder_of
 from slotwise.jobs.errors import job_error, occupied
 from slotwise.jobs.journal import Journal, is_unfinished
+from slotwise.jobs.own_columns import OwnColumns
 from slotwise.jobs.spelling import spelled
 from slotwise.jobs.task import Attempt, Result
 from slotwise_protocol.errors import SlotwiseError
@@ -37,6 +39,7 @@ class Output:
         self.lines_path = self._target = Path(os.path.realpath(path))
         self.journal_path = journal_path_of(path)
         self.claim = Claim(path)
+        self.own_columns: OwnColumns | None = None
         # What is in the file. An input row gives a line for each of its answers.
         self._rows = self._line_count = self._offset = 0
         self._stamp: Stamp | None = None  # of the file, as it was last read or written here
@@ -197,7 +200,8 @@ class ConvertedOutput(Output):
 
     def publish(self, journal: Journal) -> None:
         super().publish(journal)
-        if self.made_from(journal) != (origin := self._origin(journal)):
+        origin = self._origin(journal) + (self.own_columns.origin if self.own_columns else "")
+        if self.made_from(journal) != origin:
             self._write_draft(journal)
             self.replace(journal, self._draft, origin)
         self.lines_path.unlink(missing_ok=True)
@@ -211,11 +215,18 @@ class ConvertedOutput(Output):
         """A digest of all that decides the file."""
         return digest_of(self.lines_path)
 
+    def _lines(self, journal: Journal) -> Iterator[Line]:
+        return journal.numbered_lines()
+
     def _write_draft(self, journal: Journal) -> None:
         if not (write := writer_for(self.path)):
             shutil.copyfile(self.lines_path, self._draft)
             return
         try:
+            if self.own_columns and (kept := self.own_columns.kept(self._lines(journal))):
+                from slotwise.data.parquet import write_parquet
+
+                write = partial(write_parquet, kept=kept)
             write(self.lines_path, self._draft, self._types)
         except (OSError, SlotwiseError) as error:
             raise OSError(

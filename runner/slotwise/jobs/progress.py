@@ -165,6 +165,8 @@ class JobReport(logging.Handler):
             self._say(f"Rows past {limit} that were finished earlier stay. {overwrite} drops them.")
         else:
             self._say(f"{output.summary()}, {failed}.")
+        if self._job.survey.skipped.count:
+            self._say(str(self._job.survey.skipped))
         for cause, _ in tally.failures.most_common():
             self._say(f"  {cause}: {_way_out(cause, self._job.task.kind)}.")
         if tally.cut:

@@ -8,12 +8,11 @@ from typing import Any, cast
 
 import msgspec
 
-from slotwise.data.rows import Row
+from slotwise.data.rows import Row, decode_value
 from slotwise.jobs.chaining import earlier_cut, earlier_error
 from slotwise.jobs.chats import (
     Turn,
     as_turn,
-    decode_value,
     listed,
     read_turns,
     stored_turns,

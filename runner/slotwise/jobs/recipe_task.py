@@ -9,7 +9,7 @@ import msgspec
 from msgspec.structs import replace
 
 from slotwise.data.rows import Row, as_named_in, decode_columns, excerpt, json_line
-from slotwise.jobs.chaining import FIELDS, own_columns
+from slotwise.jobs.chaining import FIELDS, JobColumns, own_columns
 from slotwise.jobs.chats import answered
 from slotwise.jobs.errors import RowError, job_error
 from slotwise.jobs.prompts import RowPrompt, RowPrompter
@@ -85,6 +85,12 @@ class RecipeTask:
     @property
     def seed(self) -> int | None:
         return self.recipe.options.seed
+
+    @property
+    def written(self) -> JobColumns:
+        recipe = self.recipe
+        names = (*FIELDS, "probabilities", recipe.output_column, *filter(None, [recipe.append_to]))
+        return JobColumns(names, recipe.append_to)
 
     def settings(self) -> str:
         return self.recipe.to_json()
@@ -285,7 +291,9 @@ class RecipeAnswerer:
             # Never null: readers take a column's type from its first rows, and lose a late error.
             "error": _text(row, outcome.error) if outcome.error else "",
         }
-        own: dict[str, Any] = own_columns(row, fields)
+        # A column has one name in all rows, though only some of them offer tools.
+        taken = [*fields, "tool_calls"] if "tools" in row.columns else fields
+        own: dict[str, Any] = own_columns(row, taken)
         if column := self._recipe.append_to:
             # An answer that is not whole adds no turn, so a chat holds only whole exchanges.
             name = as_named_in(row.columns, column)

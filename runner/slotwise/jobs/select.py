@@ -5,41 +5,61 @@ a fixed seed, and is not run again while its output was made from the same input
 """
 
 import sys
+from collections.abc import Callable
 from contextlib import ExitStack, closing, nullcontext
 from functools import partial
 from hashlib import sha256
 from io import StringIO
 from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
 
+from slotwise.data.query import Query
+from slotwise.data.result import QueryResult
 from slotwise.data.rows import Row, counted
 from slotwise.data.source import Source
+from slotwise.data.staging import StagedInput
 from slotwise.jobs.errors import occupied
 from slotwise.jobs.journal import Journal, State
 from slotwise.jobs.output import Output, check_finished, open_output
 from slotwise.jobs.progress import ReadProgress, repeating
-from slotwise.jobs.query import Query, stage
+from slotwise.jobs.spelling import spelled
 from slotwise.jobs.task import Attempt, Result
 
 _KIND = "select"
+_VERSION = 2  # of how a result is written. An output of an earlier one is made again.
 
 
 def select(
-    source: Source, sql: str, target: Path, overwrite: bool = False, progress: bool = True
-) -> None:
-    """Replaces only what an earlier `select` wrote, unless `overwrite` is set."""
-    query, say = Query(sql), partial(print, file=sys.stderr if progress else StringIO())
+    source: Source,
+    sql: str,
+    target: Path,
+    overwrite: bool = False,
+    progress: bool = True,
+    memory: str | None = None,
+    collect: Callable[[QueryResult], Any] | None = None,
+) -> Any:
+    """Replaces only what an earlier `select` wrote, unless `overwrite` is set.
+
+    It returns what `collect` takes from the result.
+    """
+    query, say = _query(sql, memory), partial(print, file=sys.stderr if progress else StringIO())
     with open_output(source.path, target) as output, ExitStack() as stack:
-        check_finished(source.path)
         journal = None if overwrite else _own_journal(output, stack)
-        with closing(ReadProgress(source.name, progress)) as reading:
-            staged = stage(reading.counting(source), query.columns, output.claim.folder)
-        origin = sha256(f"{staged.digest}\0{sql}".encode()).hexdigest()
-        if journal and output.made_from(journal) == origin and target.exists():
+        staged = _staged(source, query, output.claim.folder, progress)
+        origin = sha256(f"{_VERSION}\0{staged.digest()}\0{sql}".encode()).hexdigest()
+        if is_current := journal and output.made_from(journal) == origin and target.exists():
             say(f"Nothing to run: {target} was made from this input and query.")
-            return
-        draft = output.claim.folder / f"draft{target.suffix}"
-        with repeating(lambda: query.state) if progress else nullcontext():
-            rows = query.run(staged, draft)
+            if not collect:
+                return None
+        draft, state = output.claim.folder / f"draft{target.suffix}", "Running the query"
+        with repeating(lambda: state) if progress else nullcontext(), query.run(staged) as result:
+            state = f"Writing {counted(result.rows)}"
+            if not is_current:
+                result.write(draft)
+            collected = collect(result) if collect else None
+        if is_current:
+            return collected
         if not overwrite:  # the query may have taken long
             _check_ours(output, journal)
         if not journal:
@@ -48,7 +68,32 @@ def select(
             journal.record([(Attempt(Row(1, b"{}")), Result(b""))])  # or else it is ignored
         output.replace(journal, draft, origin)
         output.claim.waiting_rows.unlink(missing_ok=True)  # of a job that this one overwrote
-    say(f"{counted(rows)} in {target}.")
+    say(f"{counted(result.rows)} in {target}.")
+    if staged.skipped.count:
+        say(staged.skipped)
+    return collected
+
+
+def selected(
+    source: Source, sql: str, memory: str | None, collect: Callable[[QueryResult], Any]
+) -> Any:
+    """What `collect` takes from the result. It writes no file, and says nothing."""
+    query = _query(sql, memory)
+    with (
+        TemporaryDirectory() as folder,
+        query.run(_staged(source, query, Path(folder), progress=False)) as result,
+    ):
+        return collect(result)
+
+
+def _query(sql: str, memory: str | None) -> Query:
+    return Query(sql, memory, spelled("--memory", "8GiB"))
+
+
+def _staged(source: Source, query: Query, folder: Path, progress: bool) -> StagedInput:
+    check_finished(source.path)
+    with closing(ReadProgress(source.name, progress)) as reading:
+        return StagedInput(reading.counting(source), query.columns, folder)
 
 
 def _own_journal(output: Output, stack: ExitStack) -> Journal | None:

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from slotwise.data.rows import Row
+from slotwise.data.table import SkippedLines
 from slotwise.jobs.agenda import Agenda
 from slotwise.jobs.errors import RowError, job_error
 from slotwise.jobs.journal import Journal, JournalEntry
@@ -22,6 +23,9 @@ class Survey:
     unfit: int = 0  # left to run, and bound to fail
     first_unfit: str | None = None
     change: str | None = None  # how the input differs from the one that the journal knows
+    # By column, the first value that its JSON only stands in for.
+    unheld: dict[str, str] = field(default_factory=dict)
+    skipped: SkippedLines = field(default_factory=SkippedLines)
 
 
 def survey(
@@ -61,6 +65,10 @@ def survey(
                 break
             continue
         found.rows = position
+        for column, what in row.unheld.items() if row.unheld else ():
+            found.unheld.setdefault(column, f"{what} in row {position}")
+        if row.skipped:
+            found.skipped.add(row.skipped)
         if entry is None:
             cost = _cost(task, row)
             if isinstance(cost, RowError):

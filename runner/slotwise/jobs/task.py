@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Protocol, runtime_checkable
 
 from slotwise.data.rows import Row
+from slotwise.jobs.chaining import JobColumns
 
 # Lines without these hold no answer that was cut off or looped, and need not be parsed to find one.
 CUT_MARK = b'"finish_reason":"length"'
@@ -64,6 +65,14 @@ class Task(Protocol):
 
     def can_improve(self, lines: bytes) -> bool:
         """Whether such an answer could be longer in this run."""
+
+
+@runtime_checkable
+class ColumnTask(Task, Protocol):
+    """A kind of job whose output is the input's rows, with more columns."""
+
+    @property
+    def written(self) -> JobColumns: ...
 
 
 @runtime_checkable
