@@ -236,6 +236,14 @@ def test_select_refuses_a_value_that_its_output_cannot_hold(value, tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+def test_select_gives_back_a_frames_own_index_and_types():
+    pd = pytest.importorskip("pandas")
+    size = pd.Categorical(["s", "l", "s"], ["s", "m", "l"], ordered=True)
+    frame = pd.DataFrame({"size": size, 0: [{1}, (2,), None], "n": [3, 2, 1]}, index=list("xyz"))
+    found = slotwise.select(frame, "SELECT *, n + 1 AS more FROM input WHERE n < 3 ORDER BY n")
+    pd.testing.assert_frame_equal(found, frame.loc[["z", "y"]].assign(more=[2, 3]))
+
+
 def test_integers_beside_a_null_keep_their_digits_in_pandas():
     pd = pytest.importorskip("pandas")
     frame = pd.DataFrame({"id": pd.array([2**60 + 1, None], dtype="Int64"), "x": [1.0, None]})

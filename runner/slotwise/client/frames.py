@@ -221,7 +221,9 @@ class _PandasRows(_FrameRows):
         return _saved(arrays, folder, pa.Schema.from_pandas(empty, preserve_index=False).metadata)
 
     def selected(self, result: "QueryResult") -> Any:
-        frame = super().selected(result).reset_index(drop=True)
+        frame, pandas = super().selected(result), self._frame.implementation.to_native_namespace()
+        if isinstance(self._frame.to_native().index, pandas.RangeIndex):  # it only counts
+            frame = frame.reset_index(drop=True)
         return frame.rename(columns={str(name): name for name in self.names})
 
     def _of_arrow(self, table: Any) -> Any:
