@@ -52,6 +52,7 @@ class Tile(NamedTuple):
     halves: bool = False
     # See `_reordered`.
     reordered: bool = False
+    registers: int | None = None
 
 
 def launch(product: Product, tile: Tile) -> Launch:
@@ -75,7 +76,7 @@ def launch(product: Product, tile: Tile) -> Launch:
     )
     # Programs that run at the same time then share their weights, which are read from memory once.
     grid = token_tiles, cdiv(layout.rows, tile.rows), layout.segments
-    return Launch(multiply, grid, arguments, tile.warps, tile.stages)
+    return Launch(multiply, grid, arguments, tile.warps, tile.stages, tile.registers)
 
 
 @jit

@@ -18,12 +18,20 @@ from slotwise.kernels.cuda.products import Product, Tile, launch, multiply
 # On sm_90, four warps multiply together.
 _HOPPER_TILES = (
     Tile(32, 64, 128, 4, 4),
+    Tile(16, 64, 128, 4, 5),
     Tile(16, 64, 256, 4, 4),
+    Tile(32, 64, 256, 4, 4),
+    Tile(32, 128, 128, 8, 4),
     Tile(64, 64, 128, 4, 4),
-    Tile(128, 64, 64, 4, 4),
+    Tile(64, 128, 128, 8, 3, registers=128),
+    Tile(128, 64, 128, 4, 4),
     Tile(128, 128, 64, 8, 4),
+    Tile(128, 128, 64, 8, 4, registers=128),
+    Tile(128, 256, 64, 8, 5),
     Tile(256, 128, 64, 8, 4),
+    Tile(128, 64, 128, 4, 4, halves=True),
     Tile(128, 128, 64, 8, 4, halves=True),
+    Tile(128, 256, 64, 8, 4, halves=True),
     Tile(256, 128, 64, 8, 4, halves=True),
 )
 _OTHER_TILES = (
