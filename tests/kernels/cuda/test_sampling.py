@@ -227,13 +227,13 @@ def test_what_overflows_a_message_goes_in_the_next(device, vocabulary):
     count = 1024 if device.capability else 3
     bench = Bench(device, normal(count, vocabulary))
     every = list(range(vocabulary))
-    masks = [mask(vocabulary, [10 + n]) for n in range(count)]
+    masks = [mask(vocabulary, [1000 + n]) for n in range(count)]
     heavy = {"prompt": every, "repeat_penalty": 2.0, "repeat_last_n": -1, "presence_penalty": 1.0}
     states = [state(0, [], bits, top_k=1) for bits in masks]
     states[:2] = [state(0, every * 2, bits, top_k=1, **heavy) for bits in masks[:2]]
     scorings = [Scoring(2, every * 2, 1)] * (14 if device.capability else 3)
     tokens, scores = bench.ask(range(count), states, scorings)()
-    assert tokens == list(range(10, 10 + len(masks)))
+    assert tokens == list(range(1000, 1000 + len(masks)))
     assert all(np.array_equal(each.logprobs, scores[0].logprobs) for each in scores)
     assert np.exp(scores[2].logprobs[:-1]).sum() == pytest.approx(2, abs=1e-4)
 

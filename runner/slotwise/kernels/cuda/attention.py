@@ -24,6 +24,8 @@ from slotwise.kernels.cuda.values import QUANT_GROUP
 
 # Pieces end at multiples of BLOCK, and none but a sequence's first crosses a multiple of SEGMENT.
 BLOCK, SEGMENT = 64, 1024
+# The positions in one turn of the inner loop.
+_CELLS = 32
 MOST_GROUP, MOST_WIDTH = 16, 512
 PIECES, PROMPTS, STREAMS = range(3)
 # The numbers of an item, which is one tile's work.
@@ -81,7 +83,7 @@ def launches(
     """`arrays` are queries, keys, their scales, values, their scales, sinks and the output."""
     heads, found = layer.heads, []
     padded = max(16, next_power_of_2(heads.width))
-    shape = *heads, padded, math.gcd(QUANT_GROUP, heads.width), BLOCK if padded <= 128 else 32
+    shape = *heads, padded, math.gcd(QUANT_GROUP, heads.width), _CELLS
     for which in (PIECES, PROMPTS, STREAMS) if size > 1 else (PIECES, STREAMS):
         rows = heads.tile_rows(which)
         lists = work.counts[which], work.items[which], work.order if which == PIECES else None
@@ -91,7 +93,7 @@ def launches(
         likely = (max(32, size // 8), size // heads.tile_tokens(PROMPTS) + 16, min(size, 1024))
         grid = heads.keys, likely[which] if device.capability else 1
         arguments = *lists, *shared, *arrays, *constants
-        found.append(Launch(attend, grid, arguments, warps=max(4, rows // 16)))
+        found.append(Launch(attend, grid, arguments, warps=max(4, rows // 16), stages=5))
     return found
 
 
