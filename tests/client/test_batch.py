@@ -244,6 +244,18 @@ def test_select_gives_back_a_frames_own_index_and_types():
     pd.testing.assert_frame_equal(found, frame.loc[["z", "y"]].assign(more=[2, 3]))
 
 
+def test_types_that_json_and_sql_know_only_in_part(blocking, tmp_path):
+    pd, pl, pa = map(pytest.importorskip, ["pandas", "polars", "pyarrow"])
+    times = pl.DataFrame({"text": ["a"], "at": pl.Series([1]).cast(pl.Datetime("ns"))})
+    blocking.batch(times, output=tmp_path / "times.jsonl", **ASK)
+    assert read_rows(tmp_path / "times.jsonl")[0]["at"].endswith(".000000001")
+    months = pd.DataFrame({"month": pd.period_range("2020", periods=2, freq="M")})
+    with pytest.raises(SlotwiseError, match="column 'month' has periods"):
+        slotwise.select(months, "FROM input", output=tmp_path / "months.csv")
+    views = pa.table({"s": pa.array(list("abc"), pa.string_view())})
+    assert slotwise.select(views, "FROM input ORDER BY s DESC")["s"].to_pylist() == list("cba")
+
+
 def test_integers_beside_a_null_keep_their_digits_in_pandas():
     pd = pytest.importorskip("pandas")
     frame = pd.DataFrame({"id": pd.array([2**60 + 1, None], dtype="Int64"), "x": [1.0, None]})

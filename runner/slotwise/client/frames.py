@@ -272,7 +272,7 @@ class _PolarsRows(_FrameRows):
         polars, frame = sys.modules["polars"], self._frame.to_native()
         # Python's datetime ends at microseconds.
         times = frame.select(polars.col(polars.Datetime("ns", "*"), polars.Datetime("ns")))
-        finer = (each for each in times if (each.dt.nanosecond() % 1000).any())
+        finer = (each for each in times if (each.dt.nanosecond() % 1000 != 0).any())
         return frame.with_columns(*(each.dt.to_string() for each in finer)).iter_rows(named=True)  # type: ignore[no-any-return]
 
     def _typed(self, folder: Path) -> "TypedColumns | None":

@@ -24,9 +24,14 @@ def beyond_sql(kind: Any) -> str | None:
     return None
 
 
-def beyond_json(kind: Any) -> str | None:
-    """duckdb reads a duration as a count, without its unit."""
-    return "durations" if any(map(types.is_duration, _parts(kind))) else beyond_sql(kind)
+def beyond_json(field: Any) -> str | None:
+    """duckdb reads a duration or a period as a count, without its unit."""
+    parts = list(_parts(field.type))
+    # Until pandas is imported, its type is only a note on the field.
+    noted = (field.metadata or {}).get(b"ARROW:extension:name", b"").decode()
+    if "pandas.period" in (noted, *(getattr(part, "extension_name", "") for part in parts)):
+        return "periods"
+    return "durations" if any(map(types.is_duration, parts)) else beyond_sql(field.type)
 
 
 def has_json(kind: Any) -> bool:
@@ -56,6 +61,8 @@ def common_field(fields: Sequence[Any]) -> Any:
 
 
 def is_castable(kind: Any, to: Any) -> bool:
+    if any(types.is_dictionary(part) and part.ordered for part in _parts(to)):
+        return False  # its categories would get another order
     try:
         pa.nulls(0, kind).cast(to)
     except pa.ArrowException:

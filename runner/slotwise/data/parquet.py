@@ -37,7 +37,7 @@ def read_parquet(path: Path, only: Collection[str] | None = None) -> Iterator[Ro
     with open_parquet(path) as file:
         schema = file.schema_arrow
     chosen = {at: field for at, field in enumerate(schema) if only is None or field.name in only}
-    unheld = {each.name: what for each in chosen.values() if (what := beyond_json(each.type))}
+    unheld = {each.name: what for each in chosen.values() if (what := beyond_json(each))}
     try:
         with connect() as database:
             table = parquet_table([path])

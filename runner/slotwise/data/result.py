@@ -40,7 +40,9 @@ Cells = dict[str, Raw]
 STORED = "result: "  # before each name in that table, so that none hides its rowid
 _STEP_BYTES = 16 << 20
 _NULL = Raw(b"null")
-_JSON_TYPES = ("varchar", "boolean", "integer", "bigint", "hugeint", "list", "struct")
+_JSON_TYPES = ("varchar", "boolean", "integer", "bigint", "hugeint", "list", "struct", "map")
+# duckdb would store a sum as a double, and the others in forms that few programs read.
+_STORED_AS = {"hugeint": "BIGINT", "uhugeint": "UBIGINT", "interval": "VARCHAR", "variant": "JSON"}
 
 
 class QueryResult:
@@ -71,6 +73,7 @@ class QueryResult:
             cursor = database.execute(_of_result([PLACE]))
             while rows := cursor.fetchmany(1 << 14):
                 self.places.extend(chain.from_iterable(rows))
+        self._has_all_in_order = self.places == array("q", range(staged.rows))
 
     @property
     def names(self) -> list[str]:
@@ -124,8 +127,10 @@ class QueryResult:
         if is_all and not staged.typed:
             return map(escape_breaks, staged.lines_at(self.places))
         rows = self._cells(names)
-        is_one_part = len(self._types) == len(names) or not (self._types or staged.shapes.rows)
-        if is_one_part and not self._padded and list(names) == self.names:
+        # `_cells` gives what is in the lines, then what is typed, then what is computed.
+        parts = [2 if n in self._types else not staged.is_in_lines(self._passed[n]) for n in names]
+        may_lack = self._padded or staged.shapes.absent & {*self._passed.values()}
+        if parts == sorted(parts) and not may_lack and list(names) == self.names:
             return map(json_line, rows)
         return (json_line(self._row(cells, _NULL)) for cells in rows)
 
@@ -150,11 +155,21 @@ class QueryResult:
         if in_lines := {name: own for name, own in passed.items() if staged.is_in_lines(own)}:
             streams.append(_picked(in_lines, map(decode_columns, staged.lines_at(self.places))))
         if typed := {name: name for name in passed if name not in in_lines}:
-            self._write_parquet(path := staged.folder / "passed", typed)
-            streams.append(_whole_cells(read_parquet(path)))
+            streams.append(self._typed_cells(typed))
         if computed := [name for name in self._types if name in names]:
             streams.append(self._computed(computed))
         return self._joined(streams)
+
+    def _typed_cells(self, names: dict[str, str]) -> Iterator[Cells]:
+        typed = self._staged.typed
+        assert typed
+        is_the_file = len(typed.paths) == 1 and [
+            self._passed[n] for n in names
+        ] == typed.schema.names == [*names]
+        if not (is_the_file and self._has_all_in_order):
+            self._write_parquet(path := self._staged.folder / "passed", names)
+            return _whole_cells(read_parquet(path))
+        return _whole_cells(read_parquet(typed.paths[0]))
 
     def _computed(self, names: list[str]) -> Iterator[Cells]:
         """The input's decimals are text, as in every command. The query's own 0.5 is a number."""
@@ -162,7 +177,7 @@ class QueryResult:
             from slotwise.data.arrow_types import beyond_json
 
             for name, own in self._alike(names).items():
-                if what := beyond_json(typed.schema.field(own).type):
+                if what := beyond_json(typed.schema.field(own)):
                     raise cannot_hold(name, what, is_typed=True)
         loose = [name for name in self._loose if name in names]
         queries = _in_steps(names, self.rows, self._row_bytes(names))
@@ -251,24 +266,29 @@ class QueryResult:
         known = {
             n: shape for n, shape in known.items() if shape and (is_all or not has_json(shape))
         }
-        shapes, are_lines_enough = (
-            Shapes(known),
-            all(self._passed.get(n) == n in known for n in names),
+        shapes = Shapes(known)
+        are_lines_as_given = len(names) == len(given) and all(
+            self._passed.get(n) == n in known for n in names
         )
-        with path.open("wb") as file:
-            if are_lines_enough and len(names) == len(given):
-                file.writelines(map(shapes.counted, staged.lines_at(self.places)))
-            else:
-                for cells in self._cells(names):
-                    shapes.add(line := json_line(cells), cells)
-                    file.write(line)
+        if are_lines_as_given and self._has_all_in_order:
+            path, sizes = staged.lines, staged.shapes
+        else:
+            with path.open("wb") as file:
+                if are_lines_as_given:
+                    file.writelines(map(shapes.counted, staged.lines_at(self.places)))
+                else:
+                    for cells in self._cells(names):
+                        shapes.add(line := json_line(cells), cells)
+                        file.write(line)
+            sizes = shapes
         types = dict.fromkeys(names, TEXT) | shapes.types(exact)
-        query = typed_rows(path, types, {name: name for name in names}, shapes.longest_bytes)
-        return shapes.size_bytes // max(1, shapes.rows), query
+        query = typed_rows(path, types, {name: name for name in names}, sizes.longest_bytes)
+        return sizes.size_bytes // max(1, sizes.rows), query
 
 
 def _picked(names: dict[str, str], rows: Iterable[dict[str, Any]]) -> Iterator[dict[str, Any]]:
-    return ({name: row[own] for name, own in names.items() if own in row} for row in rows)
+    pairs = list(names.items())
+    return ({name: row[own] for name, own in pairs if own in row} for row in rows)
 
 
 def _whole_cells(rows: Iterable[Row]) -> Iterator[Cells]:
@@ -295,9 +315,8 @@ def _in_steps(names: Collection[str], rows: int, row_bytes: int) -> list[str]:
 
 
 def _stored(floats: bool, value: str, kind: Any) -> str:
-    if kind.id == "hugeint":  # the type of a sum, which duckdb would store as a double
-        return f"CAST({value} AS BIGINT)"
-    return f"CAST({value} AS DOUBLE)" if floats and kind.id == "decimal" else value
+    to = "DOUBLE" if floats and kind.id == "decimal" else _STORED_AS.get(kind.id)
+    return f"CAST({value} AS {to})" if to else value
 
 
 def _is_plain_json(kind: Any) -> bool:

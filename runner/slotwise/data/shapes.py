@@ -28,6 +28,7 @@ JSON = "JSON"
 NUMBER = "whole numbers and fractions"
 _MAX_FIELDS = 200  # beyond this, the keys are data
 _MAX_DEPTH = 20
+_QUOTE = ord('"')
 _VECTOR_BYTES = 256
 _VECTORS = (None, ["FLOAT"], ["DOUBLE"])
 _SMALL = "an integer that a double holds too"
@@ -52,30 +53,31 @@ class Shapes:
         self._declared, self._line = declared, b""
         self.columns: dict[str, Shape] = {}
         self.rows = self.size_bytes = self.longest_bytes = 0
-        self._absent, self._null = set[str](), set[str]()
+        self.absent, self._null = set[str](), set[str]()  # columns that are so in some row
 
     def add(self, line: bytes, cells: Mapping[str, msgspec.Raw] | None = None) -> None:
         """`cells` are the line's, from a caller that has them."""
         self._line, cells, columns = line, cells or decode_columns(line), self.columns
         if self.rows and cells.keys() != columns.keys():
-            self._absent |= cells.keys() ^ columns.keys()
+            self.absent |= cells.keys() ^ columns.keys()
         self.counted(line)
         for name, raw in cells.items():
             shape = columns.get(name)
-            if name in self._declared:
+            if name in self._declared or (shape is TEXT and memoryview(raw)[0] == _QUOTE):
                 pass
             elif len(raw) > _VECTOR_BYTES and shape in _VECTORS and (kind := _item_kind(raw)):
                 shape = shape if shape == ["DOUBLE"] else [kind]
             elif (value := decode_value(raw)) is None:
                 self._null.add(name)
-            elif shape is not TEXT or type(value) is not str:
+            elif shape is not _SMALL or type(value) is not int or abs(value) > 2**53:
                 shape = self._widened(["DOUBLE"] if shape == ["FLOAT"] else shape, value, 0, False)
             columns[name] = shape
 
     def counted(self, line: bytes) -> bytes:
         """Enough for a line whose columns are all declared."""
         self.rows, self.size_bytes = self.rows + 1, self.size_bytes + len(line)
-        self.longest_bytes = max(self.longest_bytes, len(line))
+        if len(line) > self.longest_bytes:
+            self.longest_bytes = len(line)
         return line
 
     def types(self, exact: bool) -> dict[str, Shape]:
@@ -85,10 +87,10 @@ class Shapes:
     @property
     def never_null(self) -> Collection[str]:
         """The columns that some rows lack, and that are null in none."""
-        return self._absent - self._null
+        return self.absent - self._null
 
     def _widened(self, shape: Shape, value: object, depth: int, in_object: bool) -> Shape:
-        if value is None or shape is JSON:
+        if value is None or shape is JSON or (shape is TEXT and type(value) is str):
             return shape
         if depth == _MAX_DEPTH:
             return JSON

@@ -220,9 +220,11 @@ def _take(table: Any, indexes: Indexes) -> Any:
     if (np.diff(indexes) == 1).all():
         return table.slice(indexes[0] if len(indexes) else 0, len(indexes))
     # Not pa.array, which spends half a second on importing pandas.
-    return table.take(
-        pa.Array.from_buffers(pa.int64(), len(indexes), [None, pa.py_buffer(indexes)])
-    )
+    array = pa.Array.from_buffers(pa.int64(), len(indexes), [None, pa.py_buffer(indexes)])
+    try:
+        return table.take(array)
+    except pa.ArrowNotImplementedError:  # for string views
+        return pa.concat_tables(table.slice(at, 1) for at in indexes).combine_chunks()
 
 
 def _side_by_side(streams: Sequence[Iterator[Any]]) -> Iterator[Any]:
