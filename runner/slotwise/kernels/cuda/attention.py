@@ -93,7 +93,9 @@ def launches(
         likely = (max(32, size // 8), size // heads.tile_tokens(PROMPTS) + 16, min(size, 1024))
         grid = heads.keys, likely[which] if device.capability else 1
         arguments = *lists, *shared, *arrays, *constants
-        found.append(Launch(attend, grid, arguments, warps=max(4, rows // 16), stages=5))
+        # Streams wait on memory, so it pays to run three of their programs on each processor.
+        registers = 168 if which == STREAMS and padded <= 128 else None
+        found.append(Launch(attend, grid, arguments, max(4, rows // 16), 5, registers))
     return found
 
 

@@ -22,7 +22,7 @@ from slotwise.kernels.cuda.tiles import Tiles
 from slotwise.placement.sizing import round_up
 
 # A batch runs the graph of the next size up, whose spare programs end at once.
-SIZES = (1, 16, 32, 64, 128, 192, 256, 384, 512, 768, 1024, 1280, 1536, 1792, 2048)
+SIZES = (1, 16, 32, 64, 128, 192, 256, 384, 512, 640, 768, 896, 1024, 1280, 1536, 1792, 2048)
 
 
 class Sizes(NamedTuple):

@@ -62,8 +62,8 @@ class Layout:
 
     @property
     def segments(self) -> int:
-        """Few rows would leave a card idle, so their columns are summed in parts, side by side."""
-        narrow = self.rows <= 8192 and self.columns >= 1024
+        """A few long rows would leave a card idle, so they are summed in parts, side by side."""
+        narrow = self.rows <= 8192 and self.columns > max(self.rows, 1023)
         return 2 if narrow and self.experts == 1 and not self.glu else 1
 
     @property
