@@ -126,6 +126,8 @@ def test_parts_of_a_chat_and_chats_that_a_query_builds_gain_no_keys(run):
     last = "SELECT messages[-1].tool_calls[1].function.arguments AS a, to_json(tools) AS t"
     found = run(TOOL_ROWS, f"{last} FROM input WHERE id = 2")
     assert found == [{"a": {"n": 2.5, "id": 5}, "t": TOOL_ROWS[1]["tools"]}]
+    field = "SELECT messages[2].tool_calls[1].function AS f FROM input LIMIT 2"
+    assert str(run(TOOL_ROWS, f"SELECT f.arguments.n FROM ({field})")) == "[{'n': 2}, {'n': 2.5}]"
     grown = "SELECT list_prepend({role: 'system', content: 's'}, messages) AS m FROM input LIMIT 1"
     system = {"role": "system", "content": "s"}
     assert run(TOOL_ROWS, grown) == [{"m": [system, *TOOL_ROWS[0]["messages"]]}]
@@ -181,12 +183,16 @@ def test_decimals_are_in_numeric_order(tmp_path):
 def test_a_feature_follows_its_column_but_not_a_value_computed_from_it(run, tmp_path):
     datasets = pytest.importorskip("datasets")
     label = datasets.ClassLabel(names=["no", "yes"])
-    data = datasets.Dataset.from_dict({"label": [0, 1]}).cast_column("label", label)
+    data = datasets.Dataset.from_dict({"label": [0, 1], "meta": [{"label": 7}] * 2}).cast_column(
+        "label", label
+    )
     data.to_parquet(source := tmp_path / "in.parquet")
     queries = {
         "SELECT label AS x FROM input": label,
         "SELECT first(label) AS x FROM input": label,
+        "SELECT x FROM (SELECT label AS x FROM input)": label,
         "SELECT 1 - label AS x FROM input": datasets.Value("int64"),
+        "SELECT meta.label AS x FROM input": datasets.Value("int64"),
     }
     for sql, feature in queries.items():
         assert (
@@ -313,6 +319,9 @@ def test_the_same_command_gives_the_same_rows(run, tmp_path):
     rows = [{"n": n} for n in range(3000)]
     sql = "SELECT n % 700 AS k, first(n), random(), uuid() FROM input GROUP BY k"
     assert run(rows, sql) == run(rows, sql, "other.jsonl")
+    for sample in "9", "1% (bernoulli)", "1% (reservoir)":
+        for drawn in (text := f"FROM input USING SAMPLE {sample}"), f"FROM ({text})":
+            assert run(rows, drawn) == run(rows, drawn, "other.jsonl")
     timed = run(rows, "SELECT now(), count(*) AS n FROM input")
     (left := tmp_path / ".out.jsonl.slotwise").mkdir()  # as a kill leaves it
     (left / "draft.jsonl").write_text("torn")

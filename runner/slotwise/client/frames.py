@@ -15,6 +15,7 @@ from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any
 
 from slotwise.data.rows import Line, Row, decode_columns, decode_value, json_line
+from slotwise.data.shards import check_unchanged, local_files, stamp_of
 from slotwise.data.source import Source, as_source
 from slotwise.data.values import row_of, typed_array
 from slotwise.jobs.chaining import JobColumns, split_columns
@@ -62,13 +63,14 @@ def caller_rows(rows: object) -> CallerRows:
     return _ListRows(list(rows))
 
 
-@dataclass
 class _FileRows(CallerRows):
-    path: Path
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._stamps = {file: stamp_of(file) for file in local_files(path)}
 
     @property
     def source(self) -> Source:
-        return as_source(self.path)
+        return as_source(self._path)
 
     def joined(self, lines: Iterable[Line], written: JobColumns) -> Any:
         places, rows = array("q"), []
@@ -80,9 +82,11 @@ class _FileRows(CallerRows):
                 return rows
             from slotwise.data.arrow_types import python_rows
 
+            for file, stamp in self._stamps.items():
+                check_unchanged(file, stamp)
             tables = typed.taken(typed.schema.names, places, Path(folder))
             own_rows = (row for table in tables for row in python_rows(table))
-            for row, own in zip(rows, own_rows, strict=False):
+            for row, own in zip(rows, own_rows, strict=bool(typed.schema)):
                 renamed, new = split_columns(written, tuple(typed.names), tuple(row))
                 kept = ((renamed.get(name, name), value) for name, value in own.items())
                 row.update((name, value) for name, value in kept if name not in new)

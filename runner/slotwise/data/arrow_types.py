@@ -63,6 +63,8 @@ def common_field(fields: Sequence[Any]) -> Any:
 def is_castable(kind: Any, to: Any) -> bool:
     if any(types.is_dictionary(part) and part.ordered for part in _parts(to)):
         return False  # its categories would get another order
+    if any(map(types.is_float16, _parts(to))):
+        return False  # a value that the query added would be rounded
     try:
         pa.nulls(0, kind).cast(to)
     except pa.ArrowException:

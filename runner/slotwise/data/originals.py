@@ -51,17 +51,17 @@ class Originals:
         self._index.execute("CREATE TABLE objects (key BLOB PRIMARY KEY, text)")
         self._index.create_function("differ", 2, _differ)
 
-    def concern(self, kind: Any, name: str | None) -> bool:
-        """Whether a column of this duckdb type, from the input's `name`, may have been changed."""
+    def concern(self, kind: Any, name: str) -> bool:
+        """Whether a column of this duckdb type, from a field of this name, may have changed."""
         return any(
             (part.id == "double" and field.lower() in self._numbers)
             or (part.id == "struct" and any(k <= dict(part.children).keys() for k in self._kinds))
             or (str(part) == "JSON" and bool(self._kinds))
-            for field, part in parts_of(kind, name or "")
+            for field, part in parts_of(kind, name)
         )
 
-    def restored(self, raw: Raw, name: str | None, column: str) -> Raw:
-        return Raw(_encode(self._restored(_decode(raw), name or "", column)))
+    def restored(self, raw: Raw, name: str, column: str) -> Raw:
+        return Raw(_encode(self._restored(_decode(raw), name, column)))
 
     def close(self) -> None:
         self._index.close()

@@ -34,18 +34,20 @@ class Query:
                 SET memory_limit = {literal(self._memory)}; SET temp_directory = {folder};
                 CREATE TABLE input AS {staged.table([own[name] for name in statement.read(own)])};
                 SET allowed_directories = [{folder}]; SET enable_external_access = false;
-                SET lock_configuration = true; SELECT setseed(0)
+                SET lock_configuration = true
             """).fetchall()
             _check_names(names := database.sql(statement.sql).columns)
             if staged.has_json:
                 statement.check_order(database)
             bare = statement.passed(own)
             passed = {name: own[bare[name.lower()]] for name in names if name.lower() in bare}
-            sql = statement.with_places(database) if passed else statement.sql
+            sql = statement.to_run(database, with_places=bool(passed))
             # By number, as the name of a column with no alias is its SQL, which is spelled anew.
             numbered = enumerate([*names, PLACE] if passed else names, 1)
             listed = (f"#{at} AS {identifier(STORED + n)}" for at, n in numbered if n not in passed)
-            database.sql(sql).project(", ".join(listed)).create("result")
+            relation = database.sql(sql).project(", ".join(listed))
+            database.execute("SELECT setseed(0)").fetchall()
+            relation.create("result")
             with closing(QueryResult(database, staged, statement, names, passed)) as result:
                 yield result
 

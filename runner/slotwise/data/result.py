@@ -6,8 +6,8 @@ table `result`. Inside this module, it goes by its name in SQL.
 
 from array import array
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from functools import partial, reduce
-from itertools import chain, repeat
+from functools import partial
+from itertools import chain, repeat, starmap
 from operator import or_
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -60,9 +60,13 @@ class QueryResult:
         computed = [name for name in names if name not in passed]
         self._types = types = column_types(database, _of_result(computed)) if computed else {}
         own = {new.lower(): name for name, new in staged.names.items()}
-        self._origins = origins = {name: own.get(statement.origin(name) or "") for name in types}
+        ways = {name: statement.origin(name) or [""] for name in types}
+        self._fields = {name: way[-1] for name, way in ways.items()}
+        self._origins = origins = {
+            name: None if own.keys() & way[:-1] else own.get(way[-1]) for name, way in ways.items()
+        }
         self._originals = Originals(staged.lines, staged.shapes)
-        self._loose = [n for n in types if self._originals.concern(types[n], origins[n])]
+        self._loose = [n for n in types if self._originals.concern(types[n], self._fields[n])]
         # A key that a row lacks stays absent, unless the query asks for it by name.
         self._optional = {name for name in names if not statement.lists(name)}
         self._padded = {n for n in self._optional if origins.get(n) in staged.shapes.never_null}
@@ -146,7 +150,9 @@ class QueryResult:
 
     def _joined(self, streams: Sequence[Iterable[dict[str, Any]]]) -> Iterator[dict[str, Any]]:
         first, *others = streams or [repeat({}, self.rows)]
-        return reduce(partial(map, or_), others, iter(first))
+        for other in others:
+            first = starmap(or_, zip(first, other, strict=True))
+        return iter(first)
 
     def _cells(self, names: Collection[str]) -> Iterator[Cells]:
         """These columns of each row, as JSON."""
@@ -163,13 +169,11 @@ class QueryResult:
     def _typed_cells(self, names: dict[str, str]) -> Iterator[Cells]:
         typed = self._staged.typed
         assert typed
-        is_the_file = len(typed.paths) == 1 and [
-            self._passed[n] for n in names
-        ] == typed.schema.names == [*names]
-        if not (is_the_file and self._has_all_in_order):
-            self._write_parquet(path := self._staged.folder / "passed", names)
-            return _whole_cells(read_parquet(path))
-        return _whole_cells(read_parquet(typed.paths[0]))
+        are_all = [self._passed[name] for name in names] == [*names] == typed.schema.names
+        if are_all and self._has_all_in_order and len(typed.paths) == 1:
+            return _whole_cells(read_parquet(typed.paths[0]))
+        self._write_parquet(path := self._staged.folder / "passed", names)
+        return _whole_cells(read_parquet(path))
 
     def _computed(self, names: list[str]) -> Iterator[Cells]:
         """The input's decimals are text, as in every command. The query's own 0.5 is a number."""
@@ -184,7 +188,7 @@ class QueryResult:
         rows = (row for each in queries for row in json_rows(self._database, each, self._decimals))
         for cells in _whole_cells(rows):
             for name in loose:
-                cells[name] = self._originals.restored(cells[name], self._origins[name], name)
+                cells[name] = self._originals.restored(cells[name], self._fields[name], name)
             yield cells
 
     def _row_bytes(self, names: Iterable[str]) -> int:
@@ -261,26 +265,24 @@ class QueryResult:
         """The size of a row, and a query for these columns, typed from their JSON."""
         staged, path = self._staged, self._staged.folder / "columns.jsonl"
         given = staged.shapes.types(exact)
-        known = {name: given.get(own) for name, own in self._passed.items() if name in names}
         is_all = self.rows >= staged.rows  # fewer may have a plainer type than JSON
         known = {
-            n: shape for n, shape in known.items() if shape and (is_all or not has_json(shape))
+            name: given[own]
+            for name, own in self._passed.items()
+            if name in names and own in given and (is_all or not has_json(given[own]))
         }
-        shapes = Shapes(known)
-        are_lines_as_given = len(names) == len(given) and all(
-            self._passed.get(n) == n in known for n in names
-        )
-        if are_lines_as_given and self._has_all_in_order:
+        shapes = sizes = Shapes(known)
+        are_as_given = [self._passed[name] for name in known] == names == list(given)
+        if are_as_given and self._has_all_in_order:
             path, sizes = staged.lines, staged.shapes
         else:
             with path.open("wb") as file:
-                if are_lines_as_given:
+                if are_as_given:
                     file.writelines(map(shapes.counted, staged.lines_at(self.places)))
                 else:
                     for cells in self._cells(names):
                         shapes.add(line := json_line(cells), cells)
                         file.write(line)
-            sizes = shapes
         types = dict.fromkeys(names, TEXT) | shapes.types(exact)
         query = typed_rows(path, types, {name: name for name in names}, sizes.longest_bytes)
         return sizes.size_bytes // max(1, sizes.rows), query

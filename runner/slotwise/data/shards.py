@@ -28,6 +28,11 @@ def stamp_of(file: Path | int) -> Stamp:
     return found.st_ino, found.st_size, found.st_mtime_ns
 
 
+def check_unchanged(path: Path, stamp: Stamp) -> None:
+    if stamp_of(path) != stamp:
+        raise data_error(f"{path} has changed meanwhile. Run the command again")
+
+
 def name_of(source: Path) -> str:
     if source == STDIN:
         return "standard input"

@@ -4,6 +4,7 @@ Names are those that columns have in SQL, and are compared without their case.
 """
 
 from collections.abc import Collection, Iterator
+from copy import deepcopy
 from typing import Any
 
 import duckdb
@@ -72,23 +73,39 @@ class Statement:
         names |= {self._bare_column(item) for item in items if _output_name(item) in names}
         return [name for name in columns if name.lower() in names]
 
-    def origin(self, name: str) -> str | None:
-        """In lower case, the input's column from which one of the result's may take its values."""
-        name, sources = name.lower(), set[str | None]()
+    def origin(self, name: str) -> list[str]:
+        """In lower case, the reference from which a column of the result may take its values.
+
+        It is empty if they are computed. It may end in a column, or in a field of one.
+        """
+        name, found = name.lower(), list[list[str]]()
         for item in self._items:
-            if item["alias"].lower() == name:
+            if _output_name(item) == name:
                 is_pick = item.get("function_name") in _PICKS and item.get("arguments")
                 value = item["arguments"][0]["expression"] if is_pick else item
-                sources.add(value["column_names"][-1].lower() if "column_names" in value else None)
+                found.append([part.lower() for part in value.get("column_names", ())])
             if any(each["key"].lower() == name for each in item.get("replace_list", ())):
-                return None
-        return None if len(sources) > 1 else next(iter(sources), name)
+                return []
+        # An outer query only repeats the name that an inner one gave.
+        defined = [way for way in found if way[-1:] != [name]]
+        if any(way[-1:] != defined[0][-1:] for way in defined):
+            return []
+        return max(defined or found or [[name]], key=len)
 
-    def with_places(self, database: Database) -> str:
-        """The query with one more column: where in the input each row is from."""
-        place = f"SELECT {identifier(self._table)}.rowid AS {identifier(PLACE)}"
-        more = _json_of(database, "json_serialize_sql", place)["statements"][0]["node"]
-        top = self._top | {"select_list": self._top["select_list"] + more["select_list"]}
+    def to_run(self, database: Database, with_places: bool) -> str:
+        """The query, with seeds for its samples, and perhaps a last column for each row's place."""
+        top = deepcopy(self._top)
+        # Only a reservoir draws from the seed of the connection.
+        samples = (node["sample"] for node in _nodes(top) if node.get("sample"))
+        for sample in samples:
+            if sample["seed"] < 0 and sample["method"] != "Reservoir":
+                sample |= {"seed": 0, "repeatable": True}
+        if with_places:
+            place = f"SELECT {identifier(self._table)}.rowid AS {identifier(PLACE)}"
+            more = _json_of(database, "json_serialize_sql", place)["statements"][0]["node"]
+            top["select_list"] += more["select_list"]
+        if top == self._top:
+            return self.sql
         text = msgspec.json.encode(self._tree | {"statements": [{"node": top}]}).decode()
         return str(only_value(database, f"SELECT json_deserialize_sql({literal(text)})"))
 

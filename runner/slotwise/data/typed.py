@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from slotwise.data.arrow_types import common_field, is_castable
 from slotwise.data.rows import data_error
-from slotwise.data.shards import stamp_of
+from slotwise.data.shards import check_unchanged, stamp_of
 
 Indexes = NDArray[np.int64]
 
@@ -73,8 +73,7 @@ class TypedColumns:
         schema, start, done = pa.schema(map(self.schema.field, names)), 0, 0
         for path, stamp in self._stamps.items():
             for table in _tables(path, names):
-                if stamp_of(path) != stamp:
-                    raise data_error(f"{path} has changed meanwhile. Run the command again")
+                check_unchanged(path, stamp)
                 end = int(np.searchsorted(places, start + (rows := table.num_rows)))
                 table = _conformed(table, schema)
                 for at in range(done, end, rows):  # a row may be wanted many times

@@ -94,17 +94,18 @@ class Job:
             new = State(task.kind, "", "", reading=migration.READING)
             self._state = state = journal.state if journal else new
             self._round = state.round + (state.round_retries != retries)
+            if isinstance(task, ColumnTask):
+                most = limit and max(limit, journal.last_position() if journal else 0)
+                folder = output.claim.folder
+                output.own_columns = OwnColumns(source, task.written, target, folder, most)
             self._agenda = stack.enter_context(closing(Agenda()))
             with closing(source.read(task.wanted_columns)) as unread:
                 rows = migration.as_read_then(state, unread if rows is None else rows)
                 before = self._round if retries else 0
                 found = survey(source.name, rows, task, self._agenda, limit, journal, before)
             output.check_room(found.rows)
-            if isinstance(task, ColumnTask):
-                most = max(found.rows, journal.last_position() if journal else 0)
-                own = OwnColumns(source, task.written, target, output.claim.folder, most)
-                own.check(found.unheld)
-                output.own_columns = own
+            if output.own_columns:
+                output.own_columns.check(found.unheld)
             self.survey = found
             self.tally = JobCounts(
                 found.rows, found.done, found.failures.copy(), found.cut, found.loops

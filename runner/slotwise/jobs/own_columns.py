@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 class OwnColumns:
     def __init__(
-        self, source: Source, written: JobColumns, target: Path, folder: Path, rows: int
+        self, source: Source, written: JobColumns, target: Path, folder: Path, rows: int | None
     ) -> None:
         self._written, self._is_parquet = written, is_parquet(target)
         self._typed = typed = source.typed(folder, rows) if self._is_parquet else None
