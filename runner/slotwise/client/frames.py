@@ -211,7 +211,7 @@ class _PandasRows(_FrameRows):
     def _typed(self, folder: Path) -> "TypedColumns | None":
         import pyarrow as pa
 
-        frame, arrays, dtyped = self._frame.to_native(), {}, {}
+        frame, arrays, dtyped = self._frame.to_native(), dict[str, Any](), {}
         for name, column in frame.items():
             arrays[name := str(name)] = None
             if column.dtype == object:  # Arrow would give its dicts each other's keys

@@ -6,7 +6,7 @@ A new result for a row waits in `replacements` until the output has given up the
 
 import sqlite3
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
@@ -167,15 +167,12 @@ def is_unfinished(path: Path) -> bool:
     """Whether this is the journal of a job that runs, or was stopped. It takes no lock."""
     if not path.is_file():
         return False
-    with (
-        suppress(sqlite3.DatabaseError),  # someone else's file
-        closing(sqlite3.connect(f"{path.as_uri()}?immutable=1", uri=True)) as database,
-    ):
-        # A commit that is under way leaves the file's size at odds with its header.
-        database.execute("PRAGMA writable_schema = ON")
-        query = "SELECT 1 FROM job WHERE json_extract(state, '$.round_retries') IS NOT NULL"
-        return bool(database.execute(query).fetchall())
-    return False
+    query = "SELECT 1 FROM job WHERE json_extract(state, '$.round_retries') IS NOT NULL"
+    try:
+        with closing(sqlite3.connect(f"{path.as_uri()}?immutable=1", uri=True)) as database:
+            return bool(database.execute(query).fetchall())
+    except sqlite3.DatabaseError:  # someone else's file, unless a commit is under way
+        return Path(f"{path}-wal").exists()
 
 
 @contextmanager
