@@ -31,7 +31,8 @@ def test_a_large_card_gets_everything():
 
 def test_the_copy_is_made_only_from_memory_to_spare():
     assert not chosen(48).half_copy
-    assert chosen(48, kv_tokens=32_768).half_copy
+    assert not chosen(80, kv_tokens=32_768).half_copy
+    assert not chosen(140, setbacks=(Setback(True, True),)).half_copy
 
 
 @pytest.mark.parametrize("slot_bytes", [0, 50 * MIB])
@@ -57,4 +58,6 @@ def test_flags_are_kept_or_the_model_is_left_to_ggml():
 
 
 def test_running_out_of_memory_shrinks_the_plan():
-    assert chosen(24, setbacks=(Setback(True, True),)).cells < 0.6 * chosen(24).cells
+    first = chosen(24)
+    second = chosen(24, setbacks=(Setback(True, False),), live_window=first.window)
+    assert second.cells < 0.6 * first.cells

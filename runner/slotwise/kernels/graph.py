@@ -25,8 +25,7 @@ class Node:
     strides: tuple[int, ...]
     sources: tuple["Node | None", ...]
     parameters: bytes
-    # What a view looks into, and how many bytes into it.
-    base: "Node | None"
+    # How many bytes a view starts into the tensor that holds its numbers.
     offset: int
     # Whether the host fills it for each batch.
     is_input: bool

@@ -41,10 +41,14 @@ class Needs(NamedTuple):
 
 def choose(needs: Needs, gpu: Gpu, settings: RunnerSettings) -> Choice | None:
     """None if the model does not fit with a useful pool."""
+    return _choose(needs, gpu, settings, settings.live_window) or _choose(needs, gpu, settings, 0)
+
+
+def _choose(needs: Needs, gpu: Gpu, settings: RunnerSettings, live_window: int) -> Choice | None:
     room = gpu.free_bytes - gpu.headroom_bytes - needs.weights_bytes
     # Memory that ran out once was not as free as it seemed.
     room >>= sum(setback.on_gpu for setback in settings.setbacks)
-    least = settings.kv_tokens or max(USEFUL_CELLS, settings.ctx or 0, settings.live_window)
+    least = settings.kv_tokens or max(USEFUL_CELLS, settings.ctx or 0, live_window)
     least = round_up(least, CELL_BLOCK)
     most = least if settings.kv_tokens else max(least, _MOST_CELLS)
 
@@ -73,8 +77,8 @@ def choose(needs: Needs, gpu: Gpu, settings: RunnerSettings) -> Choice | None:
         if settings.slots or slots == _LEAST_SLOTS:
             return None
         slots = max(_LEAST_SLOTS, slots // 2)
-    spare = room - needs.half_copy_bytes
-    copied = with_cells(slots, spare)._replace(half_copy=True)
-    if needs.half_copy_bytes and fits(copied, spare) and copied.cells >= min(most, GPU_CELLS):
-        return copied
-    return choice
+    # Whoever bounds the pool wants the rest of the card for something else.
+    if not needs.half_copy_bytes or settings.kv_tokens or settings.setbacks:
+        return choice
+    copied = with_cells(slots, spare := room - needs.half_copy_bytes)._replace(half_copy=True)
+    return copied if fits(copied, spare) and copied.cells >= GPU_CELLS else choice

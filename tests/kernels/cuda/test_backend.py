@@ -4,6 +4,7 @@ import asyncio
 import logging
 import sys
 from contextlib import closing
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -108,15 +109,26 @@ def test_an_install_without_the_extra_says_what_it_lacks(tiny_model, monkeypatch
     assert not plan.kernels.whole and "slotwise[cuda]" in plan.warnings[-1]
 
 
+def test_a_broken_install_leaves_the_model_to_ggml(tiny_model, monkeypatch):
+    monkeypatch.setitem(sys.modules, "slotwise.llama.cuda.sizing", None)
+    plan = planning.plan_model(tiny_model(), Settings())
+    assert not plan.kernels.whole and "GPU kernels failed" in plan.warnings[-1]
+
+
 @pytest.mark.parametrize(
-    ("settings", "free_bytes", "reason"),
+    ("settings", "free_bytes", "capability", "reason"),
     [
-        ({"gpu_layers": 1}, 1 << 33, "--gpu-layers"),
-        ({"tensor_split": (1, 1)}, 1 << 33, "--tensor-split"),
-        ({}, 1 << 20, "does not fit on one card"),
+        ({"gpu_layers": 1}, 1 << 33, 90, "--gpu-layers"),
+        ({"tensor_split": (1, 1)}, 1 << 33, 90, "--tensor-split"),
+        ({}, 1 << 20, 90, "does not fit on one card"),
+        ({}, 1 << 33, 75, "Ampere"),
     ],
 )
-def test_a_model_that_is_split_stays_on_ggml(tiny_model, monkeypatch, settings, free_bytes, reason):
+def test_the_plan_says_why_ggml_runs(
+    tiny_model, monkeypatch, settings, free_bytes, capability, reason
+):
+    card = SimpleNamespace(capability=capability)
+    monkeypatch.setattr("slotwise.llama.cuda.sizing.open_device", lambda name: card)
     monkeypatch.delenv(INTERPRET, raising=False)
     machine = Machine(1 << 34, 1, (Gpu("CUDA0", free_bytes, 1 << 33),))
     header, flags = planning.check_model(tiny_model()), planning.RunnerSettings(**settings)

@@ -105,6 +105,25 @@ def test_activations_beyond_the_range_of_f16(device, tmp_path, monkeypatch):
     assert gap(device, tiny_models.write_tiny_model(tmp_path / "loud.gguf"), STEPS[:1]) < 0.005
 
 
+@pytest.mark.parametrize("kv_type", ["f16", "q8_0"])
+def test_a_nan_spoils_only_the_tokens_that_see_it(device, tiny, kv_type):
+    class Damaged(ModelSource):
+        def raw(self, name):
+            data = super().raw(name).copy()
+            if name == "token_embd.weight":
+                data[0, 258] = 0xFF
+            return data
+
+    with closing(Weights(tiny("llama"), Placement(), dry=True)) as model:
+        source = Damaged(model, Settings(kv_type=kv_type))
+        executor = Executor(device, source.program(), source, SIZES, half_copy=False)
+    executor.prepare()
+    runs = [Run(0, 0, array("i", [1, 2, 258, 3]), 4), Run(1, 0, TEXT[:2], 1)]
+    executor.forward(executor.send(runs))
+    usable = np.isfinite(download(device, executor.logits[:5])).all(axis=1)
+    assert usable.tolist() == [True, True, False, False, True]
+
+
 @pytest.mark.parametrize(
     ("family", "kv_type", "reason"),
     [

@@ -109,17 +109,15 @@ class Builder:
         segments = (values.view(found, 1, width, row * width, (0, 1)) for row in range(rows))
         return values.apply(" + ".join(["{}"] * rows), *segments)
 
-    def cells(self, value: Value) -> Cells:
-        """Stores each token's keys or values in its cell."""
-        if not self._quantized_cells:
-            halves = Buffer("cell", np.float16, (value.rows, value.width))
-            values.store(self._kernel, halves, value)
-            return Cells(halves, None)
-        groups = value.width // math.gcd(values.QUANT_GROUP, value.width)
-        quants = Buffer("cell", np.int8, (value.rows, value.width))
-        scales = Buffer("cell", np.float16, (value.rows, groups))
-        values.store_quantized(self._kernel, quants, scales, values.mixed(value))
-        return Cells(quants, scales)
+    def cells(self, keys: Value, vals: Value) -> tuple[Cells, Cells]:
+        """Stores each token's keys and values in its cell.
+
+        A value that is not finite would spoil even the tokens that give it no weight. So it becomes
+        0, and its key NaN, which spoils just those that see it.
+        """
+        harm = values.reduce("sum", values.apply("{0}.to(tl.float16).to(tl.float32) * 0", vals))
+        harmless = values.apply("tl.where({1} == 0, {0}, 0.0)", vals, harm)
+        return self._cells(values.apply("{0} + {1}", keys, harm)), self._cells(harmless)
 
     def attend(
         self, layer: Attention, query: Value, keys: Cells, vals: Cells, sinks: Constant | None
@@ -167,6 +165,17 @@ class Builder:
 
         self._add(memory, launches)
         return values.load(out, heads, width)
+
+    def _cells(self, value: Value) -> Cells:
+        if not self._quantized_cells:
+            halves = Buffer("cell", np.float16, (value.rows, value.width))
+            values.store(self._kernel, halves, value)
+            return Cells(halves, None)
+        groups = value.width // math.gcd(values.QUANT_GROUP, value.width)
+        quants = Buffer("cell", np.int8, (value.rows, value.width))
+        scales = Buffer("cell", np.float16, (value.rows, groups))
+        values.store_quantized(self._kernel, quants, scales, values.mixed(value))
+        return Cells(quants, scales)
 
     def _stored(self, value: Value, dtype: type[np.generic], *shape: int) -> Buffer:
         found = value.buffer

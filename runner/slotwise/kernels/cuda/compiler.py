@@ -4,7 +4,10 @@ import inspect
 import os
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import cache, partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 
 import triton
@@ -63,11 +66,24 @@ def compile_variant(capability: int, variant: Variant) -> Any:
 
 
 def compile_all(capability: int, variants: Iterable[Variant]) -> dict[Variant, Binary]:
+    _ensure_cache()
     distinct = list(dict.fromkeys(variants))
     # Triton lets go of the GIL for most of a compilation.
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
         results = pool.map(partial(compile_variant, capability), distinct)
         return dict(zip(distinct, map(_binary, results), strict=True))
+
+
+@cache
+def _ensure_cache() -> TemporaryDirectory[str] | None:
+    """Triton cannot do without its folder, and a container's user may have no home."""
+    with suppress(OSError):
+        Path(triton.knobs.cache.dir).mkdir(parents=True, exist_ok=True)
+    if os.access(triton.knobs.cache.dir, os.W_OK):
+        return None
+    folder = TemporaryDirectory(prefix="slotwise-triton-")
+    triton.knobs.cache.dir = folder.name
+    return folder
 
 
 def _binary(compiled: Any) -> Binary:

@@ -45,6 +45,8 @@ class Gpu:
         self.allocated_bytes = 0
         self._shared_bytes = attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
         self._stream = _ok(cu.cuStreamCreate(cu.CUstream_flags.CU_STREAM_NON_BLOCKING))
+        # The bindings have only the form of this that came with CUDA 12.8.
+        self._elapsed = ctypes.CDLL("libcuda.so.1").cuEventElapsedTime
         self._binaries: dict[Variant, Binary] = {}
         self._functions: dict[Variant, Any] = {}
 
@@ -118,10 +120,11 @@ class Gpu:
 
         def seconds() -> float:
             _ok(cu.cuEventSynchronize(stop))
-            took_ms = _ok(cu.cuEventElapsedTime(start, stop))
+            took_ms, events = ctypes.c_float(), (ctypes.c_void_p(int(e)) for e in (start, stop))
+            _ok((cu.CUresult(self._elapsed(ctypes.byref(took_ms), *events)),))
             _ok(cu.cuEventDestroy(start))
             _ok(cu.cuEventDestroy(stop))
-            return float(took_ms) / 1000
+            return took_ms.value / 1000
 
         return seconds
 

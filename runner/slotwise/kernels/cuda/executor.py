@@ -208,8 +208,9 @@ def _sizes_to(most: int) -> list[int]:
 
 def _load(device: Device, weight: Weight, tensors: Tensors) -> Matrix:
     parts = [tensors.raw(name) for name in weight.names]
-    if weight.names[0].endswith(".lora_b"):
+    if number_bytes := {"F32": 4, "F16": 2, "BF16": 2}.get(weight.layout.format):
         # An adapter's rank may be less than a product's least width.
-        row_bytes = weight.layout.columns * (4 if weight.layout.format == "F32" else 2)
-        parts = [np.pad(part, [(0, 0), (0, 0), (0, row_bytes - part.shape[2])]) for part in parts]
+        row_bytes = weight.layout.columns * number_bytes
+        if missing := row_bytes - parts[0].shape[2]:
+            parts = [np.pad(part, [(0, 0), (0, 0), (0, missing)]) for part in parts]
     return load_matrix(device, weight.layout, parts)

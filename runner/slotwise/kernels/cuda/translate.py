@@ -71,7 +71,9 @@ class _Translator:
         self._values: dict[Node, Value] = {}
         self._inputs: dict[Node, Inputs] = {}
         self._routings: dict[Node, Buffer] = {}
-        self._cells: dict[Node, Cells] = {}
+        # By a layer's cache: what the graph stores in it, and by its cache of keys, our cells.
+        self._cached: dict[Node, Value] = {}
+        self._cells: dict[Node, tuple[Cells, Cells]] = {}
         self._rotations: dict[object, Rotation] = {}
         self._constants: dict[str, Constant] = {}
         # For each product, the GLU that it is fused with or the products that it is merged with.
@@ -271,18 +273,21 @@ class _Translator:
         _require(_is_input(ids, "attn_inp_k_idxs", "attn_inp_v_idxs"), node)
         # The view that is stored has all heads in one row.
         value = self._value(node.source(0).source(0))
-        _require(cache not in self._cells and _reshaped(node.source(0)) is not node.source(0), node)
-        self._cells[cache] = self._builder.cells(value)
+        _require(
+            cache not in self._cached and _reshaped(node.source(0)) is not node.source(0), node
+        )
+        self._cached[cache] = value
         return value
 
     def _attention(self, node: Node) -> Value:
         query, key, value, mask = (node.source(index) for index in range(4))
         scale, slope, softcap = node.unpack("3f")
-        keys, vals = (self._cells.get(_viewed(each)) for each in (key, value))
+        keys, vals = (self._cached.get(_viewed(each)) for each in (key, value))
         heads = Heads(query.shape[2], key.shape[2], query.shape[0])
         if not keys or not vals or slope or not _is_input(mask, "attn_inp_kq_mask"):
             raise _unknown(node)
-        plain = keys.numbers.shape == vals.numbers.shape == heads[1:] and not any(node.sources[5:])
+        plain = (keys.rows, keys.width) == (vals.rows, vals.width) == heads[1:]
+        _require(not any(node.sources[5:]), node)
         _require(plain and query.op == "PERMUTE" and query.unpack("4i") == (0, 2, 1, 3), node)
         if heads.group > MOST_GROUP or heads.width > MOST_WIDTH or heads.width % _COLUMN_BLOCK:
             raise Unsupported(
@@ -293,7 +298,10 @@ class _Translator:
         scaled = apply(f"{{0}} * {scale}", self._value(query.source(0)))
         sinks = self._constant(node.source(4)) if node.sources[4] else None
         attention = Attention(heads, self._facts.windows.get(layer, 0), softcap)
-        return self._builder.attend(attention, scaled, keys, vals, sinks)
+        # Later layers may read the cells of an earlier one.
+        if (cache := _viewed(key)) not in self._cells:
+            self._cells[cache] = self._builder.cells(keys, vals)
+        return self._builder.attend(attention, scaled, *self._cells[cache], sinks)
 
     def _convolution(self, node: Node) -> Value:
         """Its input is the slot's last tokens, and then the batch's, with tokens innermost."""

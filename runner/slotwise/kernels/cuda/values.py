@@ -184,7 +184,8 @@ def store_quantized(kernel: RowKernel, quants: Buffer, scales: Buffer, value: Va
     top = kernel.let(f"tl.abs({code})")
     for bit in range(group.bit_length() - 1):
         top = kernel.let(f"tl.maximum({top}, {_neighbour(kernel, top, column, bit)})")
-    scale = kernel.let(f"tl.maximum({top} / 127, 6e-8).to(tl.float16)")
+    # A maximum passes over a NaN, which the scale must keep.
+    scale = kernel.let(f"(tl.maximum({top} / 127, 6e-8) + {code} * 0).to(tl.float16)")
     rounded = f"tl.floor({code} / {scale}.to(tl.float32) + 0.5)"
     kernel.store(quants, frame, f"tl.minimum(tl.maximum({rounded}, -127.0), 127.0).to(tl.int8)")
     place = frame.derive(f"({frame} // {group})", frame.bound)

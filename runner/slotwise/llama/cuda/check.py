@@ -80,11 +80,13 @@ class Check:
         self._prefill(len(text) - 1, min(sizes.tokens, 5 * BLOCK // 3))
         for size in executor.captured_sizes if executor.device.capability else (8,):
             size = min(size, executor.table.free_cells)
-            streams = min(-(-size // 2), sizes.outputs, sizes.slots - 2)
+            streams = min(-(-size // 2), sizes.outputs, sizes.slots * 7 // 8 - 1)
             forks = [Fork(0, slot, len(text) - 1) for slot in range(1, streams + 1)]
             runs = [Run(slot, length, text[-1:], 1) for _, slot, length in forks]
-            if stranger := array("i", np.resize(text[::-1], min(size - streams, sizes.window))):
-                runs.append(Run(streams + 1, 0, stranger, 0))
+            starts = range(streams, size, sizes.window)
+            for slot, start in zip(range(streams + 1, sizes.slots), starts, strict=False):
+                stranger = np.resize(text[::-1], min(size - start, sizes.window))
+                runs.append(Run(slot, 0, array("i", stranger), 0))
             for logits in self._run(forks, runs, [0, streams - 1]):
                 # The interpreter's sums depend on their shapes.
                 slack = 0 if executor.device.capability else 0.02 * alone.std()

@@ -47,10 +47,9 @@ def _copy(address: int, copies: dict[int, Node]) -> Node:
     if address not in copies:
         pointer = c_void_p(address)
         tensor = fields(pointer)
-        base, *sources = (
-            _copy(ctypes.addressof(link.contents), copies) if link else None
-            for link in (tensor.view_src, *tensor.src)
-        )
+        links = (ctypes.cast(link, c_void_p).value for link in tensor.src)
+        # A cast names itself as its target.
+        sources = [_copy(link, copies) if link and link != address else None for link in links]
         copies[address] = Node(
             op=call("op_desc", pointer, to=c_char_p).decode(),
             name=tensor.name.decode(errors="replace"),
@@ -59,7 +58,6 @@ def _copy(address: int, copies: dict[int, Node]) -> Node:
             strides=tuple(tensor.nb),
             sources=tuple(sources),
             parameters=bytes(tensor.op_params),
-            base=base,
             offset=tensor.view_offs,
             is_input=bool(tensor.flags & INPUT),
         )

@@ -11,6 +11,7 @@ from slotwise.models.header import Header
 from slotwise.placement.machine import Gpu, Machine
 from slotwise.placement.plan import MemoryPlan
 from slotwise.settings import RunnerSettings
+from slotwise_protocol.errors import SlotwiseError
 
 INTERPRETER = "Interpreter"
 _MISSING = (
@@ -33,9 +34,18 @@ def plan_cuda(
     if not (find_spec("triton") and find_spec("cuda") and find_spec("cuda.bindings")):
         warnings.append(_MISSING)
         raise Unsupported("they are not installed")
-    from slotwise.llama.cuda.sizing import plan_whole
-
+    if any(not setback.on_gpu for setback in settings.setbacks):
+        raise Unsupported("main memory ran out under them")
     with closing(Weights(header.paths[0], Placement(), dry=True)) as model:
         if settings.gpu_layers is not None and 0 <= settings.gpu_layers <= model.layers:
             raise Unsupported("--gpu-layers leaves a part of the model on the CPU")
-        return plan_whole(model, settings, machine._replace(gpus=gpus), warnings)
+        try:
+            from slotwise.llama.cuda.sizing import plan_whole
+
+            return plan_whole(model, settings, machine._replace(gpus=gpus), warnings)
+        except (Unsupported, SlotwiseError):
+            raise
+        # Whether it is their libraries' or their own, the model still runs on ggml.
+        except Exception as fault:
+            warnings.append(f"slotwise's GPU kernels failed, so batches are slower: {fault!r}")
+            raise Unsupported("they failed") from fault

@@ -84,12 +84,13 @@ def plan_whole(
     )
     # Not by free memory, so that the order is the same at every start.
     gpus = sorted(machine.gpus, key=lambda gpu: (-gpu.total_bytes, gpu.bus_id))
+    gpus = [gpu for gpu in gpus if not 0 < open_device(gpu.name).capability < _LEAST_CAPABILITY]
+    if not gpus:
+        raise Unsupported("they need a card of the Ampere generation or later")
     fitting = ((gpu, choice) for gpu in gpus if (choice := choose(needs, gpu, settings)))
     if not (found := next(fitting, None)):
         raise Unsupported("the model does not fit on one card")
     gpu, choice = found
-    if 0 < open_device(gpu.name).capability < _LEAST_CAPABILITY:
-        raise Unsupported("they need a card of the Ampere generation or later")
     sizes = footprint.sizes(choice)
     used = weights_bytes(program, choice.half_copy), footprint.pool_bytes(choice)
     card = gpu.name, gpu.description, gpu.free_bytes, model.layers + 1

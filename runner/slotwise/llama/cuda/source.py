@@ -37,10 +37,11 @@ class ModelSource:
             raise Unsupported("they are for models that make text")
         if self._kv_type not in _KV_TYPES:
             raise Unsupported(f"their cells are {' or '.join(_KV_TYPES)}")
-        if model.architecture == "llama4":
-            raise Unsupported("they lack its attention in chunks")
         window = llama_cpp.llama_model_n_swa(model.pointer)
         sliding = model.log.find(r"layer +(\d+) assigned to device .*is_swa = 1")
+        # The graph does not show what its masks hide. Llama 4's are chunks, and not a window.
+        if model.architecture == "llama4" or (window and not sliding):
+            raise Unsupported("they do not know its kind of sliding window")
         facts = Facts(model.header, self._tensors, {int(line[1]): window for line in sliding})
         return translate(self._adapted(read_graph(model)), facts, self._kv_type == "q8_0")
 
