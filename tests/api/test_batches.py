@@ -14,6 +14,7 @@ from msgspec.structs import replace
 
 from slotwise.api.batches.records import Batch, File
 from slotwise.api.batches.store import Store, UnknownRecordError
+from tests.models.files import llama_repo, write_files
 from tests.ollama_store import add_model
 from tests.server import serving
 from tests.waiting import block_until
@@ -261,6 +262,25 @@ def test_servers_that_share_a_folder_run_only_their_own_models_batches(tiny_mode
         assert "--max-models is 1, and the server keeps model loaded" in refused["error"]["message"]
         assert client.batches.retrieve(batch.id) == before
     assert not list(Store(tmp_path / "data", "another key").records(File, None, True))
+
+
+def test_a_batch_keeps_the_sampling_that_its_model_had_when_it_began(tmp_path):
+    folder = write_files(tmp_path / "tiny", llama_repo())
+    flags = (*SMALL, "--data-dir", tmp_path / "data")
+    lines = [line(str(at), prompt="a", max_tokens=40, seed=at) for at in range(200)]
+
+    def texts(client, batch):
+        return {body["choices"][0]["text"] for body in bodies(client, batch)}
+
+    (config := folder / "generation_config.json").write_text('{"temperature": 0}')
+    with serving(folder, *flags) as greedy:
+        begun = submit(client_of(greedy), lines)
+    assert Store(tmp_path / "data", None).load(Batch, begun.id).status == "in_progress"
+    config.write_text('{"temperature": 2}')
+    with serving(folder, *flags) as hot:
+        client = client_of(hot)
+        assert len(texts(client, begun)) == 1
+        assert len(texts(client, submit(client, lines[:3]))) == 3
 
 
 def test_a_row_whose_model_cannot_load_fails_alone(tiny_model, tmp_path):

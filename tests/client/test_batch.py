@@ -3,6 +3,7 @@
 import asyncio
 import datetime
 import json
+import math
 import os
 import signal
 import threading
@@ -12,6 +13,7 @@ from typing import Literal
 
 import anyio
 import numpy as np
+import pyarrow.parquet as pq
 import pytest
 
 import slotwise
@@ -30,7 +32,7 @@ NEW = ["response", "finish_reason", "usage", "error"]
 
 def test_dicts_keep_their_own_values_and_steps_chain(blocking, tmp_path):
     odd = {"path": tmp_path, "price": Decimal("1.10"), "ids": np.arange(2), "tags": {"a", "b"}}
-    rows = [{"text": "one \ud83d", "reasoning": "mine", 7: b"text"} | odd, {"usage": 1}]
+    rows = [{"text": "one", "reasoning": "mine", 7: b"text"} | odd, {"usage": 1}]
     drafts = blocking.batch(rows, output=tmp_path / "1.csv", output_column="draft", **WHOLE)
     assert all(drafts[0][name] is value for name, value in rows[0].items())
     assert [row["draft"] for row in drafts] == ["AA", None]
@@ -42,6 +44,17 @@ def test_dicts_keep_their_own_values_and_steps_chain(blocking, tmp_path):
     assert judged[0]["draft_finish_reason"] == judged[0]["finish_reason"] == "stop"
     assert sum(judged[0]["probabilities"].values()) == pytest.approx(1)
     assert "failed in an earlier job" in judged[1]["error"]
+
+
+def test_nan_inside_a_cell_and_half_a_character_are_not_changed(blocking, tmp_path):
+    rows = [{"text": "a", "score": math.nan, "vector": [0.5, math.nan]}]
+    blocking.batch(rows, output=tmp_path / "out.parquet", **ASK)
+    (row,) = pq.read_table(tmp_path / "out.parquet").to_pylist()
+    assert (row["score"], str(row["vector"])) == (None, "[0.5, nan]")
+    with pytest.raises(SlotwiseError, match="column 'vector' has NaN"):
+        blocking.batch(rows, output=tmp_path / "out.jsonl", **ASK)
+    with pytest.raises(SlotwiseError, match="row 1 has half a surrogate pair inside 'text'"):
+        blocking.batch([{"text": "a \ud83d"}], output=tmp_path / "out.jsonl", **ASK)
 
 
 def test_a_pandas_frame_keeps_its_types_and_index(blocking, tmp_path):

@@ -15,6 +15,7 @@ import pytest
 import slotwise
 from slotwise.data import json_rows
 from slotwise.data.formats import read_rows
+from slotwise.data.rows import Row
 from slotwise_protocol.errors import SlotwiseError
 from tests.jobs.bench import Bench
 
@@ -109,9 +110,10 @@ def test_an_array_may_be_cut_into_chunks_anywhere(file, monkeypatch, chars):
             "1,a,\nid,prompt,x\n2,b,c\n",
             [{"id": "1", "prompt": "a", "x": ""}, {"id": "2", "prompt": "b", "x": "c"}],
         ),
+        ("in.csv", "Task,Marks,\nprompt,x,y\na,1,\n", [{"prompt": "a", "x": "1", "y": ""}]),
         ("in.csv", "Title;\nq;a\nx;\n", [{"q": "x", "a": ""}]),
         ("in.tsv", 'prompt\tid\n"Hi" she said\t1\n', [{"prompt": '"Hi" she said', "id": "1"}]),
-        ("in.jsonl", '{"a": [NaN, -Infinity], "b": "NaN"}', [{"a": [None, -math.inf], "b": "NaN"}]),
+        ("in.jsonl", '{"a": NaN, "b": ["NaN", -Infinity]}', [{"a": None, "b": ["NaN", -math.inf]}]),
     ],
 )
 def test_odd_files(file, name, text, expected):
@@ -154,6 +156,8 @@ def test_a_broken_row_fails_alone_and_says_where(file, monkeypatch, name, line, 
         ("in.jsonl", "\n", "has no rows"),
         ("in.jsonl", '{"question": "a"}', "the row has 'question'"),
         ("in.csv", CSV.encode("utf-16"), "not UTF-8"),
+        ("in.csv", "In,,Out\nprompt,x,y\na,b,c", "line 1 could be the header"),
+        ("in.csv", ",2023,2024\nprompt,x,y\na,1,2", "line 1 could be the header"),
         ("in.csv", "prompt,a,a\n1,2,3", "2 columns named 'a'"),
         ("in.csv", "PROMPT,Prompt\n1,2", "the row has 'PROMPT', 'Prompt'"),
         ("in.csv", "id,prompt\n", "has no rows"),
@@ -271,9 +275,21 @@ def test_text_in_a_binary_column_is_text(tmp_path):
     ]
 
 
-def test_half_a_surrogate_pair_spoils_only_itself(file):
-    line = r'{"id": 7, "prompt": "\ud83d\ude00 \\ud83d \ude00 \ud83d"}'
-    assert values(file("in.jsonl", line)) == [{"id": 7, "prompt": "😀 \\ud83d \ufffd \ufffd"}]
+@pytest.mark.parametrize("form", ["{}", "[{}]"])
+@pytest.mark.parametrize(
+    ("value", "cause", "former"),
+    [
+        (r'"\\ud83d \ude00"', "half a surrogate pair", '"\\\\ud83d \ufffd"'),
+        ("[0.5, NaN]", "NaN", "[0.5, null]"),
+    ],
+)
+def test_a_value_that_would_change_fails_its_row_by_name(file, form, value, cause, former):
+    line = r'{"id": NaN, "face": "\ud83d\ude00 \\ud83d", "x": %s}'
+    (row,) = read_rows(file("in.json", form.format(line % value)))
+    assert row.broken.startswith(f"line 1 has {cause} inside 'x'")
+    # An earlier release answered it, and that job resumes.
+    answered = Row(1, (line % former).replace("NaN", "null").encode())
+    assert row.matches(answered.digest, exactly=False)
 
 
 def test_a_header_is_found_in_any_letter_case(file):

@@ -160,6 +160,7 @@ async def test_parquet_gives_the_prompts_of_jsonl_and_datasets_loads_it(run, tmp
         "FROM input ORDER BY score",
         "FROM input WHERE score >= 4",
         "SELECT arg_max(id, score) FROM input",
+        "SELECT quantile_disc(score, 0.9) FROM input",
         "SELECT rank() OVER (ORDER BY score) FROM input",
     ],
 )
@@ -169,6 +170,20 @@ def test_mixed_values_have_no_order(run, sql):
         run(rows, sql)
     numbers = "SELECT max(try_cast(score AS DOUBLE)) AS m, arg_max(score, id) AS a FROM input"
     assert run(rows, numbers) == [{"m": 10, "a": 9}]
+
+
+def test_integers_beside_fractions_keep_their_digits(run):
+    rows = [{"n": n, "id": id} for n, id in [(2, 2**53 + 1), (2.5, 0.5), (5.0, 10**30)]]
+    assert str(run(rows, "FROM (FROM input)")) == str(rows)
+    assert run(run(rows, "FROM input", "out.parquet"), "FROM input") == rows
+
+
+@pytest.mark.parametrize("places", [[], [0], [7, 8, 16], range(17)])
+def test_a_filter_takes_just_its_rows_of_a_parquet_file(run, tmp_path, places):
+    table = pa.table({"id": range(17), "text": [*"abcdefghijklmnopq"]})
+    pq.write_table(table, path := tmp_path / "in.parquet", row_group_size=5)
+    found = run(path, f"SELECT text FROM input WHERE id IN {[*places, -1]}")
+    assert found == [{"text": chr(97 + place)} for place in places]
 
 
 def test_decimals_are_in_numeric_order(tmp_path):

@@ -4,12 +4,19 @@ import codecs
 import io
 import re
 from collections.abc import Iterator
-from functools import partial
 from typing import IO
 
 import msgspec
 
-from slotwise.data.rows import MAX_ROW_CHARS, Row, data_error, decode_columns, excerpt
+from slotwise.data.rows import (
+    HALF_PAIR,
+    MAX_ROW_CHARS,
+    NOT_FINITE,
+    Row,
+    data_error,
+    decode_columns,
+    excerpt,
+)
 
 _CHUNK_CHARS = 1 << 16
 _SHAPE = "JSONL has one JSON object on each line"
@@ -18,6 +25,7 @@ _MARKS = re.compile(_STRING + r'|["\[\]{},]', re.DOTALL)
 _NON_FINITE = re.compile(f"({_STRING})|-?NaN|(Infinity)")
 # Too large for a double, so that it reads as infinity and is still JSON.
 INFINITY = "1e999"
+_NULL = msgspec.Raw(b"null")
 # Any sound escape, or else half of a surrogate pair.
 _HALF_PAIR = re.compile(
     r"(\\u[dD][89abAB]..\\u[dD][c-fC-F]..)|\\u[dD][89a-fA-F][0-9a-fA-F]{2}|(\\.)"
@@ -29,17 +37,26 @@ def read_json(name: str, file: io.BufferedReader) -> Iterator[Row]:
     # Bad bytes are carried as far as their row, which then fails alone.
     with io.TextIOWrapper(file, encoding="utf-8-sig", errors="surrogateescape") as text:
         for position, (line, item) in enumerate((_items if array else _lines)(name, text), 1):
-            yield json_row(position, f"line {line}", item, one_line=not array)
+            row = json_row(position, f"line {line}", item, one_line=not array)
+            if row.unheld:
+                cause = f"line {line} {unwritable(*next(iter(row.unheld.items())))}"
+                row = Row(position, item.encode(), cause, former_source=row.source)
+            yield row
 
 
-def json_row(position: int, where: str, text: str, one_line: bool = True) -> Row:
+def json_row(
+    position: int, where: str, text: str, one_line: bool = True, is_typed: bool = False
+) -> Row:
+    """`is_typed`: the text is of columns with types, in which NaN is a number like any other."""
     try:
         if len(text) < MAX_ROW_CHARS:
-            source, columns = _checked(text)
+            try:
+                row = Row(position, source := text.encode())
+                row.columns = decode_columns(source)
+            except msgspec.DecodeError:
+                row = _mended(position, text, is_typed)
             if not one_line:
-                return Row(position, msgspec.json.format(source, indent=-1))
-            row = Row(position, source)
-            row.columns = columns
+                row = Row(position, msgspec.json.format(row.source, indent=-1), unheld=row.unheld)
             return row
         cause = f"is over {MAX_ROW_CHARS:,} characters long"
     except (UnicodeError, msgspec.DecodeError, RecursionError) as error:
@@ -53,28 +70,29 @@ def json_row(position: int, where: str, text: str, one_line: bool = True) -> Row
     return Row(position, text.encode(errors="surrogateescape"), f"{where} {cause}")
 
 
-def non_finite_columns(text: str) -> list[str]:
-    """Those of a sound row that have NaN or Infinity in them."""
-    if "NaN" not in text and "Infinity" not in text:
-        return []
-    zeros, ones = (decode_columns(_NON_FINITE.sub(partial(_kept_or, n), text)) for n in "01")
-    return [name for name in zeros if zeros[name] != ones[name]]
+def unwritable(column: str, what: str) -> str:
+    return f"has {what} inside {column!r}, which would be changed: replace or remove it"
 
 
-def _kept_or(number: str, match: re.Match[str]) -> str:
-    return match[1] or number
+def _mended(position: int, text: str, is_typed: bool) -> Row:
+    """Python and duckdb write NaN and Infinity, and text cut inside an emoji has half a pair."""
 
+    def source(nan: str = "null", infinity: str = INFINITY, half: str = "\ufffd") -> bytes:
+        finite = _NON_FINITE.sub(lambda match: match[1] or (infinity if match[2] else nan), text)
+        return _HALF_PAIR.sub(lambda match: match[1] or match[2] or half, finite).encode()
 
-def _checked(text: str) -> tuple[bytes, dict[str, msgspec.Raw]]:
-    try:
-        return (source := text.encode()), decode_columns(source)
-    except msgspec.DecodeError:
-        pass
-    # Python and duckdb write these, which JSON lacks. NaN is pandas's missing value.
-    text = _NON_FINITE.sub(lambda match: match[1] or (INFINITY if match[2] else "null"), text)
-    # Text that was cut inside an emoji. The half that is left is no character.
-    source = _HALF_PAIR.sub(lambda match: match[1] or match[2] or "\ufffd", text).encode()
-    return source, decode_columns(source)
+    def columns_with(other: bytes) -> list[str]:
+        """Those that change with another stand-in."""
+        cells = decode_columns(other)
+        return [name for name, raw in row.columns.items() if cells.get(name) != raw]
+
+    row = Row(position, source())
+    if is_typed:
+        unheld = dict.fromkeys(columns_with(source(nan="0", infinity="0")), NOT_FINITE)
+    else:  # alone in a cell, it is pandas's missing value
+        unheld = {n: "NaN" for n in columns_with(source(nan="0")) if row.columns[n] != _NULL}
+    row.unheld = unheld | dict.fromkeys(columns_with(source(half="?")), HALF_PAIR)
+    return row
 
 
 def _lines(name: str, file: IO[str]) -> Iterator[tuple[int, str]]:

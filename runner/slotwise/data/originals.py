@@ -26,6 +26,10 @@ Way = tuple[str | None, ...]  # keys, and None for each item of a list
 _decode = msgspec.json.Decoder(float_hook=Decimal).decode
 _encode = msgspec.json.Encoder(decimal_format="number").encode
 _encode_sorted = msgspec.json.Encoder(decimal_format="number", order="sorted").encode
+_CREATE = """
+PRAGMA journal_mode = OFF; PRAGMA cache_size = -16384;
+CREATE TABLE objects (key BLOB PRIMARY KEY, text)
+"""
 # An object that stands for two unequal ones of the input has no text.
 _INSERT = """
 INSERT INTO objects VALUES (?, ?) ON CONFLICT DO UPDATE SET text = NULL
@@ -45,10 +49,10 @@ class Originals:
         }
         self._numbers = {name.lower() for name, shape in parts if shape == NUMBER}
         self._absent: dict[Keys, set[str]] = {}
-        self._has_integers: dict[str, bool] = {}
+        self._whole_floats: dict[str, set[int]] = {}
         # With no name, this is a temporary file that not even kill -9 leaves behind.
         self._index = sqlite3.connect("")
-        self._index.execute("CREATE TABLE objects (key BLOB PRIMARY KEY, text)")
+        self._index.executescript(_CREATE)
         self._index.create_function("differ", 2, _differ)
 
     def concern(self, kind: Any, name: str) -> bool:
@@ -70,19 +74,19 @@ class Originals:
         if isinstance(value, list):
             return [self._restored(item, name, column) for item in value]
         if isinstance(value, dict):
-            keys = Keys(value)
-            absent = [self._indexed(kind) for kind in self._kinds if kind <= keys]
-            if keys in self._kinds:
+            if (keys := Keys(value)) in self._kinds:
+                self._indexed(keys)
                 query = "SELECT text FROM objects WHERE key = ?"
                 for (text,) in self._index.execute(query, (_key(sorted(keys), value),)):
                     return Raw(text) if text else _refuse(column)
+            absent = [self._indexed(kind) for kind in self._kinds if kind <= keys]
             return {
                 key: self._restored(each, key, column)
                 for key, each in value.items()
                 if each is not None or not any(key in lacked for lacked in absent)
             }
         is_whole = isinstance(value, Decimal) and _is_whole(value)
-        return int(value) if is_whole and self._were_integers(name.lower()) else value
+        return int(value) if is_whole and self._was_integer(int(value), name.lower()) else value
 
     def _indexed(self, kind: Keys) -> set[str]:
         """Returns the keys that some objects of this kind lack."""
@@ -99,14 +103,16 @@ class Originals:
             self._index.executemany(_INSERT, map(entry, objects))
         return self._absent[kind]
 
-    def _were_integers(self, name: str) -> bool:
-        """Whether all whole numbers under this name were written with no fraction."""
-        if name in self._numbers and name not in self._has_integers:
+    def _was_integer(self, number: int, name: str) -> bool:
+        """Whether it stands among fractions under this name, and is never written as one."""
+        if name not in self._numbers:
+            return False
+        if name not in self._whole_floats:
             found = self._found(lambda field, shape: shape == NUMBER and field.lower() == name)
-            self._has_integers[name] = not any(
-                isinstance(n, Decimal) and _is_whole(n) for n in found
-            )
-        return self._has_integers.get(name, False)
+            self._whole_floats[name] = {
+                int(each) for each in found if isinstance(each, Decimal) and _is_whole(each)
+            }
+        return number not in self._whole_floats[name]
 
     def _found(self, is_wanted: Callable[[str, Shape], bool]) -> Iterator[Any]:
         """The input's values at the places of such a name and shape, but for nulls."""
@@ -163,8 +169,11 @@ def _key(kind: list[str], value: object) -> bytes:
 def _left_of(value: object) -> object:
     """What is the same before and after the query."""
     if isinstance(value, dict):
-        kept = ((name, each) for name, each in value.items() if each is not None)
-        return {name: each if type(each) is str else _left_of(each) for name, each in kept}
+        return {
+            name: each if type(each) is str else _left_of(each)
+            for name, each in value.items()
+            if each is not None
+        }
     if isinstance(value, list):
         return [_left_of(each) for each in value]
     if isinstance(value, Decimal):

@@ -29,13 +29,15 @@ CODEC = "zstd"  # of an output. Scratch files have none.
 _GROUP_BYTES = 16 << 20  # a writer holds a row group in memory
 
 
-def read_parquet(path: Path, only: Collection[str] | None = None) -> Iterator[Row]:
-    """With `only`, rows have no other columns."""
+def read_parquet(
+    path: Path, only: Collection[str] | None = None, places: Iterable[int] | None = None
+) -> Iterator[Row]:
+    """With `only`, rows have no other columns. With `places`, from 0, other rows are left out."""
     from slotwise.data.arrow_types import beyond_json
     from slotwise.data.typed import open_parquet
 
     with open_parquet(path) as file:
-        schema = file.schema_arrow
+        schema, rows = file.schema_arrow, file.metadata.num_rows
     chosen = {at: field for at, field in enumerate(schema) if only is None or field.name in only}
     unheld = {each.name: what for each in chosen.values() if (what := beyond_json(each))}
     try:
@@ -45,9 +47,11 @@ def read_parquet(path: Path, only: Collection[str] | None = None) -> Iterator[Ro
             in_sql = database.sql(f"FROM {table}").columns
             names = {in_sql[at]: field.name for at, field in chosen.items()}
             if not names:
-                yield from (Row(at + 1, b"{}") for at in range(len(database.sql(f"FROM {table}"))))
+                yield from (Row(at + 1, b"{}") for at in range(rows))
                 return
             query = f"SELECT {', '.join(map(identifier, names))} FROM {table}"
+            if places is not None:
+                query += f" QUALIFY get_bit({_bits(places, rows)}, (row_number() OVER () - 1)::INT)"
             is_renamed = list(names) != list(names.values())
             for row in json_rows(database, query, decimal_types(database, query)):
                 row = _renamed(row, names) if is_renamed and not row.broken else row
@@ -56,6 +60,14 @@ def read_parquet(path: Path, only: Collection[str] | None = None) -> Iterator[Ro
                 yield row
     except duckdb.Error as error:
         raise data_error(f"{path} cannot be read as Parquet: {first_line(error)}") from None
+
+
+def _bits(places: Iterable[int], rows: int) -> str:
+    """In SQL, a bit for each row, set at these places. Unlike a join, a filter keeps the order."""
+    bits = bytearray(rows // 8 + 1)
+    for place in places:
+        bits[place // 8] |= 0x80 >> place % 8
+    return f"from_hex('{bits.hex()}')::BIT"
 
 
 def _renamed(row: Row, names: Mapping[str, str]) -> Row:

@@ -7,8 +7,8 @@ table `result`. Inside this module, it goes by its name in SQL.
 from array import array
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from functools import partial
-from itertools import chain, repeat, starmap
-from operator import or_
+from itertools import chain, pairwise, repeat, starmap
+from operator import lt, or_
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -169,9 +169,10 @@ class QueryResult:
     def _typed_cells(self, names: dict[str, str]) -> Iterator[Cells]:
         typed = self._staged.typed
         assert typed
-        are_all = [self._passed[name] for name in names] == [*names] == typed.schema.names
-        if are_all and self._has_all_in_order and len(typed.paths) == 1:
-            return _whole_cells(read_parquet(typed.paths[0]))
+        in_file = [name for name in typed.schema.names if name in names]
+        are_as_given = [self._passed[name] for name in names] == [*names] == in_file
+        if are_as_given and len(typed.paths) == 1 and all(starmap(lt, pairwise(self.places))):
+            return _whole_cells(read_parquet(typed.paths[0], names, self.places))
         self._write_parquet(path := self._staged.folder / "passed", names)
         return _whole_cells(read_parquet(path))
 

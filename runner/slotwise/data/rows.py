@@ -13,7 +13,7 @@ from slotwise_protocol.errors import ErrorCode, SlotwiseError
 MAX_ROW_CHARS = 32 << 20
 _HASH_BYTES = 16
 # What JSON cannot hold.
-BINARY, NOT_FINITE = "binary data", "NaN or infinity"
+BINARY, NOT_FINITE, HALF_PAIR = "binary data", "NaN or infinity", "half a surrogate pair"
 
 # A line of a job's output, after the position of the row that it comes from.
 Line = tuple[int, bytes]

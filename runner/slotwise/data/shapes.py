@@ -69,6 +69,8 @@ class Shapes:
                 shape = shape if shape == ["DOUBLE"] else [kind]
             elif (value := decode_value(raw)) is None:
                 self._null.add(name)
+            elif type(value) is float and shape == "DOUBLE" and math.isfinite(value):
+                pass
             elif shape is not _SMALL or type(value) is not int or abs(value) > 2**53:
                 shape = self._widened(["DOUBLE"] if shape == ["FLOAT"] else shape, value, 0, False)
             columns[name] = shape
@@ -105,7 +107,8 @@ class Shapes:
             elif list(shape) != list(value) if in_object else shape.keys() != value.keys():
                 shape.are_alike = False
             for name, item in value.items():
-                shape[name] = self._widened(shape.get(name), item, depth + 1, True)
+                if (known := shape.get(name)) is not TEXT or type(item) is not str:
+                    shape[name] = self._widened(known, item, depth + 1, True)
             return shape if len(shape) <= _MAX_FIELDS else JSON
         kind = self._kind(value)
         if shape in (None, kind):

@@ -7,8 +7,8 @@ from typing import Any
 import msgspec
 from msgspec import Raw
 
-from slotwise.data.json_rows import json_row, non_finite_columns
-from slotwise.data.rows import BINARY, NOT_FINITE, Row, decode_columns
+from slotwise.data.json_rows import json_row
+from slotwise.data.rows import BINARY, Row, decode_columns
 from slotwise.data.sql import Database, identifier, literal, parts_of
 
 _decode_items = msgspec.json.Decoder(list[Raw]).decode
@@ -23,15 +23,11 @@ def json_rows(database: Database, query: str, as_text: Collection[str]) -> Itera
 
     types = column_types(database, query)
     blobs = {name: kind for name, kind in types.items() if _has_blob(kind)}
-    parts = [part for kind in types.values() for _, part in parts_of(kind)]
-    has_floats = any(str(part) in ("FLOAT", "DOUBLE", "JSON") for part in parts)
     rows = f'({converted_rows(database, query, exact)}) "whole row"'
     cursor, position = database.execute(f'SELECT to_json("whole row") FROM {rows}'), 0
     while texts := cursor.fetchmany(256):
         for (text,) in texts:
-            row = json_row(position := position + 1, "it", text)
-            if has_floats and not row.broken and (names := non_finite_columns(text)):
-                row.unheld = dict.fromkeys(names, NOT_FINITE)
+            row = json_row(position := position + 1, "it", text, is_typed=True)
             yield _with_text_blobs(row, blobs) if blobs and not row.broken else row
 
 

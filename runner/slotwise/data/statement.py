@@ -23,7 +23,8 @@ _PICKS_BY = ("arg_min", "arg_max", "argmin", "argmax", "min_by", "max_by")
 # Aggregates that give one of the values of their first argument.
 _PICKS = ("first", "last", "any_value", "arbitrary", "min", "max", "mode", *_PICKS_BY)
 _ORDERS = ("<", "<=", ">", ">=", "__between", "min", "max", "least", "greatest", "median")
-_LIST_ORDERS = ("list_sort", "list_reverse_sort", "list_aggr", "list_aggregate")
+_QUANTILES = ("quantile", "quantile_disc")
+_LIST_ORDERS = ("list_grade_up", "list_sort", "list_reverse_sort", "list_aggr", "list_aggregate")
 
 
 class Statement:
@@ -115,7 +116,7 @@ class Statement:
         for node in _nodes(_json_of(database, "json_serialize_plan", self.sql)):
             function, given = node.get("qname", {}).get("path", [""])[-1], node.get("children", [])
             ordered = [each["expression"] for each in node.get("orders") or ()]
-            if function in (*_ORDERS, *_LIST_ORDERS, *_PICKS_BY):
+            if function in (*_ORDERS, *_QUANTILES, *_LIST_ORDERS, *_PICKS_BY):
                 ordered += given[function in _PICKS_BY :]
             elif function == "__cast" and _place_in_text(node) not in casts:
                 kind = node["return_type"]["id"]

@@ -88,8 +88,9 @@ def table_rows(
     names = _names(name, header, body, wanted)
     if not is_own:
         _check_titles(name, sample[:at], header, body, wanted)
+    above = {each.where for each in sample[:at] if _is_row(each, header, body)}
     held, position, skipped = None, 0, list[str]()
-    for record, verdict in _judged(records(), header, is_own):
+    for record, verdict in _judged(records(), header, above, is_own):
         if verdict == "skipped":
             skipped.append(record.shown)
             continue
@@ -106,13 +107,13 @@ def table_rows(
 
 
 def _judged(
-    records: Iterable[TableRecord], header: TableRecord, is_own: bool
+    records: Iterable[TableRecord], header: TableRecord, rows_above: Collection[str], is_own: bool
 ) -> Iterator[tuple[TableRecord, Literal["row", "odd row", "skipped"]]]:
     """Leaves out the header and blank lines. In a lone column, one between rows is an empty row."""
     records, names, blanks = iter(records), header.names, list[TableRecord]()
     for record in takewhile(lambda each: each.where != header.where, records):
         if record.filled:
-            yield record, "odd row" if _is_data(record, header) else "skipped"
+            yield record, "odd row" if record.where in rows_above else "skipped"
     is_lone = len(names) == 1
     for record in records:
         if not record.cells:
@@ -136,11 +137,27 @@ def _may_be_header(first: TableRecord, sample: Sequence[TableRecord]) -> bool:
     return all(len(each.cells) == len(first.cells) for each in sample) and all(first.cells[1:])
 
 
-def _is_data(record: TableRecord, header: TableRecord) -> bool:
+def _is_title(record: TableRecord, header: TableRecord) -> bool:
     """Of a line above the header. A title has one cell, or is a sentence or a labelled note."""
     has_its_cells = len(record.cells) == len(header.cells) and not record.broken
     is_note = record.names[0].endswith(":") or (_spaced(record) and not _spaced(header))
-    return has_its_cells and record.filled > 1 and not is_note
+    return not has_its_cells or record.filled < 2 or is_note
+
+
+def _is_row(record: TableRecord, header: TableRecord, body: Sequence[TableRecord]) -> bool | None:
+    """A line above the header may be a row, or head groups of columns. None if nothing tells."""
+    if _is_title(record, header):
+        return False
+    below = [each.names for each in body if len(each.cells) == len(header.cells)]
+    columns = (list(filter(None, cells)) for cells in zip(*below, strict=True))
+    over_numbers = [
+        cell
+        for cell, column in zip(record.names, columns, strict=False)
+        if column and all(map(_NUMBER.fullmatch, column))
+    ]
+    if any(cell and not _NUMBER.fullmatch(cell) for cell in over_numbers):
+        return False
+    return True if record.names[0] and over_numbers and all(over_numbers) else None
 
 
 def _check_titles(
@@ -157,7 +174,10 @@ def _check_titles(
     is_like_data = _spaced(header) or any(map(_NUMBER.fullmatch, header.names))
     for title in titles:
         names_one = any(each.casefold() in folded for each in title.names)
-        if is_guess and (_is_data(title, header) or (is_like_data and header.filled > 1)):
+        is_unclear = _is_row(title, header, body) is None
+        if is_unclear or (
+            is_guess and (not _is_title(title, header) or (is_like_data and header.filled > 1))
+        ):
             doubt = True
         elif title.filled > 1:
             prose = _spaced(title) and not _spaced(header)  # as in: Questions, May 2024

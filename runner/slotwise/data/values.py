@@ -1,6 +1,5 @@
 """Rows of Python's values: as JSON, and with the types that JSON lacks."""
 
-import json
 import math
 from collections.abc import Mapping
 from contextlib import suppress
@@ -8,8 +7,8 @@ from typing import Any
 
 import msgspec
 
-from slotwise.data.json_rows import json_row
-from slotwise.data.rows import BINARY, NOT_FINITE, Row, data_error, decode_columns
+from slotwise.data.json_rows import unwritable
+from slotwise.data.rows import BINARY, HALF_PAIR, NOT_FINITE, Row, data_error
 
 _SCALARS = (str, int, bool, type(None))
 _MISSING = ("NAType", "NaTType")  # pandas's
@@ -22,6 +21,8 @@ def row_of(position: int, values: Mapping[Any, Any], nan_is_missing: bool) -> Ro
         try:
             cells[name] = _cell(value)
             what = type(value) not in _SCALARS and _beyond_json(value, nan_is_missing, True)
+        except UnicodeError:
+            raise data_error(f"row {position} {unwritable(name, HALF_PAIR)}") from None
         except (TypeError, ValueError, RecursionError):
             # Not its repr, which may hold an address, and would keep the job from resuming.
             cells[name] = msgspec.Raw(_encode(f"<{type(value).__name__}>"))
@@ -36,7 +37,7 @@ def row_of(position: int, values: Mapping[Any, Any], nan_is_missing: bool) -> Ro
 def typed_array(values: list[Any]) -> Any:
     """In Arrow, if JSON would change a value or its type, and Arrow changes none. Or else None."""
     with suppress(RecursionError):
-        if all(map(_is_json, values)):
+        if all(_is_missing(value) or _is_json(value) for value in values):
             return None
     import pyarrow as pa
 
@@ -62,7 +63,7 @@ def _is_json(value: object) -> bool:
     if isinstance(value, list | tuple):
         return _are_finite(value) or all(map(_is_json, value))
     if isinstance(value, float):
-        return not math.isinf(value)
+        return math.isfinite(value)
     return isinstance(value, _SCALARS) or _is_missing(value)
 
 
@@ -75,14 +76,15 @@ def _are_finite(items: list[Any] | tuple[Any, ...]) -> bool:
 
 def _beyond_json(value: Any, nan_is_missing: bool, is_cell: bool = False) -> str | None:
     if isinstance(value, float):
-        return NOT_FINITE if math.isinf(value) or (value != value and not nan_is_missing) else None
+        is_missing = is_cell and nan_is_missing and math.isnan(value)
+        return None if is_missing or math.isfinite(value) else NOT_FINITE
     if isinstance(value, bytes | bytearray | memoryview):
         with suppress(UnicodeError):
             if is_cell and isinstance(value, bytes) and value.decode() is not None:
                 return None
         return BINARY
     if hasattr(value, "tolist"):
-        return _beyond_json(value.tolist(), nan_is_missing)
+        return _beyond_json(value.tolist(), nan_is_missing, is_cell)
     items = list(value.values()) if isinstance(value, Mapping) else value
     if not isinstance(items, list | tuple | set | frozenset):
         return None
@@ -97,11 +99,7 @@ def _cell(value: object) -> msgspec.Raw:
         value = value.decode(errors="backslashreplace")
     elif isinstance(value, set | frozenset):
         value = sorted(value, key=repr)  # or it would differ in the process that resumes the job
-    try:
-        return msgspec.Raw(_encode(value))
-    except UnicodeError:  # half a surrogate pair, which is read as it is in a file
-        text = json.dumps({"": value}, default=_plain)
-        return decode_columns(json_row(0, "it", text).source)[""]
+    return msgspec.Raw(_encode(value))
 
 
 def _plain(value: Any) -> Any:

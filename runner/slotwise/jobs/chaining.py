@@ -42,7 +42,7 @@ def split_columns(
 
 
 def earlier_error(row: Row) -> str | None:
-    if not all(name in row.columns for name in _OUTCOME):
+    if not row.columns.keys() >= {*_OUTCOME}:
         return None
     try:
         error = msgspec.json.decode(row.columns["error"], type=str | None) or ""
