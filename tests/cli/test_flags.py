@@ -39,7 +39,7 @@ def test_every_setting_has_a_flag_and_every_flag_a_variable():
         "max_queue",
         "load_timeout_s",
     }
-    elsewhere |= {"constraint", "logprobs", "prompt_logprobs", "replicas"}
+    elsewhere |= {"constraint", "logprobs", "prompt_logprobs", "replicas", "length_at_bounds"}
     flags = {field.name for field in fields(GenerationFlags) + fields(LoadingFlags)}
     assert {*Options.__struct_fields__, *Settings.__struct_fields__} - flags == elsewhere
     batch = typer.main.get_command(app).commands["batch"]

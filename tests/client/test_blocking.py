@@ -1,5 +1,4 @@
 import inspect
-import os
 import signal
 import subprocess
 import sys
@@ -173,7 +172,7 @@ def test_a_download_is_shown_and_a_failed_load_leaves_no_thread(monkeypatch, cap
 
     monkeypatch.setattr(opening, "resolve_model", download)
     threads = set(threading.enumerate())
-    with pytest.raises(SlotwiseError, match=os.strerror(2)):
+    with pytest.raises(SlotwiseError, match=r"There is no file .*gone\.gguf"):
         slotwise.load("org/repo")
     lines = [f"Downloading org/repo: {percent}% of 100 MB" for percent in (0, 50, 100)]
     assert capsys.readouterr().err.splitlines() == lines

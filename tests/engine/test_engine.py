@@ -190,7 +190,7 @@ def test_an_urgent_embedding_passes_background_prompts(bench):
     computed_tokens = bench.engine.stats.computed_tokens
     bench.embed(2, 1000)
     assert ids(bench.step(Embedded) + bench.step(Embedded)) == [2]
-    assert bench.engine.stats.computed_tokens == computed_tokens
+    assert bench.engine.stats.computed_tokens == computed_tokens + 1000
 
 
 @pytest.mark.parametrize("priority", [-1, 0, 1000])

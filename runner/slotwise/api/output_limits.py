@@ -36,7 +36,8 @@ def _limit_unsent(connections: Collection[Connection], now: float) -> None:
         elif connection.blocked_at and now - connection.blocked_at > _GRACE_S:
             # So that a response of any size gets through when it is alone.
             size_bytes = min(connection.held_bytes, MAX_UNSENT_BYTES)
-            behind.append((stalled_s * size_bytes, size_bytes, connection))
+            # A socket that has just taken a few bytes must not make its size count for nothing.
+            behind.append(((1 + stalled_s) * size_bytes, size_bytes, connection))
     excess_bytes = sum(size_bytes for _, size_bytes, _ in behind) - MAX_UNSENT_BYTES
     behind.sort(key=lambda entry: entry[:2])
     while excess_bytes > 0 and behind:
