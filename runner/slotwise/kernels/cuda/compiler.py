@@ -14,7 +14,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from slotwise.kernels.cuda.device import Array, Kernel, Launch, Variant, type_name
+from slotwise.kernels.cuda.device import Array, Blocks, Kernel, Launch, Variant, type_name
 
 # The most shared memory that a program may have, by architecture.
 SHARED_BYTES = {80: 163 << 10, 86: 99 << 10, 89: 99 << 10, 90: 227 << 10, 120: 99 << 10}
@@ -42,6 +42,8 @@ def variant_of(launch: Launch) -> Variant:
     ):
         if constant or value is None:
             constants.append((name, value))
+        elif isinstance(value, Blocks):
+            types.append((name, f"tensordesc<fp16[{value.rows}, {value.columns}]>"))
         elif isinstance(value, float):
             types.append((name, "fp32"))
         else:

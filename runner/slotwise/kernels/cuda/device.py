@@ -52,6 +52,15 @@ class Array:
         return found
 
 
+@dataclass(frozen=True, slots=True)
+class Blocks:
+    """An F16 matrix that sm_90's copy engine reads in blocks. Past its edges are zeros."""
+
+    array: Array
+    rows: int
+    columns: int
+
+
 class Launch(NamedTuple):
     """One call of a kernel. Its arguments are arrays, numbers, and None for an absent array."""
 

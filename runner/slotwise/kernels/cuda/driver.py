@@ -11,7 +11,7 @@ from cuda.bindings import driver as cu
 from numpy.typing import DTypeLike, NDArray
 
 from slotwise.kernels.cuda.compiler import Binary, compile_all, variant_of
-from slotwise.kernels.cuda.device import Array, DeviceFault, Launch, Variant
+from slotwise.kernels.cuda.device import Array, Blocks, DeviceFault, Launch, Variant
 
 _TIMED_RUNS = 3
 
@@ -93,7 +93,7 @@ class Gpu:
             function, binary = self._function(variant), self._binaries[variant]
             constants = dict(variant.constants)
             named = zip(launch.kernel.arg_names, launch.arguments, strict=True)
-            values = [_word(value) for name, value in named if name not in constants]
+            values = [w for name, value in named if name not in constants for w in _words(value)]
             values += [ctypes.c_uint64(0)] * (binary.parameters - len(values))
             addresses = (ctypes.c_void_p * len(values))(*map(ctypes.addressof, values))
             shape = *(*launch.grid, 1, 1)[:3], 32 * launch.warps, 1, 1, binary.shared_bytes
@@ -170,7 +170,27 @@ class Gpu:
         return self._functions[variant]
 
 
-def _word(value: Array | int | float) -> Any:
+def _words(value: Array | Blocks | int | float) -> list[Any]:
     if isinstance(value, Array):
-        return ctypes.c_uint64(value.address)
-    return ctypes.c_float(value) if isinstance(value, float) else ctypes.c_int32(value)
+        return [ctypes.c_uint64(value.address)]
+    if not isinstance(value, Blocks):
+        return [ctypes.c_float(value) if isinstance(value, float) else ctypes.c_int32(value)]
+    (rows, columns), narrow, wide = value.array.shape, cu.cuuint32_t, cu.cuuint64_t
+    # Triton copies a block in pieces of 128 bytes a row, which it expects to be swizzled.
+    found = _ok(
+        cu.cuTensorMapEncodeTiled(
+            cu.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_FLOAT16,
+            2,
+            value.array.address,
+            [wide(columns), wide(rows)],
+            [wide(2 * columns)],
+            [narrow(64), narrow(value.rows)],
+            [narrow(1), narrow(1)],
+            cu.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
+            cu.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
+            cu.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+            cu.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+        )
+    )
+    tensor_map = (ctypes.c_char * 128).from_buffer_copy(ctypes.string_at(found.getPtr(), 128))
+    return [tensor_map, *map(ctypes.c_int32, (rows, columns)), *map(ctypes.c_int64, (columns, 1))]

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import triton.language as tl
 from triton import cdiv
 
-from slotwise.kernels.cuda.device import Array, Launch, jit
+from slotwise.kernels.cuda.device import Array, Blocks, Launch, jit
 from slotwise.kernels.cuda.experts import Routing
 from slotwise.kernels.cuda.matrices import Matrix, read_weights
 
@@ -52,7 +52,8 @@ class Tile(NamedTuple):
     halves: bool = False
     # See `_reordered`.
     reordered: bool = False
-    registers: int | None = None
+    # Whether sm_90's copy engine fetches the operands. It takes only F16, and gathers no rows.
+    bulk: bool = False
 
 
 def launch(product: Product, tile: Tile) -> Launch:
@@ -68,7 +69,12 @@ def launch(product: Product, tile: Tile) -> Launch:
         token_tiles = min(total, (total + layout.experts * (tile.tokens - 1)) // tile.tokens)
         sharing = routing.used if len(inputs.shape) == 2 else 1
     segment = cdiv(layout.columns, layout.segments * _SEGMENT_STEP) * _SEGMENT_STEP
+    blocks: list[Blocks | None] = [None, None]
+    if tile.bulk and not routing:
+        whole = weights.view(weights.dtype, 16 * layout.panels, layout.columns)
+        blocks = [Blocks(whole, tile.rows, tile.columns), Blocks(inputs, tile.tokens, tile.columns)]
     arguments = (
+        *blocks,
         *(weights, inputs, scales if isinstance(scales, Array) else None, out, count),
         *(loads, choices, sharing, gain, layout.outputs, layout.panels, weights.shape[1]),
         *(layout.columns, segment, loads.shape[0] if loads else 0, layout.glu, GLU_SCALE),
@@ -76,11 +82,13 @@ def launch(product: Product, tile: Tile) -> Launch:
     )
     # Programs that run at the same time then share their weights, which are read from memory once.
     grid = token_tiles, cdiv(layout.rows, tile.rows), layout.segments
-    return Launch(multiply, grid, arguments, tile.warps, tile.stages, tile.registers)
+    return Launch(multiply, grid, arguments, tile.warps, tile.stages)
 
 
 @jit
 def multiply(
+    weight_blocks: tl.tensor,
+    input_blocks: tl.tensor,
     weights: tl.tensor,
     inputs: tl.tensor,
     scales: tl.tensor,
@@ -132,13 +140,17 @@ def multiply(
         last = tl.minimum(columns, (segment + 1) * segment_columns)
         sums = tl.zeros((ROWS, TOKENS), tl.float32)
         for first in range(segment * segment_columns, last, COLUMNS):
-            left = read_weights(
-                weights, panel, panel_live, first, last, columns,
-                COLUMNS, BITS, GROUPS, ZERO, MINIMUMS, FLOATING,
-            )  # fmt: skip
-            column = first + tl.arange(0, COLUMNS)[None, :]
-            mask = live[:, None] & (column < last)
-            right = tl.load(inputs + source[:, None] * columns + column, mask, 0.0)
+            if weight_blocks is not None:
+                left = weight_blocks.load([first_panel * 16, first])
+                right = input_blocks.load([start, first])
+            else:
+                left = read_weights(
+                    weights, panel, panel_live, first, last, columns,
+                    COLUMNS, BITS, GROUPS, ZERO, MINIMUMS, FLOATING,
+                )  # fmt: skip
+                column = first + tl.arange(0, COLUMNS)[None, :]
+                mask = live[:, None] & (column < last)
+                right = tl.load(inputs + source[:, None] * columns + column, mask, 0.0)
             if REORDERED:
                 left, right = _reordered(left), _reordered(right)
             sums = tl.dot(left, tl.trans(right), sums)

@@ -15,7 +15,8 @@ from slotwise.kernels.cuda.device import Array, Device, Launch, download
 from slotwise.kernels.cuda.products import Product, Tile, launch, multiply
 
 # The first of each list is the reference, whose bits are the right ones. It fits with any format.
-# On sm_90, four warps multiply together.
+# On sm_90, four warps multiply together. Do not cap their registers: such a tile is fast, but on an
+# H100 it gave wrong bits now and then, and so could pass the check below.
 _HOPPER_TILES = (
     Tile(32, 64, 128, 4, 4),
     Tile(16, 64, 128, 4, 5),
@@ -24,15 +25,15 @@ _HOPPER_TILES = (
     Tile(32, 64, 256, 4, 4),
     Tile(32, 128, 128, 8, 4),
     Tile(64, 64, 128, 4, 4),
-    Tile(64, 128, 128, 8, 3, registers=128),
     Tile(128, 64, 128, 4, 4),
     Tile(128, 128, 64, 8, 4),
-    Tile(128, 128, 64, 8, 4, registers=128),
     Tile(128, 256, 64, 8, 5),
     Tile(256, 128, 64, 8, 4),
     Tile(128, 64, 128, 4, 4, halves=True),
     Tile(128, 128, 64, 8, 4, halves=True),
-    Tile(128, 256, 64, 8, 4, halves=True),
+    Tile(128, 256, 64, 8, 4, halves=True, bulk=True),
+    Tile(128, 64, 64, 4, 8, halves=True, bulk=True),
+    Tile(256, 128, 64, 8, 4, halves=True, bulk=True),
     Tile(256, 128, 64, 8, 4, halves=True),
 )
 _OTHER_TILES = (
