@@ -20,8 +20,6 @@ from slotwise.settings import KvType
 from slotwise_protocol.errors import ErrorCode, SlotwiseError
 
 GGML_TYPES: dict[KvType, int] = {"f32": 0, "f16": 1, "q4_0": 2, "q8_0": 8, "bf16": 30}
-# Scoring a prompt takes a row of logits for each token, however few the slots.
-_LEAST_OUTPUTS = 64
 # The proof takes two sequences.
 _LEAST_SEQUENCES = 2
 # The return codes of llama_decode that leave the pool as it was.
@@ -37,7 +35,7 @@ def open_context(
     params = llama_cpp.llama_context_default_params()
     params.n_ctx = sizes.cells
     params.n_seq_max = max(sizes.slots, _LEAST_SEQUENCES)
-    params.n_outputs_max = max(sizes.slots, _LEAST_OUTPUTS)
+    params.n_outputs_max = sizes.outputs
     # With a sliding window, anything but one micro-batch a call and a full-size pool
     # can give wrong logits and still report success.
     params.n_batch = params.n_ubatch = sizes.batch_tokens
@@ -85,7 +83,7 @@ class Context:
         assert llama_cpp.llama_n_ctx(self._pointer) == sizes.cells
         assert llama_cpp.llama_n_ubatch(self._pointer) == sizes.batch_tokens
         self.sizes = sizes
-        self.batch_outputs = max(sizes.slots, _LEAST_OUTPUTS)
+        self.batch_outputs = sizes.outputs
         self.cells_bytes = log.buffers("KV").total()
         # Bytes by device.
         self.pool_buffers = log.buffers("KV|RS|state")

@@ -33,6 +33,12 @@ _OUR_FETCH, _OUR_PAIR = 5.0, 2.5
 _GPU = _Ratios(pass_tokens=100, row=48, tile=2, masked=2, tile_tokens=8)
 
 
+def by_flops(model: LlamaModel, token_s: float) -> tuple[float, float]:
+    """The time of a row of logits, and of a token's attention to one cell, at a token's speed."""
+    output_share = min(0.5, model.vocabulary * model.width / model.parameters)
+    return token_s * output_share, token_s * 2 * model.layers * model.width / model.parameters
+
+
 def first_costs(model: LlamaModel, kv_type: KvType, pass_s: float) -> Costs:
     """`pass_s` is the time of a batch of one token. It sets the scale and no ratio."""
     plan = model.plan
@@ -40,12 +46,11 @@ def first_costs(model: LlamaModel, kv_type: KvType, pass_s: float) -> Costs:
     if plan.kernels.formats:
         ratios = _VNNI if "VNNI" in plan.kernels.instruction_set else _AVX2
     token_s = pass_s / (ratios.lone_pass * ratios.pass_tokens + 1)
-    output_share = min(0.5, model.vocabulary * model.width / model.parameters)
-    pair_s = token_s * 2 * model.layers * model.width / model.parameters
+    output_s, pair_s = by_flops(model, token_s)
     prices = Work(
         passes=ratios.pass_tokens * token_s,
         tokens=token_s,
-        outputs=token_s * output_share,
+        outputs=output_s,
         row_pairs=pair_s * ratios.row,
         tile_pairs=pair_s * ratios.tile,
         masked_pairs=pair_s * ratios.masked,

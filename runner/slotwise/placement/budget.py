@@ -43,8 +43,7 @@ class Budget:
         """`shares` fix the split, as --tensor-split does."""
         self.shape = shape
         self.machine = machine
-        # Not by free memory or the order given, so that the order is the same at every start.
-        self.gpus = sorted(machine.gpus, key=lambda gpu: (-gpu.total_bytes, gpu.bus_id, gpu.name))
+        self.gpus = machine.largest_first
         self.measure = measure
         self._shares = {gpu.name: s for gpu, s in zip(machine.gpus, shares, strict=False) if s}
         self._unified = any(gpu.unified for gpu in machine.gpus)

@@ -33,6 +33,11 @@ class Machine(NamedTuple):
     # In the order that --tensor-split means.
     gpus: tuple[Gpu, ...] = ()
 
+    @property
+    def largest_first(self) -> list[Gpu]:
+        """Not by free memory or the order given, so that the order is the same at every start."""
+        return sorted(self.gpus, key=lambda gpu: (-gpu.total_bytes, gpu.bus_id, gpu.name))
+
 
 def discover(
     devices: Sequence[Gpu], cards: list[Card], listed: str | None

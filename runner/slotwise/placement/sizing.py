@@ -12,6 +12,8 @@ BATCH_SIZES = (512, 256, 128)
 # More cells than these rarely add speed, and a pool is resident from the start.
 CPU_CELLS = 32_768
 GPU_CELLS = 262_144
+# Scoring a prompt takes a row of logits for each token, however few the slots.
+_LEAST_OUTPUTS = 64
 
 
 class ContextSizes(NamedTuple):
@@ -20,6 +22,11 @@ class ContextSizes(NamedTuple):
     slots: int
     batch_tokens: int
     threads: int
+
+    @property
+    def outputs(self) -> int:
+        """The most rows of logits that a batch may yield."""
+        return max(self.slots, _LEAST_OUTPUTS)
 
 
 def round_up(count: int, block: int) -> int:

@@ -20,8 +20,6 @@ from slotwise.settings import Settings
 
 
 class AbsentCard:
-    processors = 100
-
     def __init__(self, capability):
         self.capability, self.binaries = capability, {}
 

@@ -92,7 +92,6 @@ class Device(Protocol):
     name: str
     # Such as 90 for sm_90, and 0 under the interpreter.
     capability: int
-    processors: int
     # The bytes that `allocate` has given and `free` has not taken back.
     allocated_bytes: int
 

@@ -39,7 +39,6 @@ class Gpu:
 
         major, minor = attribute("COMPUTE_CAPABILITY_MAJOR"), attribute("COMPUTE_CAPABILITY_MINOR")
         self.capability = 10 * major + minor
-        self.processors = attribute("MULTIPROCESSOR_COUNT")
         model = _ok(cu.cuDeviceGetName(128, device)).split(b"\0")[0].decode()
         self.name = f"{model} (sm_{self.capability})"
         self.allocated_bytes = 0

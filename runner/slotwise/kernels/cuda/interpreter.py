@@ -25,7 +25,6 @@ _GUARD, _GUARD_BYTES = 0xFF, 1 << 12
 class Interpreter:
     name = "Triton's interpreter"
     capability = 0
-    processors = 1
 
     def __init__(self) -> None:
         self.allocated_bytes = 0

@@ -22,6 +22,7 @@ from slotwise.llama.cuda.source import ModelSource
 from slotwise.llama.embedder import Embedder
 from slotwise.llama.model import LlamaModel
 from slotwise.llama.paging import FilePages
+from slotwise.llama.prices import by_flops
 from slotwise.llama.ready import ready
 from slotwise.llama.tokenizer import LlamaTokenizer
 from slotwise.settings import Settings
@@ -103,8 +104,8 @@ class CudaBackend:
         tokens = min(executor.sizes.tokens, executor.sizes.window, 512)
         pass_s, token_s = seconds(1), seconds(tokens if executor.device.capability else 1) / tokens
         byte_s = pass_s / model.weights_bytes
-        pair_s = _ATTENTION_SLOWNESS * token_s * 2 * model.layers * model.width / model.parameters
-        output_s = token_s * min(0.5, model.vocabulary * model.width / model.parameters)
+        output_s, pair_s = by_flops(model, token_s)
+        pair_s *= _ATTENTION_SLOWNESS
         cell_s = byte_s * pool_bytes(self._program, cells=1, slots=0)
         return Costs(Work(pass_s, token_s, output_s, cell_s, pair_s, 0), tile_tokens=0)
 

@@ -21,8 +21,6 @@ from slotwise.settings import RunnerSettings
 from slotwise_protocol.messages import DeviceMemory
 
 _LEAST_CAPABILITY = 80
-# Scoring a prompt takes a row of logits for each token, however few the slots.
-_LEAST_OUTPUTS = 64
 # The check takes three slots, and a model has at least one of its own.
 _RECURRENT_INPUTS = 2
 
@@ -40,13 +38,14 @@ class Footprint(NamedTuple):
 
     def sizes(self, choice: Choice | MemoryPlan) -> Sizes:
         slots, tokens = choice.slots + choice.spare_slots, choice.batch_tokens
-        embedder = Embedder(self.model, ContextSizes(choice.cells, slots, tokens, 1), self.ctx)
+        pool = ContextSizes(choice.cells, slots, tokens, 1)
+        embedder = Embedder(self.model, pool, self.ctx)
         return Sizes(
             cells=choice.cells + embedder.sizes.cells,
             slots=slots + self.embedding_slots,
             window=max(choice.window, embedder.limits.window),
             tokens=tokens,
-            outputs=max(slots, _LEAST_OUTPUTS),
+            outputs=pool.outputs,
         )
 
     def pool_bytes(self, choice: Choice) -> int:
@@ -82,8 +81,7 @@ def plan_whole(
         model.trained_window,
         lambda choice: footprint.pool_bytes(choice) + footprint.compute_bytes(choice),
     )
-    # Not by free memory, so that the order is the same at every start.
-    gpus = sorted(machine.gpus, key=lambda gpu: (-gpu.total_bytes, gpu.bus_id))
+    gpus = machine.largest_first
     gpus = [gpu for gpu in gpus if not 0 < open_device(gpu.name).capability < _LEAST_CAPABILITY]
     if not gpus:
         raise Unsupported("they need a card of the Ampere generation or later")
